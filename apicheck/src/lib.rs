@@ -1,0 +1,1 @@
+//! Finds deprecated and removed Kubernetes APIs in files and clusters.

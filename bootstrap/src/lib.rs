@@ -1,0 +1,1 @@
+//! What each Kubernetes distribution needs: image contents, node plans and cloud-init.

@@ -1,0 +1,1 @@
+//! Boots clusters in QEMU and runs scenarios on them.

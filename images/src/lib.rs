@@ -1,0 +1,1 @@
+//! Locks profiles and bakes them into node images.

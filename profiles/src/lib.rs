@@ -1,0 +1,1 @@
+//! Profile, lock and cluster files, and the built-in profiles.
