@@ -1,1 +1,88 @@
 //! Profile, lock and cluster files, and the built-in profiles.
+//!
+//! This crate checks form: syntax, key names and the shape of each value. What a cluster file
+//! means is checked by `nodekiln-bootstrap`, which uses the spans kept here to name lines.
+
+mod builtin;
+pub mod cluster;
+mod digest;
+mod name;
+mod profile;
+pub mod read;
+mod size;
+mod source;
+mod version;
+
+pub use builtin::Builtin;
+pub use cluster::{ClusterFile, ClusterSpec, Role};
+pub use digest::Sha256Digest;
+pub use name::Name;
+pub use profile::{Distribution, Kubernetes, Os, Profile};
+pub use read::{FileError, FileErrors};
+pub use size::ByteSize;
+pub use source::{ProfileSource, UnknownProfile};
+pub use version::{KubernetesVersion, Minor, VersionRequest};
+
+/// A value that is not of the form its type needs. The message says what would be.
+#[derive(Debug, thiserror::Error)]
+#[error("`{value}` is not {expected}")]
+pub struct InvalidValue {
+    value: String,
+    expected: &'static str,
+}
+
+impl InvalidValue {
+    pub fn new(value: &str, expected: &'static str) -> Self {
+        Self { value: value.to_owned(), expected }
+    }
+}
+
+/// Stores a type as the string that its `Display` and `FromStr` use, ignoring stray spaces.
+#[macro_export]
+macro_rules! serde_as_string {
+    ($type:ty) => {
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+                out.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                let text = <String as serde::Deserialize>::deserialize(input)?;
+                text.trim().parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+
+/// Defines an enum whose variants are written as fixed words.
+#[macro_export]
+macro_rules! keyword_enum {
+    ($(#[$meta:meta])* $vis:vis enum $name:ident {
+        $($(#[$variant_meta:meta])* $variant:ident = $word:literal),+ $(,)?
+    }) => {
+        $(#[$meta])*
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        $vis enum $name { $($(#[$variant_meta])* $variant),+ }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(match self { $(Self::$variant => $word),+ })
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = $crate::InvalidValue;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                match text {
+                    $($word => Ok(Self::$variant),)+
+                    _ => Err($crate::InvalidValue::new(text, concat!("one of:", $(" `", $word, "`"),+))),
+                }
+            }
+        }
+
+        $crate::serde_as_string!($name);
+    };
+}

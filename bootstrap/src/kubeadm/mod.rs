@@ -1,0 +1,3 @@
+//! Upstream Kubernetes, set up by kubeadm.
+
+pub(crate) mod image;

@@ -1,0 +1,128 @@
+//! What goes into a node image. [`requirements`] says what to lock, and [`recipe`] what to do
+//! with the locked files.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use nodekiln_profiles::{Distribution, KubernetesVersion, Profile, VersionRequest};
+use serde::Serialize;
+
+use crate::kubeadm;
+
+/// The made-up registry that baked OCI images are named under, so that none passes for upstream's.
+pub const IMAGE_REPOSITORY: &str = "localhost/nodekiln";
+
+/// A BusyBox image on every node, for probes and for debugging without a registry.
+pub const TOOLBOX_IMAGE: &str = "localhost/nodekiln/toolbox:1";
+
+/// Fails for a Kubernetes version that the distribution's module does not support.
+pub fn requirements(profile: &Profile) -> Result<Requirements> {
+    match profile.kubernetes.distribution {
+        Distribution::Kubeadm => kubeadm::image::requirements(profile),
+    }
+}
+
+pub fn recipe(profile: &Profile, versions: &Versions) -> Result<Recipe> {
+    match profile.kubernetes.distribution {
+        Distribution::Kubeadm => kubeadm::image::recipe(versions),
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Requirements {
+    pub components: Vec<NodeComponent>,
+    /// Their dependencies are not needed: only the files that the recipe names are used.
+    pub conda_packages: Vec<CondaRequest>,
+    /// Debian 13 packages for the tools tree, whatever the node's OS.
+    pub tool_packages: Vec<&'static str>,
+}
+
+/// Software that the node's OS supplies, under whatever package name it has there.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub enum NodeComponent {
+    /// containerd, `ctr` and runc.
+    Containerd,
+    /// The reference CNI plugins. They must be reachable under `/opt/cni/bin`.
+    CniPlugins,
+    Conntrack,
+    Ethtool,
+    Iptables,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct CondaRequest {
+    pub name: &'static str,
+    /// `None` takes the newest. Packages with the same request must lock to one version.
+    pub version: Option<VersionRequest>,
+}
+
+/// What the lock pinned.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Versions {
+    /// The upstream version of each conda and tool package in the [`Requirements`], by name:
+    /// `3.5.16` for Debian's `3.5.16-4`.
+    pub packages: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Recipe {
+    pub kubernetes: KubernetesVersion,
+    /// Added to the node's root, replacing what the OS put there.
+    pub files: Vec<File>,
+    pub enabled_units: Vec<&'static str>,
+    /// Unpacked into containerd's store.
+    pub oci_images: Vec<OciImage>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct File {
+    /// Absolute. Parent folders are made as needed, and everything belongs to root.
+    pub path: String,
+    pub mode: u32,
+    pub content: Content,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub enum Content {
+    Text(String),
+    /// A file of a conda package, such as `bin/kubelet`.
+    Conda {
+        package: &'static str,
+        path: String,
+    },
+    /// A file of the tools tree, by absolute path.
+    Tool(&'static str),
+}
+
+/// A one-layer OCI image.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct OciImage {
+    /// A short name, unique in the recipe: `etcd`.
+    pub id: &'static str,
+    /// The full name with its tag.
+    pub reference: String,
+    pub entrypoint: Vec<&'static str>,
+    /// `NAME=value` pairs.
+    pub env: Vec<&'static str>,
+    /// Each ELF program among them brings its loader and shared libraries from the tools tree.
+    pub files: Vec<File>,
+    /// Symbolic links, as path and target.
+    pub links: Vec<(String, &'static str)>,
+}
+
+impl Versions {
+    pub(crate) fn of(&self, package: &str) -> Result<&str> {
+        let version = self.packages.get(package).map(String::as_str);
+        version.with_context(|| format!("the lock has no package `{package}`"))
+    }
+}
+
+impl File {
+    pub(crate) fn text(path: &str, text: impl Into<String>) -> Self {
+        Self { path: path.to_owned(), mode: 0o644, content: Content::Text(text.into()) }
+    }
+
+    pub(crate) fn program(path: impl Into<String>, content: Content) -> Self {
+        Self { path: path.into(), mode: 0o755, content }
+    }
+}

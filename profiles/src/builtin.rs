@@ -1,0 +1,18 @@
+//! The profiles and locks embedded from `builtin/`.
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Builtin {
+    pub name: &'static str,
+    pub profile: &'static str,
+    /// `None` for a profile that is locked on first use.
+    pub lock: Option<&'static str>,
+}
+
+impl Builtin {
+    /// Every built-in profile, by name.
+    pub const ALL: &'static [Builtin] = include!(concat!(env!("OUT_DIR"), "/builtin.rs"));
+
+    pub fn named(name: &str) -> Option<&'static Builtin> {
+        Self::ALL.iter().find(|builtin| builtin.name == name)
+    }
+}

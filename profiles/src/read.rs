@@ -1,0 +1,213 @@
+//! The one way in for every TOML file that people write: decoding, format version, and errors
+//! that name file, line, cause and fix.
+
+use std::{fmt, ops::Range, path::Path};
+
+use serde::{Deserialize, de::DeserializeOwned};
+use toml::Spanned;
+
+/// A file's text, without BOM and with LF line ends, and the name to report it under.
+#[derive(Debug, Clone)]
+pub struct Text {
+    name: String,
+    text: String,
+}
+
+/// One thing wrong with a file.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct FileError {
+    pub file: String,
+    pub line: Option<usize>,
+    pub cause: String,
+    pub hint: Option<String>,
+}
+
+/// Everything found wrong in one pass.
+#[derive(Debug)]
+pub struct FileErrors(pub Vec<FileError>);
+
+/// Parses TOML of format `newest` or older. A file without a `format` key is format 1.
+pub fn parse<T: DeserializeOwned>(text: &Text, newest: u32) -> Result<T, FileError> {
+    #[derive(Deserialize)]
+    struct Header {
+        format: Option<Spanned<u32>>,
+    }
+
+    // The version is read alone first, since a newer format may have keys that we don't know.
+    let header: Header = toml::from_str(&text.text).map_err(|error| text.explain(&error))?;
+    if let Some(format) = header.format.filter(|format| !(1..=newest).contains(format.get_ref())) {
+        let cause =
+            format!("format {format} is unknown; the newest this nodekiln reads is {newest}");
+        return Err(text.error_at(format.span(), cause).with_hint("upgrade nodekiln"));
+    }
+    toml::from_str(&text.text).map_err(|error| text.explain(&error))
+}
+
+/// The candidate that `word` is most likely a misspelling of.
+pub fn closest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word = word.trim().to_lowercase();
+    let scored = candidates.into_iter().map(|known| (strsim::osa_distance(&word, known), known));
+    scored.min().filter(|(edits, _)| *edits <= word.len().div_ceil(3)).map(|(_, known)| known)
+}
+
+impl Text {
+    pub fn new(name: impl Into<String>, text: &str) -> Self {
+        Self { name: name.into(), text: text.trim_start_matches('\u{feff}').replace("\r\n", "\n") }
+    }
+
+    /// Reads UTF-8, or UTF-16 with a BOM as PowerShell writes it.
+    pub fn load(path: &Path) -> Result<Self, FileError> {
+        let name = path.display().to_string();
+        let bytes = std::fs::read(path)
+            .map_err(|error| FileError::new(&name, format!("cannot be read: {error}")))?;
+        let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+            let (pairs, rest) = bytes.as_chunks();
+            let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
+            String::from_utf16(&units).ok().filter(|_| rest.is_empty()).ok_or(None)
+        };
+        let text = match bytes.as_slice() {
+            [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+            [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+            bytes => str::from_utf8(bytes)
+                .map(str::to_owned)
+                .map_err(|error| Some(line_at(bytes, error.valid_up_to()))),
+        };
+        text.map(|text| Self::new(&name, &text)).map_err(|line| {
+            FileError { line, ..FileError::new(&name, "this is not Unicode text") }
+                .with_hint("save the file as UTF-8")
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+
+    /// An error about the file as a whole.
+    pub fn error(&self, cause: impl Into<String>) -> FileError {
+        FileError::new(&self.name, cause)
+    }
+
+    pub fn error_at(&self, span: Range<usize>, cause: impl Into<String>) -> FileError {
+        FileError { line: Some(line_at(self.text.as_bytes(), span.start)), ..self.error(cause) }
+    }
+
+    fn explain(&self, error: &toml::de::Error) -> FileError {
+        let message = error.message().trim();
+        let (cause, hint) = reword(message).unwrap_or_else(|| (message.to_owned(), None));
+        let line = error.span().map(|span| line_at(self.text.as_bytes(), span.start));
+        FileError { line, hint, ..self.error(cause) }
+    }
+}
+
+/// Turns serde's stock messages into a cause and a fix.
+fn reword(message: &str) -> Option<(String, Option<String>)> {
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    let first = quoted.next()?;
+    if message.starts_with("missing field") {
+        return Some((format!("the key `{first}` is missing"), Some(format!("add `{first} = …`"))));
+    }
+    if message.starts_with("invalid type") && message.ends_with("expected a string") {
+        return Some((format!("`{first}` must be text"), Some("put the value in quotes".into())));
+    }
+    let noun = match message.split(' ').take(2).collect::<Vec<_>>()[..] {
+        ["unknown", "field"] => "key",
+        ["unknown", "variant"] => "value",
+        _ => return None,
+    };
+    let known: Vec<&str> = quoted.collect();
+    let hint = match closest(first, known.iter().copied()) {
+        Some(known) => format!("did you mean `{known}`?"),
+        None if known.is_empty() => "remove it".to_owned(),
+        None => format!("use one of: {}", known.join(", ")),
+    };
+    Some((format!("unknown {noun} `{first}`"), Some(hint)))
+}
+
+fn line_at(bytes: &[u8], offset: usize) -> usize {
+    1 + bytes.iter().take(offset).filter(|byte| **byte == b'\n').count()
+}
+
+impl FileError {
+    pub fn new(file: &str, cause: impl Into<String>) -> Self {
+        Self { file: file.to_owned(), line: None, cause: cause.into(), hint: None }
+    }
+
+    pub fn with_hint(self, hint: impl Into<String>) -> Self {
+        Self { hint: Some(hint.into()), ..self }
+    }
+}
+
+impl fmt::Display for FileError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.file)?;
+        if let Some(line) = self.line {
+            write!(f, ":{line}")?;
+        }
+        write!(f, ": {}", self.cause)?;
+        self.hint.iter().try_for_each(|hint| write!(f, "\nhint: {hint}"))
+    }
+}
+
+impl fmt::Display for FileErrors {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.iter().map(FileError::to_string).collect::<Vec<_>>().join("\n"))
+    }
+}
+
+impl std::error::Error for FileError {}
+impl std::error::Error for FileErrors {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Debug, PartialEq, Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Sample {
+        name: String,
+        count: Option<u8>,
+    }
+
+    fn load(bytes: &[u8]) -> Result<Sample, String> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        (Text::load(file.path()).and_then(|text| parse(&text, 1)))
+            .map_err(|error| FileError { file: "x.toml".into(), ..error }.to_string())
+    }
+
+    #[test]
+    fn files_read_the_same_however_they_were_saved() {
+        let saved = "\u{feff}name = \"é\"  \r\n  count = 2\r\n";
+        let little: Vec<u8> = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let big: Vec<u8> = saved.encode_utf16().flat_map(u16::to_be_bytes).collect();
+        for bytes in [saved.as_bytes(), &little, &big] {
+            assert_eq!(load(bytes), Ok(Sample { name: "é".into(), count: Some(2) }));
+        }
+    }
+
+    #[test]
+    fn errors_name_line_cause_and_fix() {
+        let cases: [(&[u8], &str); 6] = [
+            (
+                b"name = 'a'\ncuont = 1",
+                "x.toml:2: unknown key `cuont`\nhint: did you mean `count`?",
+            ),
+            (b"zebra = 1", "x.toml:1: unknown key `zebra`\nhint: use one of: name, count"),
+            (b"count = 1", "x.toml:1: the key `name` is missing\nhint: add `name = …`"),
+            (b"\nname = 1.5", "x.toml:2: `1.5` must be text\nhint: put the value in quotes"),
+            (b"\n# caf\xe9", "x.toml:2: this is not Unicode text\nhint: save the file as UTF-8"),
+            (
+                b"format = 2\nnew = 1",
+                "x.toml:1: format 2 is unknown; the newest this nodekiln reads is 1\n\
+                 hint: upgrade nodekiln",
+            ),
+        ];
+        for (bytes, expected) in cases {
+            assert_eq!(load(bytes).unwrap_err(), expected);
+        }
+    }
+}

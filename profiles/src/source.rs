@@ -1,0 +1,189 @@
+//! Finds a profile by built-in name or path, and loads it with what it extends.
+
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+};
+
+use crate::{
+    Builtin, FileError, Profile,
+    profile::Layer,
+    read::{self, Text},
+};
+
+/// Where a profile comes from. It displays as the word that names it on a command line.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum ProfileSource {
+    Builtin(&'static Builtin),
+    File(PathBuf),
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{}\nhint: {hint}", self.cause())]
+pub struct UnknownProfile {
+    reference: String,
+    hint: String,
+}
+
+impl ProfileSource {
+    /// Takes a built-in name, or a path relative to `folder`.
+    pub fn find(reference: &str, folder: &Path) -> Result<Self, UnknownProfile> {
+        let reference = reference.trim();
+        if let Some(builtin) = Builtin::named(reference) {
+            return Ok(Self::Builtin(builtin));
+        }
+        let path = folder.join(reference);
+        if path.is_file() {
+            return Ok(Self::File(path));
+        }
+        let hint = match read::closest(reference, Builtin::ALL.iter().map(|known| known.name)) {
+            Some(known) => format!("did you mean `{known}`? `nodekiln profiles` lists them all"),
+            None => "give a profile's path, or a name from `nodekiln profiles`".to_owned(),
+        };
+        Err(UnknownProfile { reference: reference.to_owned(), hint })
+    }
+
+    /// As [`Self::find`], for a reference written in a file at `path`.
+    pub(crate) fn find_in_file(
+        reference: &toml::Spanned<String>,
+        text: &Text,
+        path: Option<&Path>,
+    ) -> Result<Self, FileError> {
+        let folder = path.and_then(Path::parent).unwrap_or(Path::new(""));
+        Self::find(reference.get_ref(), folder)
+            .map_err(|error| text.error_at(reference.span(), error.cause()).with_hint(error.hint))
+    }
+
+    pub fn load(&self) -> Result<Profile, FileError> {
+        self.load_beneath(&mut Vec::new())
+    }
+
+    /// The path of a profile that is a file.
+    pub fn path(&self) -> Option<&Path> {
+        match self {
+            Self::Builtin(_) => None,
+            Self::File(path) => Some(path),
+        }
+    }
+
+    /// The built-in profile that is this one with the next Kubernetes minor, if there is one.
+    pub fn next_builtin(profile: &Profile) -> Option<Self> {
+        let kubernetes = profile.kubernetes;
+        let next = kubernetes.version.minor().next();
+        let name = format!("{}-{}-{next}", profile.os, kubernetes.distribution);
+        Builtin::named(&name).map(Self::Builtin)
+    }
+
+    /// `children` are the files that led here, by canonical path.
+    fn load_beneath(&self, children: &mut Vec<PathBuf>) -> Result<Profile, FileError> {
+        let (name, text) = match self {
+            Self::Builtin(builtin) => {
+                (builtin.name.to_owned(), Text::new(builtin.name, builtin.profile))
+            }
+            Self::File(path) => {
+                (path.file_stem().unwrap_or_default().display().to_string(), Text::load(path)?)
+            }
+        };
+        let layer = Layer::parse(&text)?;
+        let Some(extends) = &layer.extends else { return layer.over(None, name, &text) };
+
+        children.extend(self.canonical_path());
+        let base = Self::find_in_file(extends, &text, self.path())?;
+        if base.canonical_path().is_some_and(|path| children.contains(&path)) {
+            return Err(text
+                .error_at(extends.span(), format!("extending {base} makes a cycle"))
+                .with_hint("end the chain at a built-in profile, or at one without `extends`"));
+        }
+        let base = base.load_beneath(children)?;
+        layer.over(Some(base), name, &text)
+    }
+
+    fn canonical_path(&self) -> Option<PathBuf> {
+        self.path()?.canonicalize().ok()
+    }
+}
+
+impl UnknownProfile {
+    fn cause(&self) -> String {
+        format!("`{}` is neither a built-in profile nor a file", self.reference)
+    }
+}
+
+impl fmt::Display for ProfileSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Builtin(builtin) => f.write_str(builtin.name),
+            Self::File(path) => path.display().fmt(f),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Loads the first of `files`, with the folder's path taken out of any error.
+    fn load(files: &[(&str, &str)]) -> Result<Profile, String> {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, text) in files {
+            std::fs::write(folder.path().join(name), text).unwrap();
+        }
+        (ProfileSource::find(files[0].0, folder.path()).unwrap().load()).map_err(|error| {
+            error.to_string().replace(&format!("{}/", folder.path().display()), "")
+        })
+    }
+
+    #[test]
+    fn builtin_names_say_what_the_profiles_hold() {
+        assert!(!Builtin::ALL.is_empty());
+        for builtin in Builtin::ALL {
+            let Profile { os, kubernetes, .. } = ProfileSource::Builtin(builtin).load().unwrap();
+            let name = format!("{os}-{}-{}", kubernetes.distribution, kubernetes.version.minor());
+            assert_eq!(builtin.name, name);
+        }
+    }
+
+    #[test]
+    fn values_replace_and_packages_add_up() {
+        let profile = load(&[
+            ("a.toml", "extends = 'b.toml'\npackages = [' jq ']\nkubernetes.version = '1.33'"),
+            ("b.toml", "extends = 'debian13-kubeadm-1.31'\npackages = ['nfs-common']"),
+        ])
+        .unwrap();
+        assert_eq!(profile.name, "a");
+        assert_eq!(profile.kubernetes.version.to_string(), "1.33");
+        assert_eq!(Vec::from_iter(profile.packages), ["jq", "nfs-common"]);
+    }
+
+    #[test]
+    fn the_next_minor_is_found_only_where_one_is_built_in() {
+        let next = |name| {
+            let profile = ProfileSource::find(name, Path::new("")).unwrap().load().unwrap();
+            ProfileSource::next_builtin(&profile).map(|source| source.to_string())
+        };
+        assert_eq!(next("debian13-kubeadm-1.31").as_deref(), Some("debian13-kubeadm-1.32"));
+        assert_eq!(next("debian13-kubeadm-1.32"), None);
+    }
+
+    #[test]
+    fn bad_profiles_are_explained() {
+        let errors = [
+            load(&[("a.toml", "extends = 'b.toml'"), ("b.toml", "\nextends = 'a.toml'")]),
+            load(&[("a.toml", "extends = 'debian13-kubadm-1.32'")]),
+            load(&[("a.toml", "os = 'debian13'")]),
+            load(&[("a.toml", "os = 'plan9'")]),
+            load(&[("a.toml", "extends = 'debian13-kubeadm-1.32'\npackages = ['jq curl']")]),
+        ];
+        insta::assert_snapshot!(errors.map(Result::unwrap_err).join("\n"), @r"
+        b.toml:2: extending a.toml makes a cycle
+        hint: end the chain at a built-in profile, or at one without `extends`
+        a.toml:1: `debian13-kubadm-1.32` is neither a built-in profile nor a file
+        hint: did you mean `debian13-kubeadm-1.32`? `nodekiln profiles` lists them all
+        a.toml: the key `kubernetes.distribution` is missing
+        hint: set it, or take it from another profile with `extends`
+        a.toml:1: `plan9` is not one of: `debian13`
+        a.toml:2: `jq curl` is not a package name
+        hint: give one name per list entry, without a version
+        ");
+    }
+}
