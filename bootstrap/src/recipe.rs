@@ -4,10 +4,10 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use nodekiln_profiles::{Distribution, KubernetesVersion, Profile, VersionRequest};
-use serde::Serialize;
+use nodekiln_profiles::{KubernetesVersion, Profile, VersionRequest};
+use serde::{Deserialize, Serialize};
 
-use crate::kubeadm;
+use crate::distribution;
 
 /// The made-up registry that baked OCI images are named under, so that none passes for upstream's.
 pub const IMAGE_REPOSITORY: &str = "localhost/nodekiln";
@@ -17,15 +17,11 @@ pub const TOOLBOX_IMAGE: &str = "localhost/nodekiln/toolbox:1";
 
 /// Fails for a Kubernetes version that the distribution's module does not support.
 pub fn requirements(profile: &Profile) -> Result<Requirements> {
-    match profile.kubernetes.distribution {
-        Distribution::Kubeadm => kubeadm::image::requirements(profile),
-    }
+    distribution::of(profile.kubernetes.distribution).requirements(profile)
 }
 
 pub fn recipe(profile: &Profile, versions: &Versions) -> Result<Recipe> {
-    match profile.kubernetes.distribution {
-        Distribution::Kubeadm => kubeadm::image::recipe(versions),
-    }
+    distribution::of(profile.kubernetes.distribution).recipe(versions)
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -57,7 +53,7 @@ pub struct CondaRequest {
 }
 
 /// What the lock pinned.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Versions {
     /// The upstream version of each conda and tool package in the [`Requirements`], by name:
     /// `3.5.16` for Debian's `3.5.16-4`.

@@ -1,0 +1,88 @@
+//! kubeadm's configuration documents.
+
+use anyhow::Result;
+use nodekiln_profiles::Role;
+use serde_json::{Value, json};
+
+use super::image;
+use crate::{Node, Plan, Secrets, Software, lifecycle::API_PORT, recipe::IMAGE_REPOSITORY};
+
+const API_VERSION: &str = "kubeadm.k8s.io/v1beta4";
+
+/// Nodes may be powered on together, so a joining one must outwait the first server's start.
+const DISCOVERY_TIMEOUT: &str = "30m0s";
+
+pub(super) fn init(plan: &Plan, software: &Software, secrets: &Secrets) -> Result<Vec<Value>> {
+    let node = plan.first_server();
+    Ok(vec![
+        json!({
+            "apiVersion": API_VERSION,
+            "kind": "InitConfiguration",
+            // The token never expires, so that a payload emitted today joins a node next year.
+            "bootstrapTokens": [{"token": secrets.token, "ttl": "0s"}],
+            "localAPIEndpoint": api_endpoint(node),
+            "nodeRegistration": registration(node),
+        }),
+        cluster(plan, software)?,
+        json!({
+            "apiVersion": "kubelet.config.k8s.io/v1beta1",
+            "kind": "KubeletConfiguration",
+            "cgroupDriver": "systemd",
+        }),
+        json!({
+            "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
+            "kind": "KubeProxyConfiguration",
+            "mode": "nftables",
+        }),
+    ])
+}
+
+pub(super) fn join(plan: &Plan, node: &Node, secrets: &Secrets) -> Result<Vec<Value>> {
+    let mut join = json!({
+        "apiVersion": API_VERSION,
+        "kind": "JoinConfiguration",
+        "discovery": {"bootstrapToken": {
+            "apiServerEndpoint": control_plane_endpoint(plan),
+            "token": secrets.token,
+            "caCertHashes": [format!("sha256:{}", secrets.pki.cluster_ca_pin()?)],
+        }},
+        "nodeRegistration": registration(node),
+        "timeouts": {"discovery": DISCOVERY_TIMEOUT},
+    });
+    if node.role == Role::Server {
+        join["controlPlane"] = json!({"localAPIEndpoint": api_endpoint(node)});
+    }
+    Ok(vec![join])
+}
+
+fn cluster(plan: &Plan, software: &Software) -> Result<Value> {
+    Ok(json!({
+        "apiVersion": API_VERSION,
+        "kind": "ClusterConfiguration",
+        "clusterName": plan.name,
+        "kubernetesVersion": software.kubernetes,
+        "controlPlaneEndpoint": control_plane_endpoint(plan),
+        "imageRepository": IMAGE_REPOSITORY,
+        "encryptionAlgorithm": "ECDSA-P256",
+        "etcd": {"local": {"imageTag": image::etcd_tag(&software.versions)?}},
+        "dns": {"disabled": true},
+        "networking": {"podSubnet": plan.pod_cidr, "serviceSubnet": plan.service_cidr},
+    }))
+}
+
+fn control_plane_endpoint(plan: &Plan) -> String {
+    format!("{}:{API_PORT}", plan.first_server().address)
+}
+
+fn api_endpoint(node: &Node) -> Value {
+    json!({"advertiseAddress": node.address, "bindPort": API_PORT})
+}
+
+fn registration(node: &Node) -> Value {
+    json!({
+        "name": node.name,
+        "criSocket": "unix:///run/containerd/containerd.sock",
+        "imagePullPolicy": "Never",
+        "kubeletExtraArgs": [{"name": "node-ip", "value": node.address}],
+    })
+}

@@ -1,0 +1,85 @@
+//! The cluster's certificate authorities, made on the host.
+
+use anyhow::Result;
+use nodekiln_profiles::Sha256Digest;
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
+    Issuer, KeyPair, KeyUsagePurpose, PublicKeyData,
+};
+use serde::{Deserialize, Serialize};
+use time::{Duration, OffsetDateTime};
+
+use crate::Secret;
+
+/// Emulated guests lag the host's clock, and real ones may boot before time is synchronised.
+const BACKDATING: Duration = Duration::days(30);
+const LIFETIME: Duration = Duration::days(3650);
+
+/// Keys are ECDSA P-256, which emulated guests handle far faster than RSA.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Pki {
+    pub(crate) cluster_ca: Certified,
+    pub(crate) etcd_ca: Certified,
+    pub(crate) front_proxy_ca: Certified,
+    pub(crate) service_account_key: Secret,
+    /// A client certificate from the cluster's CA, with every right.
+    pub(crate) admin: Certified,
+}
+
+/// A certificate and its key, in PEM.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Certified {
+    pub(crate) certificate: String,
+    pub(crate) key: Secret,
+}
+
+impl Pki {
+    pub(crate) fn generate(now: OffsetDateTime) -> Result<Self> {
+        let (cluster_ca, issuer) = authority("kubernetes", now)?;
+        let mut admin = parameters("nodekiln-admin", now);
+        admin.distinguished_name.push(DnType::OrganizationName, "system:masters");
+        admin.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+        let key = KeyPair::generate()?;
+        Ok(Self {
+            cluster_ca,
+            etcd_ca: authority("etcd-ca", now)?.0,
+            front_proxy_ca: authority("front-proxy-ca", now)?.0,
+            service_account_key: Secret::new(KeyPair::generate()?.serialize_pem()),
+            admin: Certified::new(&admin.signed_by(&key, &issuer)?, &key),
+        })
+    }
+
+    /// The digest of the cluster CA's public key, by which a joining node recognises the cluster.
+    pub(crate) fn cluster_ca_pin(&self) -> Result<Sha256Digest> {
+        let key = KeyPair::from_pem(self.cluster_ca.key.expose())?;
+        Ok(Sha256Digest::of(key.subject_public_key_info()))
+    }
+
+    pub(crate) fn service_account_public_key(&self) -> Result<String> {
+        Ok(KeyPair::from_pem(self.service_account_key.expose())?.public_key_pem())
+    }
+}
+
+impl Certified {
+    fn new(certificate: &rcgen::Certificate, key: &KeyPair) -> Self {
+        Self { certificate: certificate.pem(), key: Secret::new(key.serialize_pem()) }
+    }
+}
+
+fn authority(name: &str, now: OffsetDateTime) -> Result<(Certified, Issuer<'static, KeyPair>)> {
+    let mut authority = parameters(name, now);
+    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    authority.key_usages.push(KeyUsagePurpose::KeyCertSign);
+    let key = KeyPair::generate()?;
+    Ok((Certified::new(&authority.self_signed(&key)?, &key), Issuer::new(authority, key)))
+}
+
+fn parameters(common_name: &str, now: OffsetDateTime) -> CertificateParams {
+    let mut parameters = CertificateParams::default();
+    parameters.distinguished_name = DistinguishedName::new();
+    parameters.distinguished_name.push(DnType::CommonName, common_name);
+    parameters.not_before = now - BACKDATING;
+    parameters.not_after = now + LIFETIME;
+    parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+    parameters
+}
