@@ -1,0 +1,168 @@
+//! One use of a deprecated or removed API, and how we know of it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Minor, Row, Table, migration};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Finding {
+    pub file: Option<String>,
+    pub line: Option<usize>,
+    pub api_version: String,
+    pub kind: String,
+    pub name: Option<String>,
+    pub namespace: Option<String>,
+    pub status: Status,
+    pub deprecated_in: Option<Minor>,
+    pub removed_in: Option<Minor>,
+    /// The removal lies in a release newer than the table, so its date may still move.
+    pub planned: bool,
+    /// An `apiVersion` that the target serves.
+    pub replacement: Option<String>,
+    /// Set when the replacement is another kind, as `EndpointSlice` is for `Endpoints`.
+    pub replacement_kind: Option<String>,
+    /// What must change in the object besides its `apiVersion`.
+    pub changes: Vec<String>,
+    pub evidence: Evidence,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Deprecated,
+    Removed,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(tag = "type", rename_all = "kebab-case")]
+pub enum Evidence {
+    /// An object in a YAML or JSON file.
+    Manifest,
+    /// A literal `apiVersion` and `kind` in a template that was not rendered.
+    Template,
+    /// A template that picks between API versions, and was not rendered to see which.
+    TemplateBranch,
+    /// An object that `helm template` produced.
+    RenderedChart,
+    /// An object in the manifest or hooks of a stored Helm release.
+    HelmRelease { release: String, revision: u64 },
+    /// The annotation that client-side `kubectl apply` leaves.
+    LastApplied { superseded: bool },
+    /// An entry of `metadata.managedFields`.
+    ManagedFields { manager: String, superseded: bool },
+    /// The object exists, and no version of its kind outlives this one.
+    StoredObject,
+    /// A CRD serves this version and marks it as deprecated.
+    CrdVersion,
+    /// A CRD's `status.storedVersions` says objects may still be stored in this version.
+    CrdStoredVersion,
+    /// The API server has counted a call since it started.
+    Metric,
+}
+
+/// An object's identity, as far as it is known.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct ObjectName {
+    pub(crate) name: Option<String>,
+    pub(crate) namespace: Option<String>,
+}
+
+/// The table and the release that objects are judged against.
+#[derive(Clone, Copy)]
+pub(crate) struct Judge<'a> {
+    pub(crate) table: &'a Table,
+    pub(crate) target: Minor,
+}
+
+impl Judge<'_> {
+    /// The finding for a use of this API, unless the target is content with it.
+    pub(crate) fn api(self, api_version: &str, kind: &str, evidence: Evidence) -> Option<Finding> {
+        self.row(self.table.find(api_version, kind)?, evidence)
+    }
+
+    pub(crate) fn row(self, row: &Row, evidence: Evidence) -> Option<Finding> {
+        let status = row.status(self.target)?;
+        let replacement = self.table.replacement(row, self.target);
+        Some(Finding {
+            file: None,
+            line: None,
+            api_version: row.api_version(),
+            kind: row.kind.clone(),
+            name: None,
+            namespace: None,
+            status,
+            deprecated_in: row.deprecated,
+            removed_in: row.removed,
+            planned: row.removed.is_some_and(|removed| removed > self.table.newest()),
+            replacement: replacement.map(Row::api_version),
+            replacement_kind: replacement.map(|to| to.kind.clone()).filter(|to| *to != row.kind),
+            changes: migration::changes(row, replacement),
+            evidence,
+        })
+    }
+}
+
+impl Finding {
+    /// Whether this finding stops an upgrade: the API is removed and the evidence is current.
+    pub fn blocks(&self) -> bool {
+        self.status == Status::Removed && !self.evidence.is_uncertain()
+    }
+
+    pub(crate) fn named(self, ObjectName { name, namespace }: ObjectName) -> Self {
+        Self { name, namespace, ..self }
+    }
+
+    /// `Kind namespace/name`, with whichever parts are known.
+    pub fn object(&self) -> String {
+        match (&self.namespace, &self.name) {
+            (Some(namespace), Some(name)) => format!("{} {namespace}/{name}", self.kind),
+            (None, Some(name)) => format!("{} {name}", self.kind),
+            (_, None) => self.kind.clone(),
+        }
+    }
+}
+
+impl Evidence {
+    /// Whether the use may be over, or may never happen. Such evidence warns and never blocks.
+    pub fn is_uncertain(&self) -> bool {
+        match self {
+            Self::LastApplied { superseded } | Self::ManagedFields { superseded, .. } => {
+                *superseded
+            }
+            Self::Metric | Self::TemplateBranch => true,
+            _ => false,
+        }
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Deprecated => "deprecated",
+            Self::Removed => "removed",
+        })
+    }
+}
+
+impl fmt::Display for Evidence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let age = if self.is_uncertain() { ", superseded" } else { "" };
+        match self {
+            Self::Manifest => write!(f, "manifest"),
+            Self::Template => write!(f, "unrendered template"),
+            Self::TemplateBranch => write!(f, "one branch of an unrendered template"),
+            Self::RenderedChart => write!(f, "rendered by helm"),
+            Self::HelmRelease { release, revision } => {
+                write!(f, "Helm release {release}, revision {revision}")
+            }
+            Self::LastApplied { .. } => write!(f, "last-applied annotation{age}"),
+            Self::ManagedFields { manager, .. } => write!(f, "managed fields of {manager}{age}"),
+            Self::StoredObject => write!(f, "stored object"),
+            Self::CrdVersion => write!(f, "CRD serves this version"),
+            Self::CrdStoredVersion => write!(f, "CRD lists this version as stored"),
+            Self::Metric => write!(f, "API server metric, may be stale"),
+        }
+    }
+}

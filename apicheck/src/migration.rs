@@ -1,0 +1,186 @@
+//! What differs between an old API version and its replacement, besides the name.
+
+use crate::{Role, Row};
+
+/// How an object moves to its replacement.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Migration {
+    /// The two versions have the same fields, defaults and meaning.
+    Rename,
+    /// The versions differ, but only for objects that a check on their content can tell apart.
+    RenameIf(Condition),
+    Ingress,
+    /// A person must make the listed changes.
+    Manual,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Condition {
+    SelectorIsNotEmpty,
+    SharesAreNotZero,
+    HasNoMetrics,
+    /// The object has a selector and sets each of these fields, whose defaults differ.
+    WorkloadSets(&'static [&'static str]),
+}
+
+const SELECTOR: &str = "`spec.selector` is required, and cannot be changed later";
+const ON_DELETE: &str = "`spec.updateStrategy.type` defaults to RollingUpdate, not OnDelete";
+const ROLLBACK: &str = "`spec.rollbackTo` is gone";
+const SHARES: &str = "`spec.limited.assuredConcurrencyShares` is now `nominalConcurrencyShares`";
+const UNKNOWN: &str = "the schemas may differ; compare the two versions in the API reference";
+
+/// The changes to list in a finding.
+pub(crate) fn changes(from: &Row, to: Option<&Row>) -> Vec<String> {
+    let known = match (to, from.kind.as_str()) {
+        _ if from.role == Role::Custom => &[],
+        (Some(to), _) => between(from, to).1,
+        (None, "PodSecurityPolicy") => {
+            &["use Pod Security Admission or an admission webhook, then delete the policy"]
+        }
+        (None, "ComponentStatus") => &["ask each component's /livez and /readyz instead"],
+        (None, _) => &[],
+    };
+    known.iter().map(|&change| change.to_owned()).chain(from.note.clone()).collect()
+}
+
+pub(crate) fn between(from: &Row, to: &Row) -> (Migration, &'static [&'static str]) {
+    use Condition::*;
+    use Migration::*;
+
+    let extensions = from.group == "extensions";
+    match (from.kind.as_str(), from.version.as_str(), to.version.as_str()) {
+        _ if from.role == Role::Custom => (Manual, &[]),
+        ("Ingress", _, "v1beta1") => (Rename, &[]),
+        ("Ingress", ..) => (
+            Ingress,
+            &[
+                "`spec.backend` is now `spec.defaultBackend`",
+                "`serviceName` is now `service.name`",
+                "`servicePort` is now `service.port.number` or `service.port.name`",
+                "each path needs a `pathType`; ImplementationSpecific behaves as before",
+            ],
+        ),
+        ("Deployment", "v1beta1", _) if extensions => (
+            RenameIf(WorkloadSets(&[
+                "progressDeadlineSeconds",
+                "revisionHistoryLimit",
+                "strategy",
+            ])),
+            &[
+                SELECTOR,
+                ROLLBACK,
+                "`spec.progressDeadlineSeconds` defaults to 600 and `revisionHistoryLimit` to 10",
+                "`maxSurge` and `maxUnavailable` default to 25%, not 1",
+            ],
+        ),
+        ("Deployment", "v1beta1", _) => (
+            RenameIf(WorkloadSets(&["revisionHistoryLimit"])),
+            &[SELECTOR, ROLLBACK, "`spec.revisionHistoryLimit` defaults to 10, not 2"],
+        ),
+        ("DaemonSet", "v1beta1", _) => (
+            RenameIf(WorkloadSets(&["updateStrategy"])),
+            &[SELECTOR, "`spec.templateGeneration` is gone", ON_DELETE],
+        ),
+        ("StatefulSet", "v1beta1", _) => {
+            (RenameIf(WorkloadSets(&["updateStrategy"])), &[SELECTOR, ON_DELETE])
+        }
+        ("Deployment" | "DaemonSet" | "StatefulSet" | "ReplicaSet", ..) => {
+            (RenameIf(WorkloadSets(&[])), &[SELECTOR])
+        }
+        ("PodDisruptionBudget", ..) => (
+            RenameIf(SelectorIsNotEmpty),
+            &["an empty `spec.selector` selects every pod in the namespace, not none"],
+        ),
+        ("HorizontalPodAutoscaler", "v2beta1", _) => (
+            RenameIf(HasNoMetrics),
+            &[
+                "each metric's target moves under `target`, with a `type`: \
+                 `targetAverageUtilization` is now `target.averageUtilization`",
+                "`metricName` and its selector are now `metric.name` and `metric.selector`",
+            ],
+        ),
+        ("PriorityLevelConfiguration", "v1beta3", _) => (
+            RenameIf(SharesAreNotZero),
+            &["`spec.limited.nominalConcurrencyShares: 0` means 0, not the default of 30"],
+        ),
+        ("PriorityLevelConfiguration", _, "v1beta3" | "v1") => (Manual, &[SHARES]),
+        ("CustomResourceDefinition", ..) => (
+            Manual,
+            &[
+                "`spec.scope` is required, and `spec.version` gives way to `spec.versions`",
+                "`validation`, `subresources` and `additionalPrinterColumns` move into each \
+                 version, and `JSONPath` is now `jsonPath`",
+                "each version needs a structural `schema.openAPIV3Schema`",
+                "`spec.preserveUnknownFields: true` gives way to \
+                 `x-kubernetes-preserve-unknown-fields` in the schema",
+                "webhook conversion settings move under `spec.conversion.webhook`",
+            ],
+        ),
+        ("MutatingWebhookConfiguration" | "ValidatingWebhookConfiguration", ..) => (
+            Manual,
+            &[
+                "`admissionReviewVersions` and `sideEffects` (None or NoneOnDryRun) are required",
+                "`failurePolicy` defaults to Fail, `matchPolicy` to Equivalent and \
+                 `timeoutSeconds` to 10",
+                "webhook names must be unique",
+            ],
+        ),
+        ("CertificateSigningRequest", ..) => (
+            Manual,
+            &["`spec.signerName` and `spec.usages` are required; the legacy signer is refused"],
+        ),
+        ("EndpointSlice", ..) => {
+            (Manual, &["each endpoint's `topology` gives way to its `nodeName` and `zone` fields"])
+        }
+        ("Endpoints", ..) => (
+            Manual,
+            &["write an EndpointSlice for each address family, labelled \
+               `kubernetes.io/service-name`"],
+        ),
+        ("Event", ..) => (
+            Manual,
+            &["`eventTime`, `action`, `reason`, `reportingController` and `reportingInstance` \
+               are required, and `type` is Normal or Warning"],
+        ),
+        ("SubjectAccessReview" | "LocalSubjectAccessReview", ..) => {
+            (Manual, &["`spec.group` is now `spec.groups`"])
+        }
+        ("RuntimeClass", "v1alpha1", _) => (
+            Manual,
+            &["`spec.runtimeHandler` is now `handler`; the rest of `spec` moves to the top level"],
+        ),
+        ("RoleBinding" | "ClusterRoleBinding", "v1alpha1", _) => {
+            (Manual, &["each subject's `apiVersion` gives way to `apiGroup`"])
+        }
+        ("CronJob" | "FlowSchema" | "PriorityClass" | "Role" | "ClusterRole", ..)
+        | ("HorizontalPodAutoscaler" | "PriorityLevelConfiguration", ..)
+        | (
+            "APIService"
+            | "CSIDriver"
+            | "CSINode"
+            | "CSIStorageCapacity"
+            | "ClusterRoleBinding"
+            | "ControllerRevision"
+            | "IPAddress"
+            | "IngressClass"
+            | "Lease"
+            | "NetworkPolicy"
+            | "PodSecurityPolicy"
+            | "RoleBinding"
+            | "RuntimeClass"
+            | "SelfSubjectAccessReview"
+            | "SelfSubjectReview"
+            | "SelfSubjectRulesReview"
+            | "ServiceCIDR"
+            | "StorageClass"
+            | "TokenReview"
+            | "ValidatingAdmissionPolicy"
+            | "ValidatingAdmissionPolicyBinding"
+            | "VolumeAttachment"
+            | "VolumeAttributesClass",
+            "v1beta1" | "v1beta2",
+            _,
+        ) => (Rename, &[]),
+        _ => (Manual, &[UNKNOWN]),
+    }
+}

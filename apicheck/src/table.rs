@@ -1,0 +1,303 @@
+//! The lifecycle table: when each API arrived, was deprecated and stopped being served.
+
+use std::{collections::HashMap, fmt, str::FromStr};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::{Minor, Status};
+
+const FORMAT_LINE: &str = "# format: 1";
+const NEWEST_PREFIX: &str = "# newest release: ";
+const HEADER: &str =
+    "group\tversion\tkind\trole\tintroduced\tdeprecated\tremoved\treplacement\tsource";
+
+#[derive(Debug, Clone)]
+pub struct Table {
+    rows: Vec<Row>,
+    by_kind: HashMap<String, Vec<usize>>,
+    newest: Minor,
+}
+
+/// The life of one kind in one API version.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Row {
+    /// Empty for the core group.
+    pub group: String,
+    pub version: String,
+    pub kind: String,
+    pub role: Role,
+    pub introduced: Option<Minor>,
+    pub deprecated: Option<Minor>,
+    /// The first release that does not serve the API.
+    pub removed: Option<Minor>,
+    /// The status at every target, for a custom resource whose life follows its own project.
+    pub always: Option<Status>,
+    /// The direct successor, which may itself be gone. See [`Table::replacement`].
+    pub successor: Option<Gvk>,
+    /// What else must change, as an extra rule or a CRD words it.
+    pub note: Option<String>,
+    pub source: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// Has its own URL and appears in discovery.
+    Resource,
+    /// Only ever the body of a request or response, such as `Scale`.
+    Body,
+    /// Comes from an extra rule or a CRD.
+    Custom,
+}
+
+/// A group, version and kind, written `apps/v1/Deployment` or `v1/Pod`.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Gvk {
+    pub group: String,
+    pub version: String,
+    pub kind: String,
+}
+
+impl Table {
+    pub fn builtin() -> Result<Self> {
+        include_str!("../data/lifecycle.tsv").parse().context("the built-in API table is damaged")
+    }
+
+    pub(crate) fn new(rows: impl IntoIterator<Item = Row>, newest: Minor) -> Self {
+        let mut table = Self { rows: Vec::new(), by_kind: HashMap::new(), newest };
+        rows.into_iter().for_each(|row| table.insert(row));
+        table
+    }
+
+    /// Adds a row, in place of any other for the same API.
+    pub(crate) fn insert(&mut self, row: Row) {
+        match self.position(&row.group, &row.version, &row.kind) {
+            Some(index) => self.rows[index] = row,
+            None => {
+                self.by_kind.entry(row.kind.clone()).or_default().push(self.rows.len());
+                self.rows.push(row);
+            }
+        }
+    }
+
+    /// The newest release the table has seen. Later dates are plans.
+    pub fn newest(&self) -> Minor {
+        self.newest
+    }
+
+    pub fn rows(&self) -> impl Iterator<Item = &Row> {
+        self.rows.iter()
+    }
+
+    /// The APIs that `minor` is the first release not to serve.
+    pub fn removed_in(&self, minor: Minor) -> impl Iterator<Item = &Row> {
+        self.rows().filter(move |row| row.removed == Some(minor))
+    }
+
+    pub fn find(&self, api_version: &str, kind: &str) -> Option<&Row> {
+        let (group, version) = split_api_version(api_version);
+        self.position(group, version, kind).map(|index| &self.rows[index])
+    }
+
+    fn position(&self, group: &str, version: &str, kind: &str) -> Option<usize> {
+        let matches =
+            |&index: &usize| self.rows[index].version == version && self.rows[index].group == group;
+        self.by_kind.get(kind)?.iter().copied().find(matches)
+    }
+
+    /// The API to move `row` to: one that `target` serves, and does not deprecate if possible.
+    ///
+    /// The chain of successors may end in a version that `target` does not have yet, so the
+    /// versions of the same kind between the two are candidates as well.
+    pub fn replacement(&self, row: &Row, target: Minor) -> Option<&Row> {
+        let chain = self.successors(row);
+        let between = self.rows().filter(|other| {
+            other.role != Role::Custom
+                && other.introduced > row.introduced
+                && other.removed >= row.removed
+                && chain.iter().any(|next| next.group == other.group && next.kind == other.kind)
+        });
+        let candidates = chain.iter().copied().chain(between);
+        candidates
+            .filter(|other| other.is_served(target))
+            .min_by_key(|other| (other.status(target), std::cmp::Reverse(other.introduced)))
+    }
+
+    /// The successor of `row`, that one's successor, and so on.
+    pub(crate) fn successors(&self, row: &Row) -> Vec<&Row> {
+        let mut chain: Vec<&Row> = Vec::new();
+        let mut next = row.successor.as_ref();
+        while let Some(index) = next.and_then(|to| self.position(&to.group, &to.version, &to.kind))
+        {
+            let found = &self.rows[index];
+            // Extra rules can form a loop.
+            if found == row || chain.contains(&found) {
+                break;
+            }
+            chain.push(found);
+            next = found.successor.as_ref();
+        }
+        chain
+    }
+}
+
+impl FromStr for Table {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let mut lines = text.trim_start_matches('\u{feff}').lines();
+        ensure!(lines.next() == Some(FORMAT_LINE), "line 1: expected `{FORMAT_LINE}`");
+        let newest = lines.next().and_then(|line| line.strip_prefix(NEWEST_PREFIX));
+        let newest = newest.with_context(|| format!("line 2: expected `{NEWEST_PREFIX}1.N`"))?;
+        ensure!(lines.next() == Some(HEADER), "line 3: expected the columns `{HEADER}`");
+        let rows = (4..).zip(lines).filter(|(_, line)| !line.trim().is_empty());
+        let rows = rows.map(|(at, line)| parse_row(line).with_context(|| format!("line {at}")));
+        Ok(Self::new(rows.collect::<Result<Vec<_>>>()?, newest.parse()?))
+    }
+}
+
+fn parse_row(line: &str) -> Result<Row> {
+    let cells: Vec<&str> = line.split('\t').map(str::trim).collect();
+    let [group, version, kind, role, introduced, deprecated, removed, successor, source] =
+        cells[..]
+    else {
+        bail!("expected 9 columns, found {}", cells.len());
+    };
+    let minor = |cell: &str| (!cell.is_empty()).then(|| cell.parse::<Minor>()).transpose();
+    let role = match role {
+        "resource" => Role::Resource,
+        "body" => Role::Body,
+        other => bail!("the role is `{other}`, not `resource` or `body`"),
+    };
+    let successor = successor.rsplit_once('/').map(|(api, kind)| Gvk::new(api, kind));
+    Ok(Row {
+        introduced: minor(introduced)?,
+        deprecated: minor(deprecated)?,
+        removed: minor(removed)?,
+        successor,
+        source: source.to_owned(),
+        ..Row::new(Gvk { group: group.into(), version: version.into(), kind: kind.into() }, role)
+    })
+}
+
+/// Writes the table in the form it is read from.
+impl fmt::Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{FORMAT_LINE}\n{NEWEST_PREFIX}{}\n{HEADER}", self.newest)?;
+        for row in self.rows() {
+            let Row { group, version, kind, source, .. } = row;
+            let role = if row.role == Role::Body { "body" } else { "resource" };
+            let dates = [row.introduced, row.deprecated, row.removed]
+                .map(|date| date.map(|date| date.to_string()).unwrap_or_default())
+                .join("\t");
+            let successor = row.successor.as_ref().map(Gvk::to_string).unwrap_or_default();
+            writeln!(f, "{group}\t{version}\t{kind}\t{role}\t{dates}\t{successor}\t{source}")?;
+        }
+        Ok(())
+    }
+}
+
+impl Row {
+    /// A row with no dates.
+    pub(crate) fn new(Gvk { group, version, kind }: Gvk, role: Role) -> Self {
+        Self {
+            group,
+            version,
+            kind,
+            role,
+            introduced: None,
+            deprecated: None,
+            removed: None,
+            always: None,
+            successor: None,
+            note: None,
+            source: String::new(),
+        }
+    }
+
+    pub fn api_version(&self) -> String {
+        join_api_version(&self.group, &self.version)
+    }
+
+    /// What is wrong with using this API on `target`, if anything.
+    pub fn status(&self, target: Minor) -> Option<Status> {
+        let reached = |date: Option<Minor>| date.is_some_and(|date| date <= target);
+        let dated = if reached(self.removed) {
+            Some(Status::Removed)
+        } else {
+            reached(self.deprecated).then_some(Status::Deprecated)
+        };
+        dated.max(self.always)
+    }
+
+    /// Whether `release` serves this API once it is switched on.
+    pub fn is_served(&self, release: Minor) -> bool {
+        self.introduced.is_none_or(|date| date <= release)
+            && self.status(release) != Some(Status::Removed)
+    }
+}
+
+impl Gvk {
+    pub(crate) fn new(api_version: &str, kind: &str) -> Self {
+        let (group, version) = split_api_version(api_version);
+        Self { group: group.into(), version: version.into(), kind: kind.into() }
+    }
+
+    pub fn api_version(&self) -> String {
+        join_api_version(&self.group, &self.version)
+    }
+}
+
+impl fmt::Display for Gvk {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.api_version(), self.kind)
+    }
+}
+
+fn split_api_version(api_version: &str) -> (&str, &str) {
+    api_version.split_once('/').unwrap_or(("", api_version))
+}
+
+pub(crate) fn join_api_version(group: &str, version: &str) -> String {
+    if group.is_empty() { version.to_owned() } else { format!("{group}/{version}") }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_replacement_is_one_the_target_serves() {
+        let table = Table::builtin().unwrap();
+        let flow = "flowcontrol.apiserver.k8s.io";
+        for (group, from, kind, target, expected) in [
+            (flow, "v1beta1", "FlowSchema", 23, Some("v1beta2")),
+            (flow, "v1beta1", "FlowSchema", 26, Some("v1beta3")),
+            (flow, "v1beta1", "FlowSchema", 29, Some("v1")),
+            (flow, "v1beta3", "FlowSchema", 32, Some("v1")),
+            ("extensions", "v1beta1", "Ingress", 16, Some("v1beta1")),
+            ("extensions", "v1beta1", "Ingress", 22, Some("v1")),
+            ("extensions", "v1beta1", "PodSecurityPolicy", 16, Some("v1beta1")),
+            ("extensions", "v1beta1", "PodSecurityPolicy", 25, None),
+            ("autoscaling", "v2beta1", "HorizontalPodAutoscaler", 22, Some("v2beta2")),
+            ("autoscaling", "v2beta1", "HorizontalPodAutoscaler", 25, Some("v2")),
+        ] {
+            let row = table.find(&format!("{group}/{from}"), kind).unwrap();
+            let found = table.replacement(row, Minor::new(1, target));
+            assert_eq!(found.map(|row| &*row.version), expected, "{from} {kind} at 1.{target}");
+        }
+    }
+
+    #[test]
+    fn every_successor_is_in_the_table() {
+        let table = Table::builtin().unwrap();
+        for row in table.rows() {
+            assert_eq!(row.successor.is_some(), !table.successors(row).is_empty(), "{row:?}");
+        }
+    }
+
+    #[test]
+    fn is_written_as_it_was_read() {
+        let text = include_str!("../data/lifecycle.tsv").replace("\r\n", "\n");
+        assert_eq!(Table::builtin().unwrap().to_string(), text);
+    }
+}
