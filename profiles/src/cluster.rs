@@ -102,6 +102,12 @@ impl ClusterFile {
         Ok(Self { spec: read::parse(&text, FORMAT)?, text, path: None })
     }
 
+    /// Tells a cluster file, even a faulty one, from a profile.
+    pub fn is_one(text: &Text) -> bool {
+        let table: toml::Table = text.as_str().parse().unwrap_or_default();
+        ["name", "profile", "pools", "networks"].iter().any(|key| table.contains_key(*key))
+    }
+
     /// The profile that the file names. A path is relative to the file.
     pub fn profile(&self) -> Result<ProfileSource, FileError> {
         ProfileSource::find_in_file(&self.spec.profile, &self.text, self.path.as_deref())
