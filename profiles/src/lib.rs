@@ -6,6 +6,7 @@
 mod builtin;
 pub mod cluster;
 mod digest;
+pub mod lock;
 mod name;
 mod profile;
 pub mod read;

@@ -1,0 +1,121 @@
+//! Bakes a locked profile in stages, each cached under a hash of its inputs.
+//!
+//! ```text
+//! tools ─┬─ os ──────────┬─ containerd ─┬─ disk
+//! conda ─┴─ oci (each) ──┘   files ─────┘
+//! ```
+//!
+//! Each stage's module has `entry`, which names its output from the lock alone, and `bake`, which
+//! makes it and whatever it needs. So a finished image is found without touching the other stages.
+
+mod bundle;
+mod containerd;
+mod content;
+mod disk;
+mod oci;
+mod os;
+mod tools;
+
+use std::{path::PathBuf, time::Instant};
+
+use anyhow::{Context, Result};
+use nodekiln_bootstrap::recipe::{self, Recipe};
+use nodekiln_profiles::lock::PackageSet;
+use serde::Serialize;
+
+pub use self::disk::{DiskFormat, Image};
+use crate::{
+    Locked, Progress, Store, check_sandbox, fetch,
+    mirrors::Mirrors,
+    parallel, sandbox,
+    store::{Entry, Work},
+};
+
+/// Part of every stage's key. Raise it when a change to Rust code alters what a stage writes.
+/// Scripts are hashed, so they need no such care.
+const REVISION: u32 = 1;
+
+/// Bakes the node image, or finds it in the store.
+pub fn build(
+    locked: &Locked,
+    store: &Store,
+    format: DiskFormat,
+    progress: &dyn Progress,
+) -> Result<Image> {
+    let kiln = Kiln::new(locked, store, progress)?;
+    if let Some(folder) = store.find(&disk::entry(&kiln, format)?) {
+        return Image::read(&folder, true);
+    }
+    check_sandbox()?;
+    let pins = locked.pins();
+    // All downloads come first, so that a dropped file is known before any long stage.
+    match store.find(&os::entry(&kiln)?) {
+        Some(_) => kiln.fetch(&[&pins.tools, &pins.conda])?,
+        None => kiln.fetch(&[&pins.tools, &pins.conda, &pins.os])?,
+    }
+    parallel::join(|| os::bake(&kiln), || oci::bake_all(&kiln))?;
+    Image::read(&disk::bake(&kiln, format)?, false)
+}
+
+/// An uncompressed tar of what an in-place upgrade needs: `files/<path>` for each of the recipe's
+/// files, and `images/<id>.tar` for each OCI image.
+pub fn bundle(locked: &Locked, store: &Store, progress: &dyn Progress) -> Result<PathBuf> {
+    bundle::bake(&Kiln::new(locked, store, progress)?)
+}
+
+/// What every stage works from.
+struct Kiln<'a> {
+    locked: &'a Locked,
+    recipe: Recipe,
+    store: &'a Store,
+    progress: &'a dyn Progress,
+}
+
+impl<'a> Kiln<'a> {
+    fn new(locked: &'a Locked, store: &'a Store, progress: &'a dyn Progress) -> Result<Self> {
+        let recipe = recipe::recipe(locked.profile(), &locked.versions()?)?;
+        Ok(Self { locked, recipe, store, progress })
+    }
+
+    fn fetch(&self, sets: &[&PackageSet]) -> Result<()> {
+        let missing = fetch::missing(sets, self.store);
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let profile = self.locked.reference();
+        fetch::fetch(&missing, profile, &Mirrors::of_host()?, self.store, self.progress)
+    }
+
+    /// As [`Store::stage`], for a stage long enough to report. `what` is its output, as a noun.
+    fn stage(
+        &self,
+        entry: &Entry,
+        what: &str,
+        make: impl FnOnce(&Work) -> Result<()>,
+    ) -> Result<PathBuf> {
+        if let Some(folder) = self.store.find(entry) {
+            return Ok(folder);
+        }
+        self.progress.activity(&format!("baking {what}"));
+        self.store.stage(entry, |work| {
+            let start = Instant::now();
+            make(work).with_context(|| format!("cannot bake {what}"))?;
+            self.progress.note(&format!("baked {what} in {:.1} s", start.elapsed().as_secs_f64()));
+            Ok(())
+        })
+    }
+}
+
+fn entry(kind: &str, inputs: impl Serialize) -> Result<Entry> {
+    Entry::new(kind, &(REVISION, inputs))
+}
+
+/// A whole script for the sandbox.
+fn script(parts: &[&str]) -> String {
+    [&[sandbox::PRELUDE], parts].concat().join("\n")
+}
+
+/// An upper estimate of what the set takes once unpacked.
+fn unpacked_size(set: &PackageSet) -> u64 {
+    set.packages.iter().map(|package| package.size.saturating_mul(5)).fold(0, u64::saturating_add)
+}

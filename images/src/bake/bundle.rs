@@ -1,0 +1,27 @@
+//! The Kubernetes part of an image on its own, for upgrading a running node.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::{Kiln, content, oci, unpacked_size};
+use crate::archive::Data;
+
+const ARCHIVE: &str = "bundle.tar";
+
+pub(super) fn bake(kiln: &Kiln) -> Result<PathBuf> {
+    let (files, pins) = (&kiln.recipe.files, kiln.locked.pins());
+    let entry =
+        super::entry("bundle", (files, content::entries(kiln, files)?, oci::entries(kiln)?))?;
+    let folder = kiln.stage(&entry, "the upgrade bundle", |work| {
+        kiln.fetch(&[&pins.tools, &pins.conda])?;
+        let images = oci::bake_all(kiln)?;
+        let mut bundle = content::node_files(kiln, "files")?;
+        for (name, image) in images {
+            bundle.add_file(&name, Data::File(image))?;
+        }
+        kiln.store.require_space(unpacked_size(&pins.conda), "it")?;
+        bundle.write(&work.out().join(ARCHIVE))
+    })?;
+    Ok(folder.join(ARCHIVE))
+}

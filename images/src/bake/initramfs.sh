@@ -1,0 +1,31 @@
+# Gives each kernel an initramfs of BusyBox, /in/init and the disk drivers.
+
+# Those that this kernel lacks or has built in are passed over.
+drivers='ahci ata_piix ext4 hv_storvsc mptspi nvme pci_hyperv sd_mod virtio_blk virtio_mmio
+    virtio_pci virtio_scsi vmw_pvscsi xen_blkfront'
+
+for kernel in "$root"/boot/vmlinuz-*; do
+    version=${kernel##*/vmlinuz-}
+    tree=/work/initramfs-$version
+    modules=$tree/lib/modules/$version
+    mkdir -p "$modules" "$tree/bin" "$tree/dev" "$tree/proc" "$tree/root" "$tree/sys"
+    cp /usr/bin/busybox "$tree/bin/busybox"
+    install -m 755 /in/init "$tree/init"
+
+    # Modules go in uncompressed: unpacking xz is the slowest part of loading one.
+    for driver in $drivers; do
+        in_root modprobe --set-version "$version" --show-depends --quiet "$driver" || true
+    done | sed -n 's/^insmod \([^ ]*\).*/\1/p' | sort -u | while read -r module; do
+        name=${module##*/}
+        case $name in
+        *.xz) xz --decompress --stdout "$root$module" >"$modules/${name%.xz}" ;;
+        *.zst) zstd --decompress --stdout "$root$module" >"$modules/${name%.zst}" ;;
+        *) cp "$root$module" "$modules/" ;;
+        esac
+    done
+    busybox depmod -b "$tree" "$version"
+
+    find "$tree" -exec touch --no-dereference --date "@$SOURCE_DATE_EPOCH" {} +
+    (cd "$tree" && find . | sort | cpio --create --format newc --reproducible --quiet) |
+        zstd -9 --single-thread >"$root/boot/initrd.img-$version"
+done

@@ -1,0 +1,152 @@
+//! Picks packages from a channel's index.
+
+use std::{borrow::Cow, collections::BTreeMap, path::Path};
+
+use anyhow::{Context, Result, bail};
+use fs_err as fs;
+use jiff::Timestamp;
+use nodekiln_bootstrap::recipe::CondaRequest;
+use nodekiln_profiles::{
+    KubernetesVersion, Sha256Digest, VersionRequest,
+    lock::{Package, PackageVersion, Repository},
+};
+use rattler_conda_types::Version;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use crate::{
+    MIB, Progress,
+    http::{Client, Download},
+    mirrors::{self, Mirrors},
+};
+
+const SUBDIR: &str = "linux-64";
+
+/// The index lists some hundred thousand files, so records stay unparsed until they are wanted.
+#[derive(Deserialize)]
+struct Index<'a> {
+    #[serde(borrow, default)]
+    packages: BTreeMap<Cow<'a, str>, &'a RawValue>,
+    #[serde(borrow, default, rename = "packages.conda")]
+    conda_packages: BTreeMap<Cow<'a, str>, &'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct Record {
+    name: String,
+    version: String,
+    build_number: u64,
+    #[serde(default)]
+    timestamp: u64,
+    size: u64,
+    sha256: Option<Sha256Digest>,
+}
+
+struct Candidate {
+    /// Greater is better: version, build number, the faster format, and upload time.
+    rank: (Version, u64, bool, u64),
+    package: Package,
+}
+
+/// The request in conda's syntax.
+pub(crate) fn spec(request: &CondaRequest) -> String {
+    match request.version {
+        Some(version) => format!("{}={version}", request.name),
+        None => request.name.to_owned(),
+    }
+}
+
+pub(crate) fn resolve(
+    requests: &[CondaRequest],
+    mirrors: &Mirrors,
+    now: Timestamp,
+    scratch: &Path,
+    progress: &dyn Progress,
+) -> Result<Vec<Package>> {
+    if requests.is_empty() {
+        return Ok(Vec::new());
+    }
+    let url = mirrors.root(Repository::CondaForge, now).join(SUBDIR).join("repodata.json.zst");
+    let path = scratch.join("repodata.json.zst");
+    let download = Client::new().download(&url, &path, u64::MAX, |size| {
+        progress.activity(&format!("reading conda-forge's index ({} MiB)", size / MIB));
+    })?;
+    if download == Download::Absent {
+        let setting = mirrors::setting(Repository::CondaForge);
+        bail!("{url} does not exist\nhint: set {setting} to the folder that holds {SUBDIR}/");
+    }
+    let unreadable = || format!("{url} is not a conda index");
+    let json = zstd::decode_all(fs::File::open(path)?).with_context(unreadable)?;
+    choose(&serde_json::from_slice(&json).with_context(unreadable)?, requests)
+}
+
+fn choose(index: &Index, requests: &[CondaRequest]) -> Result<Vec<Package>> {
+    let candidates =
+        requests.iter().map(|request| index.candidates(request)).collect::<Result<Vec<_>>>()?;
+    let pick = |(request, own): (&CondaRequest, &Vec<Candidate>)| {
+        let peers: Vec<_> = (requests.iter().zip(&candidates))
+            .filter(|(peer, _)| request.version.is_some() && peer.version == request.version)
+            .collect();
+        let all_peers_have = |version: &PackageVersion| {
+            peers.iter().all(|(_, theirs)| theirs.iter().any(|it| it.package.version == *version))
+        };
+        let best = (own.iter().filter(|candidate| all_peers_have(&candidate.package.version)))
+            .max_by_key(|candidate| &candidate.rank);
+        best.map(|candidate| candidate.package.clone()).with_context(|| {
+            let specs: Vec<_> = peers.iter().map(|(peer, _)| spec(peer)).collect();
+            format!(
+                "conda-forge has no one version for {}\nhint: change `kubernetes.version`",
+                specs.join(", ")
+            )
+        })
+    };
+    requests.iter().zip(&candidates).map(pick).collect()
+}
+
+impl Index<'_> {
+    /// The files that satisfy the request: at least one.
+    fn candidates(&self, request: &CondaRequest) -> Result<Vec<Candidate>> {
+        let mut candidates = Vec::new();
+        let files = self.packages.iter().chain(&self.conda_packages);
+        for (file, record) in files.filter(|(file, _)| file.starts_with(request.name)) {
+            let record: Record = serde_json::from_str(record.get())
+                .with_context(|| format!("conda-forge's record of {file} is malformed"))?;
+            let Some(sha256) = record.sha256.filter(|_| record.name == request.name) else {
+                continue;
+            };
+            let version = record.version.parse()?;
+            candidates.push(Candidate {
+                rank: (version, record.build_number, file.ends_with(".conda"), record.timestamp),
+                package: Package {
+                    name: record.name,
+                    version: PackageVersion(record.version),
+                    repository: Repository::CondaForge,
+                    path: format!("{SUBDIR}/{file}").parse()?,
+                    size: record.size,
+                    sha256,
+                    bootstrap: false,
+                },
+            });
+        }
+        candidates.sort_by(|a, b| b.rank.cmp(&a.rank));
+        let mut known: Vec<_> = candidates.iter().map(|it| it.package.version.0.clone()).collect();
+        known.dedup();
+        candidates.retain(|candidate| satisfies(&candidate.package.version, request.version));
+        match (candidates.is_empty(), known.is_empty()) {
+            (false, _) => Ok(candidates),
+            (true, true) => bail!("conda-forge has no package {}", request.name),
+            (true, false) => {
+                bail!("conda-forge has no {}\nhint: it has {}", spec(request), known.join(", "))
+            }
+        }
+    }
+}
+
+fn satisfies(version: &PackageVersion, request: Option<VersionRequest>) -> bool {
+    match (request, version.0.parse::<KubernetesVersion>()) {
+        (None, _) => true,
+        (Some(VersionRequest::Exact(wanted)), Ok(version)) => version == wanted,
+        (Some(VersionRequest::Minor(wanted)), Ok(version)) => version.minor == wanted,
+        (Some(_), Err(_)) => false,
+    }
+}

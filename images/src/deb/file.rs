@@ -1,0 +1,33 @@
+//! Reads `.deb` files where there is no dpkg yet.
+
+use std::{
+    io::{BufReader, Read},
+    path::Path,
+};
+
+use anyhow::{Context, Result, bail};
+use fs_err as fs;
+
+/// Unpacks the package's files, owned by the current user, and runs none of its scripts.
+pub(crate) fn unpack(deb: &Path, folder: &Path) -> Result<()> {
+    let mut archive = ar::Archive::new(BufReader::new(fs::File::open(deb)?));
+    while let Some(member) = archive.next_entry() {
+        let member = member?;
+        let data: Box<dyn Read> = match member.header().identifier() {
+            b"data.tar" => Box::new(member),
+            b"data.tar.gz" => Box::new(flate2::read::GzDecoder::new(member)),
+            b"data.tar.xz" => Box::new(liblzma::read::XzDecoder::new(member)),
+            b"data.tar.zst" => Box::new(zstd::Decoder::new(member)?),
+            _ => continue,
+        };
+        return Ok(tar::Archive::new(data).unpack(folder)?);
+    }
+    bail!("it has no data archive in a known format")
+}
+
+/// The package's own `SOURCE_DATE_EPOCH`, which dpkg writes on the archive's members.
+pub(crate) fn build_time(deb: &Path) -> Result<u64> {
+    let mut archive = ar::Archive::new(fs::File::open(deb)?);
+    let member = archive.next_entry().context("it is an empty archive")??;
+    Ok(member.header().mtime())
+}

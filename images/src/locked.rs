@@ -1,0 +1,202 @@
+//! Finds, checks and writes a profile's lock.
+
+use std::{
+    fs::Permissions,
+    io::Write,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use nodekiln_bootstrap::recipe::{self, Versions};
+use nodekiln_profiles::{
+    Profile, ProfileSource,
+    lock::{Architecture, Lock, Package, PackageSet, Pins},
+    read::Text,
+};
+
+use crate::{Progress, Store, deb, mirrors::Mirrors, resolve::Request};
+
+const ARCHITECTURE: Architecture = Architecture::X86_64;
+
+/// A profile together with a lock that is fresh for it.
+#[derive(Debug, Clone)]
+pub struct Locked {
+    profile: Profile,
+    /// The profile as a command line names it.
+    reference: String,
+    pins: Pins,
+    text: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum LockMode {
+    /// Never write a lock.
+    Locked,
+    CreateMissing,
+}
+
+/// Reads the profile's lock. A stale one is an error in either mode.
+pub fn open(
+    source: &ProfileSource,
+    store: &Store,
+    mode: LockMode,
+    progress: &dyn Progress,
+) -> Result<Locked> {
+    let profile = source.load()?;
+    let request = Request::of(&profile)?;
+    let Some(text) = read(source, store)? else {
+        return match mode {
+            LockMode::CreateMissing => Ok(lock(source, store, false, progress)?.0),
+            LockMode::Locked => {
+                bail!("{source} has no lock\nhint: run `nodekiln lock {}`", reference(source))
+            }
+        };
+    };
+    let pins = parse(&text, source)?;
+    let differences = request.differences(&pins);
+    if !differences.is_empty() {
+        let cause = format!("the lock is stale: {}", differences.join("; "));
+        bail!(text.error(cause).with_hint(format!("run `nodekiln lock {}`", reference(source))));
+    }
+    Ok(Locked { profile, reference: reference(source), pins, text: text.as_str().to_owned() })
+}
+
+/// Brings the profile's lock up to date and says where it is. Without `update`, only the parts
+/// that are stale move.
+pub fn lock(
+    source: &ProfileSource,
+    store: &Store,
+    update: bool,
+    progress: &dyn Progress,
+) -> Result<(Locked, PathBuf)> {
+    lock_from(&Mirrors::of_host()?, source, store, update, progress)
+}
+
+/// Resolves the profile afresh, and writes no lock.
+pub fn relock_scratch(
+    source: &ProfileSource,
+    store: &Store,
+    progress: &dyn Progress,
+) -> Result<Locked> {
+    resolve(&Mirrors::of_host()?, source, None, store, progress)
+}
+
+impl Locked {
+    pub fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    pub fn versions(&self) -> Result<Versions> {
+        let requirements = recipe::requirements(&self.profile)?;
+        let mut versions = Versions::default();
+        for request in requirements.conda_packages {
+            let version = &self.package(&self.pins.conda, request.name)?.version;
+            versions.packages.insert(request.name.to_owned(), version.to_string());
+        }
+        for name in requirements.tool_packages {
+            let version = &self.package(&self.pins.tools, name)?.version;
+            versions.packages.insert(name.to_owned(), deb::upstream_version(version).to_owned());
+        }
+        Ok(versions)
+    }
+
+    pub fn lock_text(&self) -> &str {
+        &self.text
+    }
+
+    pub(crate) fn pins(&self) -> &Pins {
+        &self.pins
+    }
+
+    pub(crate) fn reference(&self) -> &str {
+        &self.reference
+    }
+
+    pub(crate) fn package<'a>(&self, set: &'a PackageSet, name: &str) -> Result<&'a Package> {
+        let profile = &self.reference;
+        set.package(name).with_context(|| {
+            format!(
+                "the lock has no package `{name}`\nhint: run `nodekiln lock {profile} --update`"
+            )
+        })
+    }
+}
+
+fn lock_from(
+    mirrors: &Mirrors,
+    source: &ProfileSource,
+    store: &Store,
+    update: bool,
+    progress: &dyn Progress,
+) -> Result<(Locked, PathBuf)> {
+    let old_text = if update { None } else { read(source, store)? };
+    let old = old_text.as_ref().map(|text| parse(text, source)).transpose()?;
+    let mut locked = resolve(mirrors, source, old.as_ref(), store, progress)?;
+    let path = lock_path(source, store);
+    match old_text.filter(|_| path.exists() && old.as_ref() == Some(&locked.pins)) {
+        Some(text) => locked.text = text.as_str().to_owned(),
+        None => {
+            write(&path, &locked.text)
+                .with_context(|| format!("cannot write {}", path.display()))?;
+            progress.note(&format!("locked {source} in {}", path.display()));
+        }
+    }
+    Ok((locked, path))
+}
+
+fn resolve(
+    mirrors: &Mirrors,
+    source: &ProfileSource,
+    old: Option<&Pins>,
+    store: &Store,
+    progress: &dyn Progress,
+) -> Result<Locked> {
+    let profile = source.load()?;
+    let pins = (Request::of(&profile)?.resolve(old, mirrors, store, progress))
+        .with_context(|| format!("cannot lock {source}"))?;
+    let text = Lock::new([(ARCHITECTURE, pins.clone())].into()).to_toml()?;
+    Ok(Locked { profile, reference: reference(source), pins, text })
+}
+
+fn reference(source: &ProfileSource) -> String {
+    let name = source.to_string();
+    shlex::try_quote(&name).map_or_else(|_| name.clone(), |quoted| quoted.into_owned())
+}
+
+fn lock_path(source: &ProfileSource, store: &Store) -> PathBuf {
+    match source {
+        ProfileSource::Builtin(builtin) => store.builtin_lock(builtin.name),
+        ProfileSource::File(path) => path.with_extension("lock"),
+    }
+}
+
+/// A built-in profile's lock in the store wins over the embedded one.
+fn read(source: &ProfileSource, store: &Store) -> Result<Option<Text>> {
+    let path = lock_path(source, store);
+    Ok(match source {
+        _ if path.exists() => Some(Text::load(&path)?),
+        ProfileSource::Builtin(builtin) => {
+            builtin.lock.map(|text| Text::new(format!("{}.lock", builtin.name), text))
+        }
+        ProfileSource::File(_) => None,
+    })
+}
+
+fn parse(text: &Text, source: &ProfileSource) -> Result<Pins> {
+    let relock = format!("restore the lock, or run `nodekiln lock {} --update`", reference(source));
+    let mut lock = Lock::parse(text).map_err(|error| match error.hint {
+        Some(_) => error,
+        None => error.with_hint(&relock),
+    })?;
+    let missing = || text.error(format!("nothing is locked for {ARCHITECTURE}")).with_hint(&relock);
+    Ok(lock.arch.remove(&ARCHITECTURE).ok_or_else(missing)?)
+}
+
+fn write(path: &Path, text: &str) -> Result<()> {
+    let mut file = (tempfile::Builder::new().permissions(Permissions::from_mode(0o666)))
+        .tempfile_in(path.parent().unwrap_or(Path::new(".")))?;
+    file.write_all(text.as_bytes())?;
+    file.persist(path)?;
+    Ok(())
+}

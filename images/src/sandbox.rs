@@ -1,0 +1,161 @@
+//! Runs a stage's script with the tools tree as its root, and nothing else of the host.
+//!
+//! The script is root in a user namespace, has no network, and dies with this process. It reads
+//! `/in`, writes `/out`, and assembles trees in `/work`. That is a tmpfs, so no file with a
+//! foreign owner ever reaches the host's disk, and a killed bake leaves none to clean up.
+
+mod id_maps;
+
+use std::{
+    io::{BufRead, BufReader, Write},
+    path::{Path, PathBuf},
+    process::{Child, Stdio},
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use fs_err as fs;
+
+use self::id_maps::IdMaps;
+use crate::{
+    command,
+    host::{MOUNT, SETPRIV, UNSHARE},
+    store::Work,
+};
+
+/// Folders that the tools tree must have.
+pub(crate) const MOUNT_POINTS: [&str; 6] = ["dev", "in", "out", "proc", "tmp", "work"];
+
+/// Runs on the host's programs, and ends by entering the tools tree.
+const ENTER: &str = include_str!("sandbox/enter.sh");
+
+/// Shell functions that every script may use.
+pub(crate) const PRELUDE: &str = include_str!("sandbox/prelude.sh");
+
+/// Says that the user namespace exists, waits for its ids to be mapped, and goes on as its root.
+const AWAIT_IDS: &str = r#"echo && read -r _ && exec "$@""#;
+
+const NAMESPACES: [&str; 7] =
+    ["--mount", "--pid", "--net", "--uts", "--ipc", "--fork", "--kill-child"];
+
+pub(crate) struct Sandbox {
+    tools: PathBuf,
+    inputs: PathBuf,
+    out: PathBuf,
+    variables: Vec<String>,
+}
+
+/// Fails, with the fix, on a host where this user cannot bake.
+pub fn check_sandbox() -> Result<()> {
+    ensure!(
+        cfg!(all(target_os = "linux", target_arch = "x86_64")),
+        "images can be baked only on x86-64 Linux"
+    );
+    let log = tempfile::NamedTempFile::new()?;
+    let probe = "echo; mount -t proc proc /proc; mount -t tmpfs tmpfs /tmp; chown 65534:65534 /tmp";
+    run_isolated(IdMaps::of_user()?, probe, &[], log.path()).map_err(|error| {
+        let said = command::tail(&fs::read(log.path()).unwrap_or_default());
+        anyhow!("cannot make a sandbox: {error:#}\n{said}\nhint: {}", remedy(read_sysctl))
+    })
+}
+
+impl Sandbox {
+    pub(crate) fn new(tools: &Path, work: &Work) -> Result<Self> {
+        let inputs = work.path().join("in");
+        fs::create_dir(&inputs)?;
+        Ok(Self { tools: tools.to_owned(), inputs, out: work.out(), variables: Vec::new() })
+    }
+
+    /// The place on the host of `/in/<name>`, for the caller to write.
+    pub(crate) fn input(&self, name: &str) -> Result<PathBuf> {
+        let path = self.inputs.join(name);
+        fs::create_dir_all(path.parent().unwrap_or(&self.inputs))?;
+        Ok(path)
+    }
+
+    /// Shows a file of the store as `/in/<name>`.
+    pub(crate) fn link(&self, name: &str, file: &Path) -> Result<()> {
+        Ok(fs::hard_link(file, self.input(name)?)?)
+    }
+
+    pub(crate) fn set(&mut self, variable: &str, value: impl std::fmt::Display) {
+        self.variables.push(format!("{variable}={value}"));
+    }
+
+    pub(crate) fn run(self, script: &str, log: &Path) -> Result<()> {
+        fs::write(self.input("script")?, script)?;
+        let mut arguments = vec![self.tools, self.inputs, self.out];
+        arguments.extend(self.variables.into_iter().map(PathBuf::from));
+        run_isolated(IdMaps::of_user()?, ENTER, &arguments, log).map_err(|error| {
+            let said = command::tail(&fs::read(log).unwrap_or_default());
+            let hint = match said.contains("No space left on device") {
+                true => "a bake needs room in the store, and half of the memory for its root; ",
+                false => "",
+            };
+            anyhow!("{error:#}:\n{said}\nhint: {hint}the whole log is {}", log.display())
+        })
+    }
+}
+
+/// Runs `script` with the host's shell in new namespaces. It must start by printing a line.
+fn run_isolated(maps: IdMaps, script: &str, arguments: &[PathBuf], log: &Path) -> Result<()> {
+    let mount = MOUNT.locate()?;
+    let search = format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", mount.with_file_name("").display());
+    let mut child = (UNSHARE.command()?.env_clear().env("PATH", search).current_dir("/"))
+        .args(["--user", "/bin/sh", "-c", AWAIT_IDS, "sh"])
+        // Gaining capabilities clears the parent-death signal, so it is set only after that. It
+        // follows this thread, which waits below.
+        .arg(SETPRIV.locate()?)
+        .args(["--pdeathsig", "KILL"])
+        .arg(UNSHARE.locate()?)
+        .args(NAMESPACES)
+        .args(["/bin/sh", "-euc", script, "sh"])
+        .args(arguments)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(fs::File::create(log)?.into_file())
+        .spawn()
+        .context("cannot run unshare")?;
+    let started = start(&mut child, &maps);
+    let status = child.wait()?;
+    started?;
+    ensure!(status.success(), "the sandbox ended with {status}");
+    Ok(())
+}
+
+/// The child exits if this returns early, since its pipes close. Its second line proves that we
+/// were still alive once its parent-death signal was set.
+fn start(child: &mut Child, maps: &IdMaps) -> Result<()> {
+    let (Some(mut stdin), Some(stdout)) = (child.stdin.take(), child.stdout.take()) else {
+        bail!("the sandbox has no pipes");
+    };
+    let mut lines = BufReader::new(stdout).lines();
+    lines.next().context("the host refused a user namespace")??;
+    maps.apply(child.id())?;
+    stdin.write_all(b"\n")?;
+    lines.next().context("the host refused the sandbox's namespaces")??;
+    Ok(())
+}
+
+fn read_sysctl(name: &str) -> Option<String> {
+    fs::read_to_string(Path::new("/proc/sys").join(name.replace('.', "/"))).ok()
+}
+
+fn remedy(sysctl: impl Fn(&str) -> Option<String>) -> String {
+    // Each setting, the value that forbids a sandbox, and one that allows it.
+    let switches = [
+        ("user.max_user_namespaces", "0", "15000"),
+        ("kernel.unprivileged_userns_clone", "0", "1"),
+        ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
+    ];
+    let forbidding = (switches.into_iter())
+        .find(|(name, forbids, _)| sysctl(name).is_some_and(|value| value.trim() == *forbids));
+    match forbidding {
+        Some((name, _, allows)) => format!(
+            "this host restricts user namespaces: run `sudo sysctl -w {name}={allows}`, and put \
+             that setting in /etc/sysctl.d/ to keep it"
+        ),
+        None => "a container must allow user namespaces and mounts: with Docker or Podman, start \
+                 it with `--privileged`"
+            .to_owned(),
+    }
+}

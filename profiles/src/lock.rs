@@ -1,0 +1,143 @@
+//! The lock file: every file that goes into an image, by repository, path and digest.
+//!
+//! A lock names no mirror, so any mirror or a warm store can serve it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    str::FromStr,
+};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    FileError, InvalidValue, Os, Sha256Digest, keyword_enum,
+    read::{self, Text},
+};
+
+const FORMAT: u32 = 1;
+const HEADER: &str = "# Written by `nodekiln lock`. Commit this file, and don't edit it.\n";
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Lock {
+    format: u32,
+    pub arch: BTreeMap<Architecture, Pins>,
+}
+
+keyword_enum! {
+    pub enum Architecture {
+        X86_64 = "x86_64",
+    }
+}
+
+/// What is pinned for one architecture.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Pins {
+    /// The release that `os` was resolved in.
+    pub release: Os,
+    /// Unpacked for the files that the recipe names.
+    pub conda: PackageSet,
+    /// Installed on the node.
+    pub os: PackageSet,
+    /// The programs that write the image, and those that OCI images take.
+    pub tools: PackageSet,
+}
+
+/// A question put to a resolver, and its answer.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PackageSet {
+    /// When the answer was given, which is where an archive's history still has these files.
+    pub resolved: Timestamp,
+    /// In the resolver's own syntax. The set is stale once the profile asks for anything else.
+    pub requested: BTreeSet<String>,
+    pub packages: Vec<Package>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Package {
+    pub name: String,
+    pub version: PackageVersion,
+    pub repository: Repository,
+    pub path: RepositoryPath,
+    pub size: u64,
+    pub sha256: Sha256Digest,
+    /// Must be in place before the package manager can run in the new root.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub bootstrap: bool,
+}
+
+keyword_enum! {
+    pub enum Repository {
+        CondaForge = "conda-forge",
+        Debian = "debian",
+        DebianSecurity = "debian-security",
+    }
+}
+
+/// A version as its repository spells it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PackageVersion(pub String);
+
+/// A relative path that stays inside its repository.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RepositoryPath(String);
+
+impl Lock {
+    pub fn new(arch: BTreeMap<Architecture, Pins>) -> Self {
+        Self { format: FORMAT, arch }
+    }
+
+    pub fn parse(text: &Text) -> Result<Self, FileError> {
+        read::parse(text, FORMAT)
+    }
+
+    pub fn to_toml(&self) -> Result<String, toml::ser::Error> {
+        Ok(format!("{HEADER}{}", toml::to_string_pretty(self)?))
+    }
+}
+
+impl PackageSet {
+    pub fn package(&self, name: &str) -> Option<&Package> {
+        self.packages.iter().find(|package| package.name == name)
+    }
+}
+
+impl RepositoryPath {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn file_name(&self) -> &str {
+        self.0.rsplit_once('/').map_or(&self.0, |(_, name)| name)
+    }
+}
+
+impl FromStr for RepositoryPath {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        if text.split('/').any(|part| matches!(part, "" | "." | "..")) {
+            return Err(InvalidValue::new(text, "a path within a repository"));
+        }
+        Ok(Self(text.to_owned()))
+    }
+}
+
+impl fmt::Display for RepositoryPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+impl fmt::Display for PackageVersion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+crate::serde_as_string!(RepositoryPath);
