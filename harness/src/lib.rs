@@ -1,1 +1,22 @@
 //! Boots clusters in QEMU and runs scenarios on them.
+//!
+//! A [`Cluster`] is state on disk plus a supervisor process that owns its QEMUs. A
+//! [`scenario::Runner`] takes one through steps, and yields a [`report::Report`].
+
+mod api;
+mod cluster;
+mod fault;
+pub mod files;
+mod home;
+pub mod host;
+mod qemu;
+pub mod report;
+pub mod scenario;
+mod ssh;
+pub mod supervisor;
+#[cfg(test)]
+mod testing;
+
+pub use cluster::{Cluster, ClusterFolder, NodeImage, UpgradeTarget};
+pub use home::Home;
+pub use qemu::Accelerator;

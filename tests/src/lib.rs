@@ -1,1 +1,18 @@
-//! The built-in scenarios and their snapshots.
+//! The built-in scenarios, the cluster that they run on, and their snapshots.
+
+pub const CLUSTER: &str = include_str!("../cluster.toml");
+
+/// By name, in an order in which they can share one cluster.
+pub const SCENARIOS: &[(&str, &str)] = &[
+    ("deploy", include_str!("../scenarios/deploy.toml")),
+    ("stopped-kubelet", include_str!("../scenarios/stopped-kubelet.toml")),
+    ("scale", include_str!("../scenarios/scale.toml")),
+    ("upgrade", include_str!("../scenarios/upgrade.toml")),
+    ("rebuild", include_str!("../scenarios/rebuild.toml")),
+];
+
+/// What `e2e` runs when it is given no name.
+pub const DEFAULT_SCENARIOS: &[&str] = &["deploy", "scale", "upgrade", "rebuild"];
+
+/// By `<distribution>/<name>.snap`.
+pub const SNAPSHOTS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/snapshots.rs"));

@@ -1,1 +1,36 @@
-fn main() {}
+//! The `nodekiln` command line: arguments and output only.
+
+mod commands;
+mod fleet;
+mod host_packages;
+mod output;
+mod profile;
+mod progress;
+mod prompt;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Bakes Kubernetes node images from a lock, writes their cloud-init, and proves them in QEMU.
+#[derive(Parser)]
+#[command(name = "nodekiln", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: commands::Command,
+}
+
+// One thread: the supervisor's children are tied to the thread that started them.
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        // clap's own exit code for a usage error, 2, means something else to `check-apis`.
+        Err(error) if error.print().is_err() || error.use_stderr() => return ExitCode::FAILURE,
+        Err(_) => return ExitCode::SUCCESS,
+    };
+    cli.command.run().await.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}

@@ -151,6 +151,8 @@ fn component_image(
 fn proxy_image(version: KubernetesVersion) -> OciImage {
     let mut proxy = component_image("kube-proxy", NODE, version);
     proxy.files.extend(["/usr/sbin/nft", "/usr/sbin/conntrack"].map(tool_program));
+    // nft looks protocol names up here.
+    proxy.files.push(File { mode: 0o644, ..tool_program("/etc/protocols") });
     proxy
 }
 

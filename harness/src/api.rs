@@ -1,0 +1,177 @@
+//! The Kubernetes API, as seen from the host.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use base64::{Engine, engine::general_purpose::STANDARD};
+use k8s_openapi::api::core::v1::{Node, NodeCondition, Pod};
+use kube::{
+    Api, Client, Config, ResourceExt,
+    api::{DynamicObject, ListParams, Patch, PatchParams},
+    config::{KubeConfigOptions, Kubeconfig},
+    core::{ApiResource, GroupVersion},
+};
+use nodekiln_bootstrap::{ApiAccess, text::yaml};
+use nodekiln_profiles::Name;
+use serde_json::{Value, json};
+
+use crate::fault::{Fault, Log};
+
+const FIELD_MANAGER: &str = "nodekiln-e2e";
+pub(crate) const SYSTEM_NAMESPACE: &str = "kube-system";
+
+/// Long enough for an emulated API server's slowest list, short enough to retry within a wait.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(90);
+
+/// An administrator's kubeconfig for an API server forwarded to `port` on loopback.
+pub(crate) fn kubeconfig(cluster: &Name, port: u16, access: &ApiAccess) -> Result<String> {
+    yaml(&json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "current-context": cluster,
+        "contexts": [{"name": cluster, "context": {"cluster": cluster, "user": cluster}}],
+        "clusters": [{"name": cluster, "cluster": {
+            "server": format!("https://127.0.0.1:{port}"),
+            // A name that every API server's certificate has, which loopback is not.
+            "tls-server-name": "kubernetes",
+            "certificate-authority-data": STANDARD.encode(access.ca_certificate),
+        }}],
+        "users": [{"name": cluster, "user": {
+            "client-certificate-data": STANDARD.encode(access.certificate),
+            "client-key-data": STANDARD.encode(access.key.expose()),
+        }}],
+    }))
+}
+
+pub(crate) async fn connect(kubeconfig: &str) -> Result<Client> {
+    let kubeconfig = Kubeconfig::from_yaml(kubeconfig)?;
+    let mut config =
+        Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
+    config.proxy_url = None;
+    config.default_retry = false;
+    config.disable_compression = true;
+    config.read_timeout = Some(REQUEST_TIMEOUT);
+    Ok(Client::try_from(config)?)
+}
+
+pub(crate) async fn get_text(client: &Client, path: &str) -> Result<String> {
+    Ok(client.request_text(http::Request::get(path).body(Vec::new())?).await?)
+}
+
+/// Where objects like `object` live. Its kind must have a regular plural.
+pub(crate) fn endpoint(client: &Client, object: &Value) -> Result<Api<DynamicObject>> {
+    let version: GroupVersion = object["apiVersion"].as_str().unwrap_or_default().parse()?;
+    let resource =
+        ApiResource::from_gvk(&version.with_kind(object["kind"].as_str().unwrap_or_default()));
+    Ok(match object["metadata"]["namespace"].as_str() {
+        Some(namespace) => Api::namespaced_with(client.clone(), namespace, &resource),
+        None => Api::all_with(client.clone(), &resource),
+    })
+}
+
+/// Applies an object on the server's side.
+pub(crate) async fn apply(client: &Client, object: &Value) -> Result<()> {
+    let name = object["metadata"]["name"].as_str().unwrap_or_default();
+    let parameters = PatchParams::apply(FIELD_MANAGER).force();
+    let applied = endpoint(client, object)?.patch(name, &parameters, &Patch::Apply(object)).await;
+    applied.map(drop).with_context(|| format!("cannot apply {} {name}", object["kind"]))
+}
+
+pub(crate) async fn nodes(client: &Client) -> Result<Vec<Node>> {
+    Ok(Api::<Node>::all(client.clone()).list(&ListParams::default()).await?.items)
+}
+
+/// The pods of every namespace.
+pub(crate) async fn pods(client: &Client) -> Result<Vec<Pod>> {
+    Ok(Api::<Pod>::all(client.clone()).list(&ListParams::default()).await?.items)
+}
+
+pub(crate) fn ready_condition(node: &Node) -> Option<&NodeCondition> {
+    node.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == "Ready")
+}
+
+pub(crate) fn kubelet_version(node: &Node) -> &str {
+    let info = node.status.as_ref().and_then(|status| status.node_info.as_ref());
+    info.map_or("unknown", |info| &info.kubelet_version)
+}
+
+pub(crate) trait PodExt {
+    fn node(&self) -> Option<&str>;
+    fn phase(&self) -> &str;
+    fn is_ready(&self) -> bool;
+    fn restarts(&self) -> i32;
+    fn owner_kind(&self) -> Option<&str>;
+    /// The name of its static pod, DaemonSet, Deployment or Job, or else its own.
+    fn workload(&self) -> String;
+    /// An error for a pod that is not as it should be, with the reason if one is known.
+    fn fault(&self) -> anyhow::Error;
+}
+
+impl PodExt for Pod {
+    fn node(&self) -> Option<&str> {
+        self.spec.as_ref()?.node_name.as_deref()
+    }
+
+    fn phase(&self) -> &str {
+        self.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or("Pending")
+    }
+
+    fn is_ready(&self) -> bool {
+        let mut conditions = self.status.iter().flat_map(|status| &status.conditions).flatten();
+        self.metadata.deletion_timestamp.is_none()
+            && conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+    }
+
+    fn restarts(&self) -> i32 {
+        let containers = self.status.iter().flat_map(|status| &status.container_statuses).flatten();
+        containers.map(|container| container.restart_count).sum()
+    }
+
+    fn owner_kind(&self) -> Option<&str> {
+        self.owner_references().first().map(|owner| owner.kind.as_str())
+    }
+
+    fn workload(&self) -> String {
+        let name = self.name_any();
+        // A static pod's mirror gets its owner late, so it is known by its annotation.
+        let static_name = name.strip_suffix(&format!("-{}", self.node().unwrap_or_default()));
+        if self.annotations().contains_key("kubernetes.io/config.mirror") {
+            return static_name.unwrap_or(&name).to_owned();
+        }
+        match self.owner_references().first() {
+            Some(owner) if owner.kind == "ReplicaSet" => {
+                owner.name.rsplit_once('-').map_or(owner.name.as_str(), |(name, _)| name).to_owned()
+            }
+            Some(owner) => owner.name.clone(),
+            None => name,
+        }
+    }
+
+    fn fault(&self) -> anyhow::Error {
+        let (name, state) = (self.name_any(), state(self));
+        match self.node().and_then(|node| node.parse().ok()) {
+            Some(node) => {
+                Fault::pending(&node, Log::Containers, format!("pod {name} on {node} is {state}"))
+            }
+            None => anyhow!("pod {name} is {state}"),
+        }
+    }
+}
+
+fn state(pod: &Pod) -> String {
+    if pod.metadata.deletion_timestamp.is_some() {
+        return "terminating".to_owned();
+    }
+    let status = pod.status.clone().unwrap_or_default();
+    let waiting = (status.container_statuses.into_iter().flatten())
+        .find_map(|container| container.state?.waiting)
+        .map(|waiting| waiting.message.or(waiting.reason).unwrap_or_default());
+    let unscheduled = (status.conditions.into_iter().flatten())
+        .find(|condition| condition.type_ == "PodScheduled" && condition.status != "True")
+        .and_then(|condition| condition.message);
+    match waiting.or(unscheduled) {
+        Some(reason) => format!("{} ({reason})", pod.phase()),
+        None if pod.phase() == "Running" && !pod.is_ready() => "not ready".to_owned(),
+        None => pod.phase().to_owned(),
+    }
+}

@@ -1,0 +1,81 @@
+//! Copies what explains a run out of the cluster, before the cluster goes.
+
+use std::{path::Path, time::Duration};
+
+use anyhow::Result;
+use futures_util::future::join_all;
+use k8s_openapi::api::core::v1::Event;
+use kube::{Api, ResourceExt, api::ListParams};
+
+use super::Cluster;
+use crate::{
+    api::{self, PodExt},
+    fault::Log,
+    files,
+};
+
+/// In guest time. A broken cluster must not hold up the report of what broke.
+const DEADLINE: Duration = Duration::from_secs(15);
+
+const JOURNAL: &str = "journalctl --no-pager --no-hostname -o short-precise";
+const CONTAINER_LOGS: &str = "shopt -s nullglob; tail -v -n 300 /var/log/pods/*/*/*.log /dev/null";
+
+impl Cluster {
+    /// Saves journals, container logs, events and pods. What cannot be had is noted in its file.
+    pub(crate) async fn collect_evidence(&self) -> Result<()> {
+        self.progress.activity("collecting evidence");
+        let from_nodes = self.powered_on().map(async |node| {
+            for (log, script) in [(Log::Journal, JOURNAL), (Log::Containers, CONTAINER_LOGS)] {
+                let text = async { Ok(self.try_run(&node.name, script).await?.text) };
+                self.keep(&self.log(&node.name, log), text).await?;
+            }
+            Ok(())
+        });
+        let from_api = async {
+            self.keep(&self.logs().join("events.log"), self.events()).await?;
+            self.keep(&self.logs().join("pods.log"), self.pod_table()).await
+        };
+        let (from_nodes, from_api) = tokio::join!(join_all(from_nodes), from_api);
+        from_nodes.into_iter().chain([from_api]).collect()
+    }
+
+    async fn keep(&self, path: &Path, text: impl Future<Output = Result<String>>) -> Result<()> {
+        let text = tokio::time::timeout(self.state.accelerator.on_host(DEADLINE), text).await;
+        let text = text.unwrap_or_else(|elapsed| Err(elapsed.into()));
+        files::write(path, text.unwrap_or_else(|error| format!("not collected: {error:#}\n")))
+    }
+
+    async fn events(&self) -> Result<String> {
+        let events =
+            Api::<Event>::all(self.api().await?.clone()).list(&ListParams::default()).await?;
+        let line = |event: Event| {
+            let time =
+                event.last_timestamp.map(|time| time.0).or(event.event_time.map(|time| time.0));
+            let object = event.involved_object;
+            let [kind, name, severity, reason, message] =
+                [object.kind, object.name, event.type_, event.reason, event.message]
+                    .map(Option::unwrap_or_default);
+            let time = time.unwrap_or_default().strftime("%FT%TZ");
+            format!("{time} {severity} {kind}/{name} {reason}: {}\n", message.trim())
+        };
+        let mut lines: Vec<String> = events.into_iter().map(line).collect();
+        lines.sort();
+        Ok(self.keys.secrets.redact(&lines.concat()))
+    }
+
+    async fn pod_table(&self) -> Result<String> {
+        let pods = api::pods(self.api().await?).await?;
+        let lines = pods.iter().map(|pod| {
+            format!(
+                "{}/{} node={} phase={} ready={} restarts={}\n",
+                pod.namespace().unwrap_or_default(),
+                pod.name_any(),
+                pod.node().unwrap_or("none"),
+                pod.phase(),
+                pod.is_ready(),
+                pod.restarts(),
+            )
+        });
+        Ok(lines.collect())
+    }
+}

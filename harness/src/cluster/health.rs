@@ -1,0 +1,140 @@
+//! The one health check, run between all other steps.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use futures_util::future::try_join_all;
+use k8s_openapi::api::{
+    apps::v1::DaemonSet,
+    core::v1::{Node, Pod},
+};
+use kube::{Api, ResourceExt, api::ListParams};
+use nodekiln_bootstrap::lifecycle::{self, ExpectedPods};
+use nodekiln_profiles::Name;
+
+use super::Cluster;
+use crate::{
+    api::{self, PodExt, SYSTEM_NAMESPACE},
+    fault::{Fault, Log},
+};
+
+const DEADLINE: Duration = Duration::from_secs(240);
+
+impl Cluster {
+    /// Waits until the API server is ready, every planned node is Ready with a kubelet that
+    /// answers, and every system pod is rolled out and ready.
+    pub(crate) async fn await_health(&self) -> Result<()> {
+        // A Node stays Ready for most of a minute after its kubelet stops, so systemd is asked first.
+        let units = self.plan.nodes().iter().map(|node| self.check_kubelet_unit(node));
+        self.within("the kubelets' units", DEADLINE, try_join_all(units)).await?;
+        self.until("a healthy cluster", DEADLINE, async || self.check_health().await).await
+    }
+
+    async fn check_kubelet_unit(&self, node: &nodekiln_bootstrap::Node) -> Result<()> {
+        let unit = lifecycle::units(&self.state.software, node.role).kubelet;
+        let output = self.try_run(&node.name, &format!("systemctl is-active {unit}")).await?;
+        match output.text.trim() {
+            state @ ("inactive" | "failed") => {
+                let cause =
+                    format!("the kubelet on {} is not running: {unit} is {state}", node.name);
+                Err(Fault::fatal(&node.name, Log::Journal, cause))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn check_health(&self) -> Result<()> {
+        let client = self.api().await?;
+        let server = &self.plan.first_server().name;
+        api::get_text(client, "/readyz").await.map_err(|error| {
+            Fault::pending(server, Log::Containers, format!("the API server is not ready: {error}"))
+        })?;
+        let nodes = api::nodes(client).await?;
+        for planned in self.plan.nodes() {
+            check_node(&planned.name, &nodes)?;
+        }
+        let pods = Api::<Pod>::namespaced(client.clone(), SYSTEM_NAMESPACE);
+        let pods = pods.list(&ListParams::default()).await?.items;
+        check_pods(&pods, &lifecycle::expected_pods(&self.plan, &self.state.software))?;
+        let sets = Api::<DaemonSet>::namespaced(client.clone(), SYSTEM_NAMESPACE);
+        sets.list(&ListParams::default()).await?.iter().try_for_each(check_rollout)?;
+        for name in self.plan.nodes().iter().map(|node| &node.name) {
+            let path = format!("/api/v1/nodes/{name}/proxy/healthz");
+            api::get_text(client, &path).await.map_err(|error| {
+                Fault::pending(
+                    name,
+                    Log::Journal,
+                    format!("{name}'s kubelet does not answer: {error}"),
+                )
+            })?;
+        }
+        Ok(())
+    }
+}
+
+/// Returns the node if it is registered and Ready.
+pub(super) fn check_node<'a>(name: &Name, nodes: &'a [Node]) -> Result<&'a Node> {
+    let fault = |cause| Fault::pending(name, Log::Journal, cause);
+    let node = nodes.iter().find(|node| node.name_any() == name.as_str());
+    let node = node.ok_or_else(|| fault(format!("{name} has not registered")))?;
+    match api::ready_condition(node) {
+        Some(ready) if ready.status == "True" => Ok(node),
+        other => {
+            let reason = other.and_then(|ready| ready.message.as_deref());
+            Err(fault(format!("{name} is not Ready: {}", reason.unwrap_or("it has not reported"))))
+        }
+    }
+}
+
+fn check_pods(pods: &[Pod], expected: &[ExpectedPods]) -> Result<()> {
+    if let Some(pod) = pods.iter().find(|pod| !pod.is_ready() && pod.phase() != "Succeeded") {
+        return Err(pod.fault());
+    }
+    for ExpectedPods { name, count } in expected {
+        let found = pods.iter().filter(|pod| pod.workload() == *name).count();
+        ensure!(found == *count, "{name} has {found} pods, and should have {count}");
+    }
+    Ok(())
+}
+
+fn check_rollout(set: &DaemonSet) -> Result<()> {
+    let status = set.status.clone().unwrap_or_default();
+    let current = status.observed_generation >= set.metadata.generation
+        && status.updated_number_scheduled.unwrap_or(0) == status.desired_number_scheduled
+        && status.number_ready == status.desired_number_scheduled;
+    ensure!(current, "DaemonSet {} is still rolling out", set.name_any());
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+    use crate::testing::pod;
+
+    #[test]
+    fn a_node_that_is_not_ready_is_named_with_the_reason() {
+        let ready =
+            json!({"type": "Ready", "status": "Unknown", "message": "Kubelet stopped posting"});
+        let node = json!({"metadata": {"name": "a"}, "status": {"conditions": [ready]}});
+        let nodes = [from_value(node).unwrap()];
+        let error =
+            |name: &str| check_node(&name.parse().unwrap(), &nodes).unwrap_err().to_string();
+        assert_eq!(error("a"), "a is not Ready: Kubelet stopped posting");
+        assert_eq!(error("b"), "b has not registered");
+    }
+
+    #[test]
+    fn pods_must_all_be_ready_and_all_be_there() {
+        let expected = [ExpectedPods { name: "coredns", count: 2 }];
+        let dns = |name, ready| pod(name, Some(("ReplicaSet", "coredns-5d78")), ready);
+        let check = |pods: &[Pod]| check_pods(pods, &expected).map_err(|error| error.to_string());
+        assert_eq!(check(&[dns("x", true), dns("y", true)]), Ok(()));
+        assert_eq!(check(&[dns("x", true)]).unwrap_err(), "coredns has 1 pods, and should have 2");
+        assert_eq!(
+            check(&[dns("x", true), dns("y", false)]).unwrap_err(),
+            "pod y on a is not ready"
+        );
+    }
+}

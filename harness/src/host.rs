@@ -1,0 +1,102 @@
+//! What the host must have to run a cluster.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use nodekiln_bootstrap::Plan;
+use nodekiln_images::HostNeed;
+use nodekiln_profiles::ByteSize;
+
+use crate::{Home, qemu};
+
+/// QEMU's own memory beside the guest's, most of it translated code.
+const MEMORY_OVERHEAD: ByteSize = ByteSize::mib(512);
+
+/// What a node writes to its overlay by the end of an upgrade, with room to spare.
+const DISK_PER_NODE: ByteSize = ByteSize::gib(2);
+
+pub fn needs() -> Vec<HostNeed> {
+    let need = |program, debian_package, purpose| HostNeed { program, debian_package, purpose };
+    vec![
+        need(qemu::PROGRAM, "qemu-system-x86", "runs the nodes"),
+        need(qemu::IMAGE_PROGRAM, "qemu-utils", "makes the nodes' overlay disks"),
+        need("setpriv", "util-linux", "ends QEMU when its supervisor dies"),
+        need("ssh", "openssh-client", "opens a shell on a node"),
+    ]
+}
+
+/// Memory and disk, whether free on a host or needed by a cluster.
+#[derive(Debug, Clone, Copy)]
+pub struct Resources {
+    pub memory: ByteSize,
+    pub disk: ByteSize,
+}
+
+impl Resources {
+    pub fn needed(plan: &Plan) -> Self {
+        Self {
+            memory: plan.nodes().iter().map(|node| node.memory + MEMORY_OVERHEAD).sum(),
+            disk: plan.nodes().iter().map(|_| DISK_PER_NODE).sum(),
+        }
+    }
+
+    pub fn free(home: &Home) -> Result<Self> {
+        let memory = available_memory(&fs_err::read_to_string("/proc/meminfo")?)
+            .context("/proc/meminfo does not say how much memory is available")?;
+        // In a container, the limit of its cgroup binds before the machine's memory does.
+        let limit = std::fs::read_to_string("/sys/fs/cgroup/memory.max").unwrap_or_default();
+        let limit = limit.trim().parse().map_or(memory, ByteSize::from_bytes);
+        let clusters = home.clusters();
+        let existing = clusters.ancestors().find(|path| path.exists()).unwrap_or(Path::new("/"));
+        let disk = rustix::fs::statvfs(existing)
+            .with_context(|| format!("cannot measure free space in {}", existing.display()))?;
+        Ok(Self {
+            memory: memory.min(limit),
+            disk: ByteSize::from_bytes(disk.f_bavail.saturating_mul(disk.f_frsize)),
+        })
+    }
+
+    pub fn must_cover(self, needed: Self) -> Result<()> {
+        ensure!(
+            self.memory >= needed.memory,
+            "the cluster needs {} of memory, and {} is available\n\
+             hint: close other programs, or give the pools less `memory` in a cluster file",
+            needed.memory,
+            self.memory,
+        );
+        ensure!(
+            self.disk >= needed.disk,
+            "the cluster needs {} of disk, and {} is free\n\
+             hint: free some, or set NODEKILN_HOME to a folder on a larger disk",
+            needed.disk,
+            self.disk,
+        );
+        Ok(())
+    }
+}
+
+fn available_memory(meminfo: &str) -> Option<ByteSize> {
+    let value = meminfo.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
+    Some(ByteSize::mib(value.split_whitespace().next()?.parse::<u64>().ok()? >> 10))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_shortfall_is_named() {
+        let memory = available_memory("MemTotal: 9 kB\nMemAvailable:    3145728 kB\n").unwrap();
+        let free = Resources { memory, disk: ByteSize::gib(5) };
+        let check = |memory, disk| {
+            let needed = Resources { memory: ByteSize::gib(memory), disk: ByteSize::gib(disk) };
+            free.must_cover(needed).map_err(|error| error.to_string().lines().take(1).collect())
+        };
+        assert_eq!(check(3, 5), Ok::<_, String>(()));
+        assert_eq!(
+            check(4, 5).unwrap_err(),
+            "the cluster needs 4GiB of memory, and 3GiB is available"
+        );
+        assert_eq!(check(3, 6).unwrap_err(), "the cluster needs 6GiB of disk, and 5GiB is free");
+    }
+}

@@ -1,0 +1,176 @@
+//! A node's QEMU command line. This is the only module that uses `qemu-command-builder`.
+
+use std::{net::Ipv4Addr, path::Path};
+
+use anyhow::{Context, Result, anyhow};
+use jiff::Timestamp;
+use nodekiln_bootstrap::{MacAddress, Node, lifecycle::API_PORT};
+use nodekiln_images::Image;
+use qemu_command_builder::{
+    QemuInstanceForX86_64,
+    args::{
+        accel::{Accel, TCGThreadType},
+        cpu::CpuX86,
+        cpu_type::CpuTypeX86_64,
+        device::Device,
+        display::QemuDisplay,
+        drive::{Drive, DriveCacheType, DriveInterface},
+        machine::{self, MachineX86_64},
+        machine_type::MachineTypeX86_64,
+        memory::{Memory, MemoryUnit},
+        netdev::{NetDev, Socket, SocketRegular},
+        rtc::Rtc,
+        serial::{SpecialDevice, Unix},
+        smp::SMP,
+    },
+    common::{AccelType, OnOff},
+    shell_path::ShellPath,
+    shell_string::ShellString,
+    to_command::ToCommand,
+};
+
+use super::{Accelerator, PROGRAM};
+
+/// Every node has these on its control NIC. The address is from a range kept for documentation,
+/// so no cluster file has reason to use it.
+pub(crate) const CONTROL_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 15);
+pub(crate) const CONTROL_MAC: MacAddress = MacAddress([0x52, 0x54, 0x00, 0xc0, 0x02, 0x0f]);
+
+/// The PCIe port that is left empty for a disk plugged in later.
+pub(super) const SPARE_PORT: &str = "spare";
+
+/// Kubernetes' programs overflow QEMU's smaller caches of translated code.
+const TRANSLATION_CACHE_MIB: u64 = 1024;
+
+pub(crate) struct Machine<'a> {
+    pub(crate) node: &'a Node,
+    pub(crate) image: &'a Image,
+    pub(crate) accelerator: Accelerator,
+    /// What the guest's clock says at power-on.
+    pub(crate) clock: Timestamp,
+    pub(crate) overlay: &'a Path,
+    pub(crate) seed: &'a Path,
+    pub(crate) console: &'a Path,
+    pub(crate) monitor: &'a Path,
+}
+
+impl Machine<'_> {
+    /// The program and its arguments. Its standard input must be a socket to the cluster's switch.
+    pub(crate) fn command(&self) -> Result<Vec<String>> {
+        let (accel, cpu) = match self.accelerator {
+            Accelerator::Kvm => {
+                (Accel::builder().accel_type(AccelType::Kvm).build(), CpuTypeX86_64::Host)
+            }
+            // A model without AVX: Go programs start a third faster on it than on `max`.
+            Accelerator::Tcg { .. } => (
+                (Accel::builder().accel_type(AccelType::Tcg).thread(TCGThreadType::Multi))
+                    .tb_size(TRANSLATION_CACHE_MIB)
+                    .build(),
+                CpuTypeX86_64::Westmere,
+            ),
+        };
+        let q35 = machine::Machine::builder().machine_type(MachineTypeX86_64::Q35).build();
+        let kernel_arguments = format!(
+            "{} console=ttyS0 loglevel=5 ds=nocloud {}",
+            self.image.cmdline,
+            self.accelerator.kernel_arguments()
+        );
+        let clock = self.clock.strftime("%Y-%m-%dT%H:%M:%S").to_string();
+        let clock =
+            clock.parse().map_err(|()| anyhow!("QEMU cannot start its clock at {clock}"))?;
+        let monitor =
+            Unix::builder().path(self.monitor.into()).server(OnOff::On).wait(OnOff::Off).build();
+        let qemu = QemuInstanceForX86_64::builder()
+            .qemu_binary(PROGRAM.into())
+            .machine(MachineX86_64::builder().m(q35).build())
+            .accel(accel)
+            .cpu(CpuX86::new(cpu))
+            .smp(SMP::new(self.node.cpus.into()))
+            .m(Memory::builder().mem(MemoryUnit::MegaBytes(self.node.memory.as_mib())).build())
+            .rtc(Rtc::builder().base(clock).build())
+            .nodefaults(true)
+            .no_user_config(true)
+            .display(QemuDisplay::None)
+            .kernel(self.image.kernel.clone())
+            .initrd(self.image.initrd.clone())
+            .append(ShellString::new(kernel_arguments.trim_end()))
+            .drive(vec![drive("root", self.overlay, "qcow2")?, drive("seed", self.seed, "raw")?])
+            .netdev(networks()?)
+            .device(self.devices())
+            .serial(vec![SpecialDevice::File(self.console.into())])
+            .qmp(vec![SpecialDevice::Unix(monitor)])
+            .build();
+        Ok(qemu.to_command())
+    }
+
+    fn devices(&self) -> Vec<Device> {
+        let device = |driver, properties: &[(&str, &str)]| {
+            let mut device = Device::new(driver);
+            for (key, value) in properties {
+                device.add_prop(key, value);
+            }
+            device
+        };
+        let nic = |network, mac: MacAddress| {
+            let mac = mac.to_string();
+            device("virtio-net-pci", &[("netdev", network), ("mac", &mac), ("romfile", "")])
+        };
+        vec![
+            device("virtio-blk-pci", &[("drive", "root")]),
+            device("virtio-blk-pci", &[("drive", "seed")]),
+            nic("control", CONTROL_MAC),
+            nic("cluster", self.node.mac),
+            device("virtio-rng-pci", &[]),
+            device("pcie-root-port", &[("id", SPARE_PORT), ("chassis", "1")]),
+        ]
+    }
+}
+
+/// Guest flushes are ignored: an overlay need not survive a crash of the host.
+fn drive(id: &str, path: &Path, format: &str) -> Result<Drive> {
+    let path = path.to_str().with_context(|| format!("{} is not UTF-8", path.display()))?;
+    Ok(Drive::builder()
+        .id(id.into())
+        .file(ShellPath::new(path.replace(',', ",,")))
+        .format(format.into())
+        .interface(DriveInterface::None)
+        .cache(DriveCacheType::Unsafe)
+        .build())
+}
+
+/// The control network is sealed. Its forwards ask for port 0, so the kernel picks free ones.
+fn networks() -> Result<Vec<NetDev>> {
+    let forward = |port| format!("hostfwd=tcp:127.0.0.1:0-{CONTROL_ADDRESS}:{port}");
+    let control = format!(
+        "user,id=control,net=192.0.2.0/24,ipv6=off,restrict=on,{},{}",
+        forward(22),
+        forward(API_PORT)
+    );
+    let cluster = SocketRegular::builder().id("cluster".into()).fd("0".into()).build();
+    Ok(vec![
+        control.parse().map_err(|error| anyhow!("cannot describe the control network: {error}"))?,
+        NetDev::Socket(Socket::SocketRegular(cluster)),
+    ])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing;
+
+    #[test]
+    fn an_emulated_node_is_sealed_and_slowed() {
+        let plan = testing::plan();
+        let machine = Machine {
+            node: plan.first_server(),
+            image: &testing::image(),
+            accelerator: Accelerator::Tcg { clock_factor: 4, host_tsc_khz: 2_000_000 },
+            clock: "2026-01-02T03:04:05Z".parse().unwrap(),
+            overlay: Path::new("/state, old/disk.qcow2"),
+            seed: Path::new("/state, old/seed.img"),
+            console: Path::new("/logs/console.log"),
+            monitor: Path::new("/run/node.qmp"),
+        };
+        insta::assert_snapshot!(machine.command().unwrap().join(" ").replace(" -", "\n-"));
+    }
+}

@@ -1,0 +1,103 @@
+//! A client of QEMU's monitor.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    net::UnixStream,
+};
+
+use super::machine::SPARE_PORT;
+
+pub(crate) struct Qmp(BufReader<UnixStream>);
+
+impl Qmp {
+    pub(crate) async fn connect(socket: &Path) -> Result<Self> {
+        let stream =
+            UnixStream::connect(socket).await.context("QEMU's monitor is not listening")?;
+        let mut qmp = Self(BufReader::new(stream));
+        qmp.execute("qmp_capabilities", json!({})).await?;
+        Ok(qmp)
+    }
+
+    /// The loopback port that leads to `guest_port` on the control NIC.
+    pub(crate) async fn forwarded_port(&mut self, guest_port: u16) -> Result<u16> {
+        let table =
+            self.execute("human-monitor-command", json!({"command-line": "info usernet"})).await?;
+        find_forward(table.as_str().unwrap_or_default(), guest_port)
+            .with_context(|| format!("QEMU forwards no port to the guest's {guest_port}"))
+    }
+
+    /// Plugs `file` in as a read-only disk, which the guest sees as `/dev/disk/by-id/virtio-<id>`.
+    /// A disk that an interrupted run left under that id stays as it is.
+    pub(crate) async fn plug_disk(&mut self, id: &str, file: &Path) -> Result<()> {
+        if self.has_disk(id).await? {
+            return Ok(());
+        }
+        let file = json!({"driver": "file", "filename": file, "locking": "off"});
+        let node = json!({"driver": "raw", "node-name": id, "read-only": true, "file": file});
+        self.execute("blockdev-add", node).await?;
+        let device = json!({"driver": "virtio-blk-pci", "id": id, "drive": id, "serial": id, "bus": SPARE_PORT});
+        self.execute("device_add", device).await.map(drop)
+    }
+
+    /// Asks the guest to let go of a disk. [`Self::forget_disk`] succeeds once it has.
+    pub(crate) async fn unplug_disk(&mut self, id: &str) -> Result<()> {
+        self.execute("device_del", json!({"id": id})).await.map(drop)
+    }
+
+    pub(crate) async fn forget_disk(&mut self, id: &str) -> Result<()> {
+        self.execute("blockdev-del", json!({"node-name": id})).await.map(drop)
+    }
+
+    async fn has_disk(&mut self, id: &str) -> Result<bool> {
+        let nodes = self.execute("query-named-block-nodes", json!({"flat": true})).await?;
+        Ok(nodes.as_array().into_iter().flatten().any(|node| node["node-name"] == id))
+    }
+
+    /// Skips the greeting and events, which come on the same stream as replies.
+    async fn execute(&mut self, command: &str, arguments: Value) -> Result<Value> {
+        let request = json!({"execute": command, "arguments": arguments});
+        self.0.write_all(format!("{request}\n").as_bytes()).await?;
+        loop {
+            let mut line = String::new();
+            if self.0.read_line(&mut line).await? == 0 {
+                bail!("QEMU closed its monitor during `{command}`");
+            }
+            let mut message: Value = serde_json::from_str(&line)?;
+            if let Some(value) = message.get_mut("return") {
+                return Ok(value.take());
+            }
+            if let Some(error) = message["error"]["desc"].as_str() {
+                bail!("QEMU refused `{command}`: {error}");
+            }
+        }
+    }
+}
+
+fn find_forward(table: &str, guest_port: u16) -> Option<u16> {
+    table.lines().find_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        ["TCP[HOST_FORWARD]", _, _, host, _, guest, ..] if guest.parse() == Ok(guest_port) => {
+            host.parse().ok()
+        }
+        _ => None,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_forward_is_told_from_a_connection_through_it() {
+        let table = "Hub -1 (control):\r
+              Protocol[State]    FD  Source Address  Port   Dest. Address  Port RecvQ SendQ\r
+              TCP[ESTABLISHED]   21       127.0.0.1 40001      192.0.2.15    22     0     0\r
+              TCP[HOST_FORWARD]  12       127.0.0.1 35011      192.0.2.15  6443     0     0\r
+              TCP[HOST_FORWARD]  11       127.0.0.1 41877      192.0.2.15    22     0     0\r\n";
+        assert_eq!(find_forward(table, 22), Some(41877));
+        assert_eq!(find_forward(table, 80), None);
+    }
+}

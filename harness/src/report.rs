@@ -1,0 +1,224 @@
+//! What a run found: for people, as JSON, and as JUnit.
+
+use std::{fmt, path::PathBuf, time::Duration};
+
+use anyhow::Result;
+use nodekiln_profiles::Name;
+use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
+use serde::{Serialize, Serializer};
+
+use crate::Accelerator;
+
+pub(crate) const FORMAT: u32 = 1;
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub profile: String,
+    pub upgrade_to: Option<String>,
+    pub accelerator: Accelerator,
+    /// The folder that holds this report and the logs.
+    pub evidence: PathBuf,
+    pub scenarios: Vec<ScenarioReport>,
+    /// The cluster that was left running.
+    pub kept: Option<Name>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ScenarioReport {
+    pub name: String,
+    /// Why no step was tried.
+    pub skipped: Option<String>,
+    pub steps: Vec<StepReport>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct StepReport {
+    pub name: String,
+    #[serde(rename = "seconds", serialize_with = "seconds")]
+    pub time: Duration,
+    #[serde(flatten)]
+    pub outcome: Outcome,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(tag = "outcome", rename_all = "snake_case")]
+pub enum Outcome {
+    Passed { detail: String },
+    NotApplicable { reason: String },
+    Failed(Failure),
+}
+
+#[derive(Debug, Serialize)]
+pub struct Failure {
+    pub cause: String,
+    pub node: Option<Name>,
+    /// The file to open first.
+    pub log: Option<PathBuf>,
+    pub log_tail: String,
+}
+
+impl Report {
+    pub fn passed(&self) -> bool {
+        self.scenarios.iter().all(|scenario| scenario.failures().next().is_none())
+    }
+
+    /// A suite for each scenario, and a case for each step.
+    pub fn junit(&self) -> Result<String> {
+        let mut junit = quick_junit::Report::new(format!("nodekiln e2e {}", self.profile));
+        for scenario in &self.scenarios {
+            let mut suite = TestSuite::new(&scenario.name);
+            suite.set_time(scenario.time());
+            let whole =
+                scenario.skipped.iter().map(|why| TestCase::new(&scenario.name, skipped(why)));
+            for mut case in whole.chain(scenario.steps.iter().enumerate().map(junit_case)) {
+                case.set_classname(format!("{}.{}", self.profile, scenario.name));
+                suite.add_test_case(case);
+            }
+            junit.add_test_suite(suite);
+        }
+        Ok(junit.to_string()?)
+    }
+}
+
+impl ScenarioReport {
+    fn failures(&self) -> impl Iterator<Item = (&str, &Failure)> {
+        self.steps.iter().filter_map(|step| match &step.outcome {
+            Outcome::Failed(failure) => Some((step.name.as_str(), failure)),
+            _ => None,
+        })
+    }
+
+    fn time(&self) -> Duration {
+        self.steps.iter().map(|step| step.time).sum()
+    }
+}
+
+fn junit_case((index, step): (usize, &StepReport)) -> TestCase {
+    let status = match &step.outcome {
+        Outcome::Passed { .. } => TestCaseStatus::success(),
+        Outcome::NotApplicable { reason } => skipped(reason),
+        Outcome::Failed(failure) => {
+            let mut status = TestCaseStatus::non_success(NonSuccessKind::Failure);
+            status.set_message(failure.cause.lines().next().unwrap_or_default());
+            status.set_description(failure.to_string());
+            status
+        }
+    };
+    let mut case = TestCase::new(format!("{:02} {}", index + 1, step.name), status);
+    case.set_time(step.time);
+    case
+}
+
+fn skipped(reason: &str) -> TestCaseStatus {
+    let mut status = TestCaseStatus::skipped();
+    status.set_message(reason);
+    status
+}
+
+fn seconds<S: Serializer>(time: &Duration, out: S) -> Result<S::Ok, S::Error> {
+    out.serialize_f64(time.as_millis() as f64 / 1000.0)
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (mut passed, mut failed, mut skipped) = (0, 0, 0);
+        for scenario in &self.scenarios {
+            if let Some(reason) = &scenario.skipped {
+                skipped += 1;
+                writeln!(f, "{}: skipped: {reason}", scenario.name)?;
+                continue;
+            }
+            let (count, word) = match scenario.failures().next() {
+                Some(_) => (&mut failed, "FAILED"),
+                None => (&mut passed, "passed"),
+            };
+            *count += 1;
+            writeln!(f, "{}: {word} in {} s", scenario.name, scenario.time().as_secs())?;
+            scenario.steps.iter().try_for_each(|step| writeln!(f, "  {step}"))?;
+        }
+        for scenario in &self.scenarios {
+            for (step, failure) in scenario.failures() {
+                write!(f, "\n{} failed at step `{step}`\n{failure}", scenario.name)?;
+            }
+        }
+        writeln!(f, "\naccelerator: {}\nevidence: {}", self.accelerator, self.evidence.display())?;
+        if let Some(name) = &self.kept {
+            writeln!(
+                f,
+                "kept: try `nodekiln ssh {name}` or `nodekiln kubeconfig {name}`, and end it with `nodekiln destroy {name}`"
+            )?;
+        }
+        write!(f, "{passed} passed, {failed} failed, {skipped} skipped")
+    }
+}
+
+impl fmt::Display for StepReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (mark, detail) = match &self.outcome {
+            Outcome::Passed { detail } => ("ok", detail.as_str()),
+            Outcome::NotApplicable { reason } => ("n/a", reason.as_str()),
+            Outcome::Failed(failure) => ("FAIL", failure.cause.lines().next().unwrap_or_default()),
+        };
+        write!(f, "{mark:<4} {:>4} s  {}", self.time.as_secs(), self.name)?;
+        if detail.is_empty() { Ok(()) } else { write!(f, ": {detail}") }
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}", self.cause.trim_end())?;
+        self.node.iter().try_for_each(|node| writeln!(f, "node: {node}"))?;
+        self.log.iter().try_for_each(|log| writeln!(f, "open first: {}", log.display()))?;
+        self.log_tail.lines().try_for_each(|line| writeln!(f, "  | {line}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn report() -> Report {
+        let step = |name: &str, outcome| StepReport {
+            name: name.into(),
+            time: Duration::from_secs(7),
+            outcome,
+        };
+        let failure = Failure {
+            cause: "the kubelet on a is not running".into(),
+            node: Some("a".parse().unwrap()),
+            log: Some("/runs/1/a/journal.log".into()),
+            log_tail: "Stopped <kubelet> & \u{1b}[1mmore".into(),
+        };
+        let steps = vec![
+            step("up", Outcome::Passed { detail: "2 nodes".into() }),
+            step("plant-api", Outcome::NotApplicable { reason: "nothing is removed".into() }),
+            step("health", Outcome::Failed(failure)),
+        ];
+        Report {
+            profile: "p".into(),
+            upgrade_to: None,
+            accelerator: Accelerator::Kvm,
+            evidence: "/runs/1".into(),
+            scenarios: vec![
+                ScenarioReport { name: "deploy".into(), skipped: None, steps },
+                ScenarioReport {
+                    name: "scale".into(),
+                    skipped: Some("deploy failed".into()),
+                    steps: vec![],
+                },
+            ],
+            kept: None,
+        }
+    }
+
+    #[test]
+    fn a_failure_names_step_node_and_log() {
+        assert!(!report().passed());
+        insta::assert_snapshot!(report().to_string().replace('\u{1b}', "␛"));
+    }
+
+    #[test]
+    fn junit_counts_skips_apart_from_passes() {
+        insta::assert_snapshot!(report().junit().unwrap());
+    }
+}

@@ -1,0 +1,106 @@
+//! Data that must survive an upgrade and must not survive a rebuild.
+
+use anyhow::{Result, ensure};
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::Api;
+use nodekiln_profiles::Name;
+use serde::Serialize;
+use serde_json::json;
+
+use super::workload::{self, NAMESPACE};
+use crate::{
+    Cluster, api,
+    fault::{Fault, Log},
+};
+
+const NAME: &str = "marker";
+const VOLUME: &str = "/var/lib/nodekiln-e2e";
+
+/// One value, stored in the datastore and on a node's disk.
+pub(super) struct Markers {
+    value: String,
+    node: Name,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Condition {
+    Intact,
+    Changed,
+    Absent,
+}
+
+#[derive(Serialize)]
+pub(super) struct Found {
+    config_map: Condition,
+    volume: Condition,
+}
+
+impl Markers {
+    pub(super) async fn write(cluster: &Cluster, node: &Name) -> Result<Self> {
+        let value = format!("written-{}", jiff::Timestamp::now().as_nanosecond());
+        let config_map = json!({
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": workload::metadata(NAME),
+            "data": {NAME: value},
+        });
+        api::apply(cluster.api().await?, &config_map).await?;
+
+        let script = format!("echo \"$VALUE\" > /volume/{NAME}");
+        let mut pod = workload::pod_spec(&script, &[("VALUE", &value)]);
+        // The kubelet makes the folder for root.
+        pod["securityContext"] = json!({"runAsUser": 0});
+        pod["volumes"] =
+            json!([{"name": NAME, "hostPath": {"path": VOLUME, "type": "DirectoryOrCreate"}}]);
+        pod["containers"][0]["volumeMounts"] = json!([{"name": NAME, "mountPath": "/volume"}]);
+        workload::run_to_end(cluster, NAME, node, pod).await?;
+        Ok(Self { value, node: node.clone() })
+    }
+
+    pub(super) async fn find(&self, cluster: &Cluster) -> Result<Found> {
+        let judge = |found: Option<String>| match found {
+            Some(value) if value == self.value => Condition::Intact,
+            Some(_) => Condition::Changed,
+            None => Condition::Absent,
+        };
+        Ok(Found {
+            config_map: judge(in_config_map(cluster).await?),
+            volume: judge(on_volume(cluster, &self.node).await?),
+        })
+    }
+
+    pub(super) async fn check(&self, cluster: &Cluster) -> Result<String> {
+        let Found { config_map, volume } = self.find(cluster).await?;
+        ensure!(config_map == Condition::Intact, "the ConfigMap's marker is {config_map:?}");
+        if volume != Condition::Intact {
+            let cause = format!("the marker in {VOLUME} on {} is {volume:?}", self.node);
+            return Err(Fault::fatal(&self.node, Log::Journal, cause));
+        }
+        Ok("both intact".to_owned())
+    }
+}
+
+pub(super) async fn check_none(cluster: &Cluster) -> Result<String> {
+    ensure!(in_config_map(cluster).await?.is_none(), "the marker's ConfigMap exists");
+    for node in cluster.plan().nodes() {
+        if on_volume(cluster, &node.name).await?.is_some() {
+            let cause = format!("{} has a marker in {VOLUME}", node.name);
+            return Err(Fault::fatal(&node.name, Log::Journal, cause));
+        }
+    }
+    Ok("none in the API or on any node".to_owned())
+}
+
+async fn in_config_map(cluster: &Cluster) -> Result<Option<String>> {
+    let config_maps = Api::<ConfigMap>::namespaced(cluster.api().await?.clone(), NAMESPACE);
+    let config_map = config_maps.get_opt(NAME).await?;
+    Ok(config_map.map(|map| map.data.unwrap_or_default().remove(NAME).unwrap_or_default()))
+}
+
+async fn on_volume(cluster: &Cluster, node: &Name) -> Result<Option<String>> {
+    let script = format!("if [ -e {VOLUME}/{NAME} ]; then echo -n =; cat {VOLUME}/{NAME}; fi");
+    let output =
+        cluster.within("the marker", workload::DEADLINE, cluster.run(node, &script)).await?;
+    Ok(output.trim_end().strip_prefix('=').map(str::to_owned))
+}

@@ -1,0 +1,159 @@
+//! Reads the live cluster into the text that a snapshot holds.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, ensure};
+use k8s_openapi::api::{
+    core::v1::{Node, Pod},
+    discovery::v1::EndpointSlice,
+};
+use kube::{Api, ResourceExt, api::ListParams};
+use nodekiln_apicheck::Finding;
+use nodekiln_bootstrap::text::yaml;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{
+    Runner,
+    markers::{Found, Markers},
+    planted::Planted,
+    workload::{self, NAMESPACE, WEB},
+};
+use crate::{
+    Cluster,
+    api::{self, PodExt, SYSTEM_NAMESPACE},
+};
+
+#[derive(Serialize)]
+struct Observation {
+    api_server: String,
+    nodes: BTreeMap<String, NodeState>,
+    system_pods: BTreeMap<String, PodGroup>,
+    workload: BTreeMap<String, PodGroup>,
+    service_endpoints: usize,
+    markers: Option<Found>,
+    /// What would block an upgrade to the next minor.
+    findings: Vec<Value>,
+}
+
+#[derive(Serialize)]
+struct NodeState {
+    roles: Vec<String>,
+    address: Option<String>,
+    ready: bool,
+    taints: Vec<String>,
+    kubelet: String,
+}
+
+/// The pods of one Deployment, DaemonSet or static manifest.
+#[derive(Default, Serialize)]
+struct PodGroup {
+    images: BTreeSet<String>,
+    pods: usize,
+    ready: usize,
+    /// Only where placement is not the scheduler's free choice.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    nodes: BTreeSet<String>,
+}
+
+/// Versions are checked against the profiles, and then written `[from]` and `[to]`.
+pub(super) async fn describe(
+    cluster: &Cluster,
+    run: &Runner,
+    markers: Option<&Markers>,
+    planted: Option<&Planted>,
+) -> Result<String> {
+    let client = cluster.api().await?;
+    let settled = async || workload::ready_replicas(cluster).await;
+    cluster.until("the web replicas", workload::DEADLINE, settled).await?;
+
+    let version = cluster.software().kubernetes;
+    let upgraded = *cluster.software() != run.image.software;
+    let (version_text, label) = (version.to_string(), if upgraded { "[to]" } else { "[from]" });
+    let checked = |what: &str, reported: &str| {
+        ensure!(reported == version_text, "{what} reports {reported}, and should be {version}");
+        Ok(label.to_owned())
+    };
+
+    let mut nodes = BTreeMap::new();
+    for node in api::nodes(client).await? {
+        let kubelet =
+            checked(&format!("{}'s kubelet", node.name_any()), api::kubelet_version(&node))?;
+        nodes.insert(node.name_any(), node_state(&node, kubelet));
+    }
+    let pods = api::pods(client).await?;
+    let report = cluster.gate(version.minor.next()).await?;
+    let blocking = report.findings.iter().filter(|finding| finding.blocks());
+    let text = yaml(&Observation {
+        api_server: checked("the API server", &client.apiserver_version().await?.git_version)?,
+        nodes,
+        system_pods: pod_groups(&pods, SYSTEM_NAMESPACE, &version_text, label),
+        workload: pod_groups(&pods, NAMESPACE, &version_text, label),
+        service_endpoints: ready_endpoints(client).await?,
+        markers: match markers {
+            Some(markers) => Some(markers.find(cluster).await?),
+            None => None,
+        },
+        findings: blocking.map(finding).collect(),
+    })?;
+    Ok(match planted {
+        Some(planted) => planted.normalise(&text),
+        None => text,
+    })
+}
+
+fn node_state(node: &Node, kubelet: String) -> NodeState {
+    let roles = node.labels().keys().filter_map(|key| key.strip_prefix("node-role.kubernetes.io/"));
+    let mut addresses = node.status.iter().flat_map(|status| &status.addresses).flatten();
+    let taints = node.spec.iter().flat_map(|spec| &spec.taints).flatten();
+    NodeState {
+        roles: roles.map(str::to_owned).collect(),
+        address: addresses.find(|one| one.type_ == "InternalIP").map(|one| one.address.clone()),
+        ready: api::ready_condition(node).is_some_and(|ready| ready.status == "True"),
+        taints: taints.map(|taint| format!("{}:{}", taint.key, taint.effect)).collect(),
+        kubelet,
+    }
+}
+
+/// A tag that is the Kubernetes `version` becomes `label`. Other tags move with every lock, and go.
+fn pod_groups(
+    pods: &[Pod],
+    namespace: &str,
+    version: &str,
+    label: &str,
+) -> BTreeMap<String, PodGroup> {
+    let mut groups: BTreeMap<String, PodGroup> = BTreeMap::new();
+    for pod in pods.iter().filter(|pod| pod.namespace().as_deref() == Some(namespace)) {
+        let group = groups.entry(pod.workload()).or_default();
+        group.pods += 1;
+        group.ready += usize::from(pod.is_ready());
+        let images = pod.spec.iter().flat_map(|spec| &spec.containers).flat_map(|one| &one.image);
+        group.images.extend(images.map(|image| match image.rsplit_once(':') {
+            Some((name, tag)) if tag == version => format!("{name}:{label}"),
+            Some((name, _)) => name.to_owned(),
+            None => image.clone(),
+        }));
+        if pod.owner_kind() != Some("ReplicaSet") {
+            group.nodes.extend(pod.node().map(str::to_owned));
+        }
+    }
+    groups
+}
+
+async fn ready_endpoints(client: &kube::Client) -> Result<usize> {
+    let of_web = ListParams::default().labels(&format!("kubernetes.io/service-name={WEB}"));
+    let slices = Api::<EndpointSlice>::namespaced(client.clone(), NAMESPACE).list(&of_web).await?;
+    let conditions =
+        slices.iter().flat_map(|slice| &slice.endpoints).flat_map(|one| &one.conditions);
+    Ok(conditions.filter(|conditions| conditions.ready == Some(true)).count())
+}
+
+fn finding(finding: &Finding) -> Value {
+    json!({
+        "api_version": finding.api_version,
+        "kind": finding.kind,
+        "name": finding.name,
+        "status": finding.status,
+        "replacement": finding.replacement,
+    })
+}

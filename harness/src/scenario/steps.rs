@@ -1,0 +1,214 @@
+//! What each step does, and what later steps remember of earlier ones.
+
+use std::{collections::BTreeSet, num::NonZeroU16};
+
+use anyhow::{Context, Result, bail, ensure};
+use nodekiln_bootstrap::{Node, Plan, lifecycle};
+use nodekiln_profiles::Name;
+
+use super::{
+    Runner,
+    file::{NodeChoice, Step},
+    identity::Identity,
+    markers::{self, Markers},
+    observe,
+    planted::Planted,
+    workload,
+};
+use crate::{Cluster, UpgradeTarget, report::Outcome, supervisor};
+
+#[derive(Default)]
+pub(super) struct Story {
+    pub(super) cluster: Option<Cluster>,
+    clusters_made: usize,
+    newest: Option<Name>,
+    identity: Option<Identity>,
+    markers: Option<Markers>,
+    planted: Option<Planted>,
+    /// The snapshots that this run has written, which it must then match like any other.
+    accepted: BTreeSet<Name>,
+}
+
+impl Story {
+    pub(super) async fn perform(&mut self, run: &Runner, step: &Step) -> Result<Outcome> {
+        let detail = match step {
+            Step::Up {} => self.up(run).await?,
+            Step::Destroy {} => self.destroy().await?,
+            Step::Scale { add } => self.scale(*add).await?,
+            Step::Health { expect_failure } => self.health(expect_failure.as_deref()).await?,
+            Step::StopKubelet { node } => self.kubelet("stop", *node).await?,
+            Step::StartKubelet { node } => self.kubelet("start", *node).await?,
+            Step::Upgrade {} => {
+                let target = target(run)?;
+                self.cluster.as_mut().context(NO_CLUSTER)?.upgrade(target).await?;
+                format!("to {}", target.software.kubernetes)
+            }
+
+            Step::StartWorkload {} => workload::start(self.cluster()?).await?,
+            Step::Probe { from } => {
+                workload::probe(self.cluster()?, &self.node(*from)?.name).await?
+            }
+            Step::StartPolling {} => workload::start_polling(self.cluster()?).await?,
+            Step::CheckPolling {} => workload::check_polling(self.cluster()?).await?,
+
+            Step::WriteMarkers {} => {
+                let node = &self.node(NodeChoice::Agent)?.name;
+                let detail = format!("in a ConfigMap and on {node}");
+                self.markers = Some(Markers::write(self.cluster()?, node).await?);
+                detail
+            }
+            Step::CheckMarkers {} => {
+                let markers =
+                    self.markers.as_ref().context("no `write-markers` step came first")?;
+                markers.check(self.cluster()?).await?
+            }
+            Step::CheckNoMarkers {} => markers::check_none(self.cluster()?).await?,
+
+            Step::RecordIdentity {} => {
+                self.identity.insert(Identity::read(self.cluster()?).await?).to_string()
+            }
+            Step::CheckSameIdentity {} => {
+                self.identity()?.check_kept(&Identity::read(self.cluster()?).await?)?
+            }
+            Step::CheckNewIdentity {} => {
+                self.identity()?.check_replaced(&Identity::read(self.cluster()?).await?)?
+            }
+
+            Step::PlantApi {} => {
+                self.planted = Planted::plant(self.cluster()?, target(run)?).await?;
+                let Some(planted) = &self.planted else { return nothing_planted(run) };
+                planted.to_string()
+            }
+            Step::ExpectRefusal {} => {
+                let Some(planted) = &self.planted else { return nothing_planted(run) };
+                planted
+                    .expect_refusal(self.cluster.as_mut().context(NO_CLUSTER)?, target(run)?)
+                    .await?
+            }
+            Step::MigrateApi {} => {
+                let Some(planted) = &self.planted else { return nothing_planted(run) };
+                planted.migrate(self.cluster()?).await?
+            }
+            Step::CheckApiGone {} => {
+                let Some(planted) = &self.planted else { return nothing_planted(run) };
+                planted.check_gone(self.cluster()?).await?
+            }
+
+            Step::Snapshot { needs_planted_api: true, .. } if self.planted.is_none() => {
+                return nothing_planted(run);
+            }
+            Step::Snapshot { name, .. } => self.snapshot(run, name).await?,
+        };
+        Ok(Outcome::Passed { detail })
+    }
+
+    async fn up(&mut self, run: &Runner) -> Result<String> {
+        ensure!(self.cluster.is_none(), "the cluster is already up");
+        self.clusters_made += 1;
+        let logs = run.evidence.join(format!("cluster-{}", self.clusters_made));
+        let (image, progress) = (run.image.clone(), run.progress.clone());
+        let cluster =
+            Cluster::create(&run.home, &run.cluster_file, image, run.accelerator, logs, progress);
+        let cluster = self.cluster.insert(cluster.await?);
+        cluster.boot().await?;
+        Ok(format!("{} nodes formed a cluster", cluster.plan().nodes().len()))
+    }
+
+    async fn destroy(&mut self) -> Result<String> {
+        self.cluster()?.collect_evidence().await?;
+        let (pids, folders) = self.cluster()?.footprint().await?;
+        (self.newest, self.markers, self.planted) = (None, None, None);
+        self.cluster.take().context(NO_CLUSTER)?.destroy().await?;
+        if let Some(pid) = pids.iter().find(|pid| supervisor::is_running(**pid)) {
+            bail!("process {pid} is still running");
+        }
+        if let Some(folder) = folders.iter().find(|folder| folder.exists()) {
+            bail!("{} is still there", folder.display());
+        }
+        Ok(format!("{} processes ended; no socket, disk or secret is left", pids.len()))
+    }
+
+    async fn scale(&mut self, add: NonZeroU16) -> Result<String> {
+        let cluster = self.cluster.as_mut().context(NO_CLUSTER)?;
+        let before = cluster.plan().nodes().len();
+        let (pool, count) = grown_pool(cluster.plan(), add);
+        cluster.grow(&pool, count).await?;
+        let nodes = cluster.plan().nodes();
+        self.newest = nodes.iter().rfind(|node| node.pool == pool).map(|node| node.name.clone());
+        Ok(format!("from {before} to {} nodes", nodes.len()))
+    }
+
+    async fn health(&self, expect_failure: Option<&str>) -> Result<String> {
+        let cluster = self.cluster()?;
+        match (cluster.await_health().await, expect_failure) {
+            (Ok(()), None) => Ok(format!("{} nodes Ready", cluster.plan().nodes().len())),
+            (Ok(()), Some(expected)) => bail!("the check passed; it should have said `{expected}`"),
+            (Err(error), Some(expected)) if format!("{error:#}").contains(expected) => {
+                Ok(format!("{error:#}"))
+            }
+            (Err(error), _) => Err(error),
+        }
+    }
+
+    async fn kubelet(&self, verb: &str, choice: NodeChoice) -> Result<String> {
+        let (cluster, node) = (self.cluster()?, self.node(choice)?);
+        let unit = lifecycle::units(cluster.software(), node.role).kubelet;
+        cluster.run(&node.name, &format!("systemctl {verb} {unit}")).await?;
+        Ok(format!("on {}", node.name))
+    }
+
+    async fn snapshot(&mut self, run: &Runner, name: &Name) -> Result<String> {
+        let cluster = self.cluster()?;
+        let text =
+            observe::describe(cluster, run, self.markers.as_ref(), self.planted.as_ref()).await?;
+        let distribution = cluster.software().distribution;
+        if run.snapshots.update && self.accepted.insert(name.clone()) {
+            return run.snapshots.accept(distribution, name, &text);
+        }
+        run.snapshots.compare(distribution, name, &text, &run.evidence)?;
+        Ok("matches".to_owned())
+    }
+
+    fn cluster(&self) -> Result<&Cluster> {
+        self.cluster.as_ref().context(NO_CLUSTER)
+    }
+
+    fn identity(&self) -> Result<&Identity> {
+        self.identity.as_ref().context("no `record-identity` step came first")
+    }
+
+    fn node(&self, choice: NodeChoice) -> Result<&Node> {
+        let plan = self.cluster()?.plan();
+        match choice {
+            NodeChoice::Server => Ok(plan.first_server()),
+            NodeChoice::Agent => Ok(first_worker(plan)),
+            NodeChoice::Newest => (plan.nodes().iter())
+                .find(|node| Some(&node.name) == self.newest.as_ref())
+                .context("no `scale` step came first"),
+        }
+    }
+}
+
+const NO_CLUSTER: &str = "no `up` step came first";
+
+/// The pool that `scale` grows, and its size afterwards.
+pub(super) fn grown_pool(plan: &Plan, add: NonZeroU16) -> (Name, u16) {
+    let pool = &first_worker(plan).pool;
+    let members = plan.nodes().iter().filter(|node| node.pool == *pool);
+    (pool.clone(), members.fold(add.get(), |count, _| count.saturating_add(1)))
+}
+
+/// The first agent. In a cluster of servers alone, the last server stands in for it.
+fn first_worker(plan: &Plan) -> &Node {
+    plan.agents().next().or(plan.servers().last()).unwrap_or(plan.first_server())
+}
+
+fn target(run: &Runner) -> Result<&UpgradeTarget> {
+    run.upgrade_to.as_ref().context("there is no profile to upgrade to")
+}
+
+fn nothing_planted(run: &Runner) -> Result<Outcome> {
+    let (from, to) = (run.image.software.kubernetes, target(run)?.software.kubernetes);
+    let reason = format!("{from} to {to} removes no served API that an object can be stored in");
+    Ok(Outcome::NotApplicable { reason })
+}

@@ -1,0 +1,220 @@
+//! A two-replica web server behind a Service, and the pods that ask it for pages.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use k8s_openapi::api::core::v1::{Pod, Service};
+use kube::{
+    Api,
+    api::{DeleteParams, ListParams, LogParams},
+};
+use nodekiln_bootstrap::recipe::TOOLBOX_IMAGE;
+use nodekiln_profiles::Name;
+use serde_json::{Value, json};
+
+use crate::{
+    Cluster,
+    api::{self, PodExt},
+    fault::{Fault, Log},
+    files,
+};
+
+pub(super) const NAMESPACE: &str = "nodekiln-e2e";
+pub(super) const WEB: &str = "web";
+const POLLER: &str = "poller";
+const REPLICAS: usize = 2;
+const NOBODY: u32 = 65534;
+
+pub(super) const DEADLINE: Duration = Duration::from_secs(120);
+
+/// Each replica answers with its node's name.
+const SERVE: &str =
+    r#"echo "$NODE" > /www/index.html; trap 'exit 0' TERM; httpd -f -p 8080 -h /www & wait"#;
+
+/// Asks by DNS name until a replica on another node answers. The Service picks one at random.
+const PROBE: &str = r#"for try in $(seq 60); do
+  if answer=$(wget -q -T 3 -O - "http://$HOST" 2>&1) && [ "$answer" != "$NODE" ]; then
+    echo "$answer"; exit 0
+  fi
+  sleep 0.3
+done
+echo "no answer from another node; the last was: $answer"; exit 1"#;
+
+/// Prints a line for each request, and never retries.
+const POLL: &str = r#"while :; do
+  if answer=$(wget -q -T 5 -O - "http://$HOST" 2>&1); then echo ok; else echo "failed at $(date +%T): $answer"; fi
+  sleep 0.25
+done"#;
+
+pub(super) async fn start(cluster: &Cluster) -> Result<String> {
+    let client = cluster.api().await?;
+    for object in web_objects() {
+        api::apply(client, &object).await?;
+    }
+    cluster.until("the web replicas", DEADLINE, async || ready_replicas(cluster).await).await
+}
+
+/// Says where the replicas run, if all of them are ready.
+pub(super) async fn ready_replicas(cluster: &Cluster) -> Result<String> {
+    let replicas = ListParams::default().labels(&format!("app={WEB}"));
+    let pods = pods(cluster).await?.list(&replicas).await?.items;
+    if let Some(pod) = pods.iter().find(|pod| !pod.is_ready()) {
+        return Err(pod.fault());
+    }
+    ensure!(pods.len() == REPLICAS, "there are {} of {REPLICAS}", pods.len());
+    let mut nodes: Vec<&str> = pods.iter().filter_map(PodExt::node).collect();
+    nodes.sort();
+    Ok(format!("replicas on {}", nodes.join(" and ")))
+}
+
+pub(super) async fn probe(cluster: &Cluster, from: &Name) -> Result<String> {
+    let host = format!("{WEB}.{NAMESPACE}.svc.cluster.local");
+    let answer = run_to_end(cluster, "probe", from, pod_spec(PROBE, &[("HOST", &host)])).await?;
+    Ok(format!("a pod on {from} reached {host}, answered from {}", answer.trim()))
+}
+
+/// The poller runs on the first server, which is never drained, and asks by cluster address.
+pub(super) async fn start_polling(cluster: &Cluster) -> Result<String> {
+    let service =
+        Api::<Service>::namespaced(cluster.api().await?.clone(), NAMESPACE).get(WEB).await?;
+    let address =
+        service.spec.and_then(|spec| spec.cluster_ip).context("the Service has no address")?;
+    let node = &cluster.plan().first_server().name;
+    create_pod(cluster, POLLER, node, pod_spec(POLL, &[("HOST", &address)])).await?;
+    poller_log_beyond(cluster, 0).await?;
+    Ok(format!("from {node}"))
+}
+
+pub(super) async fn check_polling(cluster: &Cluster) -> Result<String> {
+    // A further line proves that the poller was still at work when the step began.
+    let so_far = poller_log_beyond(cluster, 0).await?.lines().count();
+    let log = poller_log_beyond(cluster, so_far).await?;
+    let failures: Vec<&str> = log.lines().filter(|line| *line != "ok").collect();
+    let requests = log.lines().count();
+    if let Some(first) = failures.first() {
+        let cause = format!("{} of {requests} requests failed; the first {first}", failures.len());
+        return Err(Fault::fatal(&cluster.plan().first_server().name, Log::Containers, cause));
+    }
+    delete_pod(cluster, POLLER).await?;
+    Ok(format!("{requests} requests, none failed"))
+}
+
+async fn poller_log_beyond(cluster: &Cluster, lines: usize) -> Result<String> {
+    let read = async || {
+        let pods = pods(cluster).await?;
+        let pod = pods.get(POLLER).await?;
+        if pod.phase() != "Running" {
+            return Err(pod.fault());
+        }
+        let log = pods.logs(POLLER, &LogParams::default()).await?;
+        ensure!(log.lines().count() > lines, "it has made no new request");
+        Ok(log)
+    };
+    cluster.until("the poller", DEADLINE, read).await
+}
+
+/// Runs a pod on `node` until it ends, and returns its output.
+pub(super) async fn run_to_end(
+    cluster: &Cluster,
+    name: &str,
+    node: &Name,
+    spec: Value,
+) -> Result<String> {
+    create_pod(cluster, name, node, spec).await?;
+    let ended = async || {
+        let pods = pods(cluster).await?;
+        let pod = pods.get(name).await?;
+        if !matches!(pod.phase(), "Succeeded" | "Failed") {
+            return Err(pod.fault());
+        }
+        let log = pods.logs(name, &LogParams::default()).await?;
+        if pod.phase() == "Failed" {
+            let cause = format!("pod {name} on {node} failed: {}", files::tail(&log, 3));
+            return Err(Fault::fatal(node, Log::Containers, cause));
+        }
+        Ok(log)
+    };
+    let log = cluster.until(&format!("pod {name} to finish"), DEADLINE, ended).await?;
+    delete_pod(cluster, name).await?;
+    Ok(log)
+}
+
+/// A pod that runs `script` with no privileges, its node's name in `$NODE`.
+pub(super) fn pod_spec(script: &str, env: &[(&str, &str)]) -> Value {
+    let node = json!({"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}});
+    let env = env.iter().map(|(name, value)| json!({"name": name, "value": value}));
+    json!({
+        "automountServiceAccountToken": false,
+        "enableServiceLinks": false,
+        "tolerations": [{"key": "node-role.kubernetes.io/control-plane", "operator": "Exists"}],
+        "securityContext": {"runAsUser": NOBODY},
+        "containers": [{
+            "name": "main",
+            "image": TOOLBOX_IMAGE,
+            "imagePullPolicy": "Never",
+            "command": ["sh", "-c", script],
+            "env": env.chain([node]).collect::<Vec<_>>(),
+        }],
+    })
+}
+
+/// The scheduler places the pod, so a node that is cordoned or tainted does not pass unseen.
+async fn create_pod(cluster: &Cluster, name: &str, node: &Name, mut spec: Value) -> Result<()> {
+    spec["nodeSelector"] = json!({"kubernetes.io/hostname": node});
+    spec["restartPolicy"] = json!("Never");
+    let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata(name), "spec": spec});
+    api::apply(cluster.api().await?, &pod).await
+}
+
+async fn delete_pod(cluster: &Cluster, name: &str) -> Result<()> {
+    pods(cluster).await?.delete(name, &DeleteParams::default().grace_period(0)).await?;
+    Ok(())
+}
+
+async fn pods(cluster: &Cluster) -> Result<Api<Pod>> {
+    Ok(Api::namespaced(cluster.api().await?.clone(), NAMESPACE))
+}
+
+pub(super) fn metadata(name: &str) -> Value {
+    json!({"name": name, "namespace": NAMESPACE})
+}
+
+fn web_objects() -> [Value; 4] {
+    let labels = json!({"app": WEB});
+    let selector = json!({"matchLabels": labels});
+    let mut pod = pod_spec(SERVE, &[]);
+    pod["volumes"] = json!([{"name": "www", "emptyDir": {}}]);
+    // One replica to a node, except while a drain leaves only one node to run on.
+    pod["topologySpreadConstraints"] = json!([{
+        "maxSkew": 1,
+        "topologyKey": "kubernetes.io/hostname",
+        "whenUnsatisfiable": "DoNotSchedule",
+        "nodeTaintsPolicy": "Honor",
+        "labelSelector": selector,
+    }]);
+    let container = &mut pod["containers"][0];
+    container["volumeMounts"] = json!([{"name": "www", "mountPath": "/www"}]);
+    container["readinessProbe"] = json!({"tcpSocket": {"port": 8080}, "periodSeconds": 1, "timeoutSeconds": 3, "failureThreshold": 10});
+    // An evicted replica keeps answering until every kube-proxy has dropped it.
+    container["lifecycle"] = json!({"preStop": {"exec": {"command": ["sleep", "5"]}}});
+    let object = |api_version, kind, spec| json!({"apiVersion": api_version, "kind": kind, "metadata": metadata(WEB), "spec": spec});
+    let template = json!({"metadata": {"labels": labels}, "spec": pod});
+    [
+        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}}),
+        object(
+            "v1",
+            "Service",
+            json!({"selector": labels, "ports": [{"port": 80, "targetPort": 8080}]}),
+        ),
+        object(
+            "policy/v1",
+            "PodDisruptionBudget",
+            json!({"minAvailable": 1, "selector": selector}),
+        ),
+        object(
+            "apps/v1",
+            "Deployment",
+            json!({"replicas": REPLICAS, "selector": selector, "template": template}),
+        ),
+    ]
+}

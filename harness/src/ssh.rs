@@ -1,0 +1,76 @@
+//! Runs scripts on a node. This is the only module that uses `russh` as a client.
+
+use std::{net::Ipv4Addr, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use nodekiln_bootstrap::{SshKey, text::quote};
+use russh::{
+    ChannelMsg,
+    client::{self, Handle},
+    keys::{PrivateKey, PrivateKeyWithHashAlg, PublicKey, PublicKeyOrCertificate},
+};
+
+/// QEMU accepts a connection for a guest that is not listening yet, and then says nothing.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(45);
+
+pub(crate) struct Ssh(Handle<KnownHost>);
+
+pub(crate) struct Output {
+    pub(crate) succeeded: bool,
+    /// Standard output and standard error, as they came.
+    pub(crate) text: String,
+}
+
+struct KnownHost(PublicKey);
+
+impl Ssh {
+    /// Logs in as root through a loopback port. Any host key but `host_key` is refused.
+    pub(crate) async fn connect(port: u16, host_key: &SshKey, identity: &SshKey) -> Result<Self> {
+        let host = KnownHost(PublicKey::from_openssh(&host_key.public)?);
+        let identity = Arc::new(PrivateKey::from_openssh(identity.private.expose())?);
+        let config = Arc::new(client::Config { nodelay: true, ..Default::default() });
+        let log_in = async {
+            let mut session = client::connect(config, (Ipv4Addr::LOCALHOST, port), host).await?;
+            let key = PrivateKeyWithHashAlg::new(identity, None);
+            let result = session.authenticate_publickey("root", key).await?;
+            ensure!(result.success(), "the harness's key was refused");
+            Ok(Self(session))
+        };
+        tokio::time::timeout(CONNECT_TIMEOUT, log_in).await.context("no answer")?
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.0.is_closed()
+    }
+
+    /// Runs a bash script that stops at its first failing command.
+    pub(crate) async fn run(&self, script: &str) -> Result<Output> {
+        let mut channel = self.0.channel_open_session().await?;
+        channel.exec(true, format!("exec bash -euo pipefail -c {} 2>&1", quote(script)?)).await?;
+        channel.eof().await?;
+        let (mut text, mut succeeded) = (Vec::new(), None);
+        while let Some(message) = channel.wait().await {
+            match message {
+                ChannelMsg::Data { data } => text.extend_from_slice(&data),
+                ChannelMsg::ExitStatus { exit_status } => succeeded = Some(exit_status == 0),
+                ChannelMsg::ExitSignal { .. } => succeeded = Some(false),
+                _ => {}
+            }
+        }
+        Ok(Output {
+            succeeded: succeeded.context("the SSH connection closed before the command ended")?,
+            text: String::from_utf8_lossy(&text).into_owned(),
+        })
+    }
+}
+
+impl client::Handler for KnownHost {
+    type Error = russh::Error;
+
+    async fn check_server_key(
+        &mut self,
+        key: &PublicKeyOrCertificate,
+    ) -> Result<bool, russh::Error> {
+        Ok(key.public_key().key_data() == self.0.key_data())
+    }
+}

@@ -1,0 +1,130 @@
+//! A learning Ethernet switch between the nodes' cluster NICs.
+//!
+//! Each port is a stream socket on which a frame follows its length, as four big-endian bytes.
+
+use std::{
+    collections::HashMap,
+    io,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, BufReader},
+    net::{UnixStream, unix::OwnedReadHalf},
+    sync::mpsc,
+};
+
+const PREFIX: usize = 4;
+/// The largest frame that QEMU sends.
+const LARGEST_FRAME: usize = 68 << 10;
+/// Frames for a port that is this far behind are dropped, so one stalled node stalls no other.
+const QUEUE: usize = 1024;
+
+type Mac = [u8; 6];
+
+#[derive(Clone, Default)]
+pub(super) struct Switch(Arc<Mutex<Table>>);
+
+#[derive(Default)]
+struct Table {
+    next_port: usize,
+    ports: HashMap<usize, mpsc::Sender<Arc<[u8]>>>,
+    learned: HashMap<Mac, usize>,
+}
+
+impl Switch {
+    /// Adds a port, which goes away when its socket closes.
+    pub(super) fn plug(&self, socket: UnixStream) {
+        let (reader, mut writer) = socket.into_split();
+        let (sender, mut queue) = mpsc::channel::<Arc<[u8]>>(QUEUE);
+        let port = {
+            let mut table = self.table();
+            let port = table.next_port;
+            table.next_port += 1;
+            table.ports.insert(port, sender);
+            port
+        };
+        tokio::spawn(async move {
+            while let Some(frame) = queue.recv().await {
+                writer.write_all(&frame).await?;
+            }
+            io::Result::Ok(())
+        });
+        let switch = self.clone();
+        tokio::spawn(async move {
+            let closed = switch.receive(port, reader).await;
+            let mut table = switch.table();
+            table.ports.remove(&port);
+            table.learned.retain(|_, learned| *learned != port);
+            closed
+        });
+    }
+
+    async fn receive(&self, port: usize, reader: OwnedReadHalf) -> io::Result<()> {
+        let mut reader = BufReader::with_capacity(LARGEST_FRAME, reader);
+        loop {
+            let length = reader.read_u32().await?;
+            if length as usize > LARGEST_FRAME {
+                return Err(io::ErrorKind::InvalidData.into());
+            }
+            let mut frame = length.to_be_bytes().to_vec();
+            frame.resize(PREFIX + length as usize, 0);
+            reader.read_exact(&mut frame[PREFIX..]).await?;
+            self.table().forward(port, frame.into());
+        }
+    }
+
+    fn table(&self) -> MutexGuard<'_, Table> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Table {
+    fn forward(&mut self, from: usize, frame: Arc<[u8]>) {
+        let ([destination, source, ..], _) = frame[PREFIX..].as_chunks() else { return };
+        self.learned.insert(*source, from);
+        let known = self.learned.get(destination);
+        for (port, queue) in &self.ports {
+            if *port != from && known.is_none_or(|known| known == port) {
+                // As on a real switch, a frame that does not fit is lost.
+                queue.try_send(frame.clone()).ok();
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const EVERYONE: u8 = 0xff;
+
+    async fn send(cable: &mut UnixStream, to: u8, from: u8, payload: u8) {
+        let frame = [&[0, 0, 0, 13][..], &[to; 6], &[from; 6], &[payload]].concat();
+        cable.write_all(&frame).await.unwrap();
+    }
+
+    async fn next_payload(cable: &mut UnixStream) -> u8 {
+        let mut frame = [0; 17];
+        cable.read_exact(&mut frame).await.unwrap();
+        frame[16]
+    }
+
+    #[tokio::test]
+    async fn floods_until_it_has_learned_and_outlives_a_port() {
+        let switch = Switch::default();
+        let [mut a, mut b, mut c] = [(); 3].map(|()| {
+            let (port, cable) = UnixStream::pair().unwrap();
+            switch.plug(port);
+            cable
+        });
+        send(&mut a, EVERYONE, 0xa, 1).await;
+        assert_eq!((next_payload(&mut b).await, next_payload(&mut c).await), (1, 1));
+
+        send(&mut b, 0xa, 0xb, 2).await;
+        assert_eq!(next_payload(&mut a).await, 2, "a gets no echo of its own broadcast");
+        drop(a);
+        send(&mut b, EVERYONE, 0xb, 3).await;
+        assert_eq!(next_payload(&mut c).await, 3, "c does not get the frame meant for a");
+    }
+}

@@ -1,0 +1,39 @@
+//! Inputs shared by this crate's tests.
+
+use k8s_openapi::api::core::v1::Pod;
+use nodekiln_bootstrap::{Assignments, Plan};
+use nodekiln_images::{DiskFormat, Image};
+use nodekiln_profiles::{ClusterFile, Sha256Digest, read::Text};
+use serde_json::json;
+
+pub(crate) fn plan() -> Plan {
+    let text = Text::new("x", "name = 'x'\nprofile = 'x'\npools.cp.role = 'server'");
+    Plan::new(&ClusterFile::parse(text).unwrap(), &mut Assignments::default()).unwrap()
+}
+
+pub(crate) fn image() -> Image {
+    Image {
+        disk: "/store/disk.qcow2".into(),
+        format: DiskFormat::Qcow2,
+        sha256: Sha256Digest::of(""),
+        kernel: "/store/vmlinuz".into(),
+        initrd: "/store/initrd".into(),
+        cmdline: "root=LABEL=root rw".into(),
+        cached: false,
+    }
+}
+
+/// A running pod on node `a`, whose owner is given by kind and name.
+pub(crate) fn pod(name: &str, owner: Option<(&str, &str)>, ready: bool) -> Pod {
+    let owner_json =
+        |(kind, name)| json!({"apiVersion": "v1", "kind": kind, "name": name, "uid": ""});
+    serde_json::from_value(json!({
+        "metadata": {"name": name, "uid": name, "ownerReferences": Vec::from_iter(owner.map(owner_json))},
+        "spec": {"nodeName": "a", "containers": []},
+        "status": {
+            "phase": "Running",
+            "conditions": [{"type": "Ready", "status": if ready { "True" } else { "False" }}],
+        },
+    }))
+    .unwrap()
+}

@@ -1,0 +1,89 @@
+//! `doctor`: the checks that `e2e` makes of the host, without changing anything.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use nodekiln_bootstrap::text::quote;
+use nodekiln_harness::{
+    Accelerator, Home,
+    host::Resources,
+    scenario::{self, Catalogue},
+};
+use nodekiln_profiles::{ClusterFile, read::Text};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::{
+    host_packages,
+    output::{self, Output},
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example: nodekiln doctor --output json")]
+pub(crate) struct Args {
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    ok: bool,
+    detail: String,
+}
+
+pub(crate) fn run(args: Args) -> Result<ExitCode> {
+    let needs = host_packages::for_e2e();
+    let mut checks: Vec<Check> = (needs.iter())
+        .map(|need| {
+            let ok = host_packages::is_installed(need.program);
+            let missing =
+                if ok { String::new() } else { format!("; missing, in {}", need.debian_package) };
+            Check { name: need.program, ok, detail: format!("{}{missing}", need.purpose) }
+        })
+        .collect();
+    let sandbox = nodekiln_images::check_sandbox().map(|()| "user namespaces work".to_owned());
+    let accelerator = Accelerator::choose().map(|(accelerator, why_not_kvm)| match why_not_kvm {
+        Some(reason) => format!("{accelerator}, since {reason}"),
+        None => accelerator.to_string(),
+    });
+    for (name, result) in
+        [("sandbox", sandbox), ("accelerator", accelerator), ("resources", resources())]
+    {
+        let ok = result.is_ok();
+        checks.push(Check {
+            name,
+            ok,
+            detail: result.unwrap_or_else(|error| format!("{error:#}")),
+        });
+    }
+
+    let install = host_packages::install_script(&needs)?;
+    let install =
+        install.map(|script| anyhow::Ok(format!("sudo sh -c {}", quote(script)?))).transpose()?;
+    let row = |check: &Check| {
+        [
+            if check.ok { "ok" } else { "FAIL" }.into(),
+            check.name.into(),
+            check.detail.replace('\n', "; "),
+        ]
+    };
+    let mut text = output::table(checks.iter().map(row));
+    text.extend(install.iter().map(|command| format!("hint: {command}")));
+    args.output.print(text, &json!({"checks": checks, "install": install}))?;
+    Ok(super::exit_code(checks.iter().all(|check| check.ok)))
+}
+
+fn resources() -> Result<String> {
+    let scenarios =
+        Catalogue::parse(nodekiln_tests::SCENARIOS)?.select(nodekiln_tests::DEFAULT_SCENARIOS)?;
+    let cluster =
+        ClusterFile::parse(Text::new("the built-in cluster file", nodekiln_tests::CLUSTER))?;
+    let needed = Resources::needed(&scenario::largest_plan(&cluster, &scenarios)?);
+    let free = Resources::free(&Home::from_env()?)?;
+    free.must_cover(needed)?;
+    Ok(format!(
+        "the default cluster needs {} of {} memory, and {} of {} disk",
+        needed.memory, free.memory, needed.disk, free.disk
+    ))
+}

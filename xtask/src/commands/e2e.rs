@@ -1,0 +1,175 @@
+//! `e2e`: the main job.
+
+use std::{
+    path::{Path, PathBuf},
+    pin::pin,
+    process::ExitCode,
+};
+
+use anyhow::{Result, ensure};
+use nodekiln_bootstrap::lifecycle;
+use nodekiln_harness::{
+    Accelerator, Home, NodeImage, UpgradeTarget, files,
+    host::Resources,
+    scenario::{self, Catalogue, Runner, Scenario, Snapshots},
+};
+use nodekiln_images::{DiskFormat, Locked};
+use nodekiln_profiles::{ClusterFile, ProfileSource, read::Text};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::{
+    host_packages,
+    output::Output,
+    profile::{self, LockArgs, Workshop},
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example: nodekiln e2e deploy scale --junit junit.xml")]
+pub(crate) struct Args {
+    /// The scenarios to run
+    #[arg(value_name = "SCENARIO", default_values = nodekiln_tests::DEFAULT_SCENARIOS)]
+    scenarios: Vec<String>,
+    /// The profile to boot [default: the cluster file's]
+    #[arg(long, value_name = "P")]
+    profile: Option<String>,
+    /// The profile to upgrade to [default: the next built-in minor]
+    #[arg(long, value_name = "Q")]
+    upgrade_to: Option<String>,
+    /// The cluster file [default: one server and one agent, on debian13-kubeadm-1.31]
+    #[arg(long, value_name = "FILE")]
+    cluster: Option<PathBuf>,
+    /// Also write the result to this file as JUnit XML
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    /// The folder for logs and reports [default: a new one under the state folder]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Leave the cluster running if the run fails
+    #[arg(long)]
+    keep: bool,
+    /// Accept what the cluster shows as the new snapshots
+    #[arg(long)]
+    update_snapshots: bool,
+    #[command(flatten)]
+    lock: LockArgs,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub(crate) async fn run(args: Args) -> Result<ExitCode> {
+    // Everything that can be wrong with the request is found before anything slow starts.
+    let scenarios = Catalogue::parse(nodekiln_tests::SCENARIOS)?.select(&args.scenarios)?;
+    let cluster_file = match &args.cluster {
+        Some(path) => ClusterFile::load(path)?,
+        None => {
+            ClusterFile::parse(Text::new("the built-in cluster file", nodekiln_tests::CLUSTER))?
+        }
+    };
+    let from = match &args.profile {
+        Some(reference) => profile::find(reference)?,
+        None => cluster_file.profile()?,
+    };
+    let to = match &args.upgrade_to {
+        Some(reference) => Some(profile::find(reference)?),
+        None => ProfileSource::next_builtin(&from.load()?),
+    };
+    let to = to.filter(|_| scenarios.iter().any(Scenario::upgrades));
+    ensure!(
+        !(args.update_snapshots && crate::progress::in_ci()),
+        "CI never accepts a snapshot\nhint: run with --update-snapshots by hand, and read the result"
+    );
+    let home = Home::from_env()?;
+    let needed = Resources::needed(&scenario::largest_plan(&cluster_file, &scenarios)?);
+    Resources::free(&home)?.must_cover(needed)?;
+    let (accelerator, why_not_kvm) = Accelerator::choose()?;
+    host_packages::ensure_installed(&host_packages::for_e2e())?;
+
+    let evidence = evidence_folder(&home, args.out.as_deref())?;
+    let workshop = Workshop::open(&home, args.lock)?;
+    let (image, upgrade_to) = bake(&workshop, &from, to.as_ref(), &evidence)?;
+    Resources::free(&home)?.must_cover(needed)?;
+    let progress = workshop.progress;
+    progress.note(&match why_not_kvm {
+        Some(reason) => format!("running on {accelerator}, since {reason}"),
+        None => format!("running on {accelerator}"),
+    });
+    progress.note(&format!("evidence goes to {}", evidence.display()));
+
+    let snapshots = snapshots(&cluster_file, args.update_snapshots);
+    let keep = args.keep;
+    let runner = Runner {
+        home,
+        cluster_file,
+        image,
+        upgrade_to,
+        accelerator,
+        snapshots,
+        evidence,
+        keep,
+        progress,
+    };
+    let report = runner.run(scenarios, pin!(interruption()?)).await?;
+    drop(runner);
+    args.output.print(&report, &report)?;
+    if let Some(path) = &args.junit {
+        files::write(path, report.junit()?)?;
+    }
+    Ok(super::exit_code(report.passed()))
+}
+
+/// Bakes the image to boot and the bundle to upgrade with, and files their locks as evidence.
+fn bake(
+    workshop: &Workshop,
+    from: &ProfileSource,
+    to: Option<&ProfileSource>,
+    evidence: &Path,
+) -> Result<(NodeImage, Option<UpgradeTarget>)> {
+    let from_lock = workshop.locked(from)?;
+    let to_lock = to.map(|to| workshop.locked(to)).transpose()?;
+    if let Some(to_lock) = &to_lock {
+        lifecycle::check_upgrade(&profile::software(&from_lock)?, &profile::software(to_lock)?)?;
+    }
+    let file_lock =
+        |name: &str, locked: &Locked| files::write(&evidence.join(name), locked.lock_text());
+
+    let (locked, image) = workshop.bake_or_relock(from, from_lock, |locked, store, progress| {
+        nodekiln_images::build(locked, store, DiskFormat::Qcow2, progress)
+    })?;
+    file_lock("from.lock", &locked)?;
+    let image =
+        NodeImage { profile: from.to_string(), software: profile::software(&locked)?, image };
+
+    let Some((to, to_lock)) = to.zip(to_lock) else { return Ok((image, None)) };
+    let (locked, bundle) = workshop.bake_or_relock(to, to_lock, nodekiln_images::bundle)?;
+    file_lock("to.lock", &locked)?;
+    let target =
+        UpgradeTarget { profile: to.to_string(), software: profile::software(&locked)?, bundle };
+    Ok((image, Some(target)))
+}
+
+fn evidence_folder(home: &Home, chosen: Option<&Path>) -> Result<PathBuf> {
+    let stamp = jiff::Timestamp::now().strftime("%Y%m%dT%H%M%SZ");
+    let default = || home.runs().join(format!("{stamp}-{}", std::process::id()));
+    Ok(std::path::absolute(chosen.map_or_else(default, Path::to_owned))?)
+}
+
+/// A cluster file of one's own has other nodes, so it keeps its own snapshots beside it.
+fn snapshots(cluster_file: &ClusterFile, update: bool) -> Snapshots {
+    if let Some(path) = &cluster_file.path {
+        return Snapshots { folder: path.with_extension("snapshots"), embedded: &[], update };
+    }
+    let folder = super::checkout().map_or("snapshots".into(), |root| root.join("tests/snapshots"));
+    Snapshots { folder, embedded: nodekiln_tests::SNAPSHOTS, update }
+}
+
+/// Resolves at Ctrl-C or SIGTERM, neither of which ends the process from here on.
+fn interruption() -> Result<impl Future<Output = ()>> {
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}

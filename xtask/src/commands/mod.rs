@@ -1,0 +1,88 @@
+//! One module for each command.
+
+mod build;
+mod cloud_init;
+mod destroy;
+mod doctor;
+mod e2e;
+mod kubeconfig;
+mod lock;
+mod plan;
+mod profiles;
+mod ssh;
+mod test;
+mod validate;
+
+use std::{path::PathBuf, process::ExitCode};
+
+use anyhow::Result;
+use nodekiln_harness::{Cluster, ClusterFolder, Home, supervisor};
+use nodekiln_profiles::Name;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Bake an image, boot a cluster from it in QEMU, and run scenarios on that
+    E2e(e2e::Args),
+    /// Check that this host can bake images and run clusters
+    Doctor(doctor::Args),
+    /// List the built-in profiles
+    Profiles(profiles::Args),
+    /// Pin every file that a profile needs
+    Lock(lock::Args),
+    /// Bake a profile into a disk image
+    Build(build::Args),
+    /// Check a profile or a cluster file
+    Validate(validate::Args),
+    /// Show the nodes that a cluster file describes
+    Plan(plan::Args),
+    /// Write each node's cloud-init payload and seed disk
+    CloudInit(cloud_init::Args),
+    /// Open a root shell on a node of a running cluster, or run a command there
+    Ssh(ssh::Args),
+    /// Print an administrator's kubeconfig for a running cluster
+    Kubeconfig(kubeconfig::Args),
+    /// End a cluster, and delete its disks and secrets
+    Destroy(destroy::Args),
+    /// In a checkout: check format and lints, and run the tests
+    Test(test::Args),
+    #[command(name = supervisor::COMMAND, hide = true)]
+    Supervise { folder: PathBuf, sockets: PathBuf },
+}
+
+impl Command {
+    pub(crate) async fn run(self) -> Result<ExitCode> {
+        let succeeded = |result: Result<()>| result.map(|()| ExitCode::SUCCESS);
+        match self {
+            Self::E2e(args) => e2e::run(args).await,
+            Self::Doctor(args) => doctor::run(args),
+            Self::Profiles(args) => succeeded(profiles::run(args)),
+            Self::Lock(args) => succeeded(lock::run(args)),
+            Self::Build(args) => succeeded(build::run(args)),
+            Self::Validate(args) => succeeded(validate::run(args)),
+            Self::Plan(args) => succeeded(plan::run(args)),
+            Self::CloudInit(args) => succeeded(cloud_init::run(args)),
+            Self::Ssh(args) => ssh::run(args).await,
+            Self::Kubeconfig(args) => succeeded(kubeconfig::run(args).await),
+            Self::Destroy(args) => succeeded(destroy::run(args).await),
+            Self::Test(args) => test::run(args),
+            Self::Supervise { folder, sockets } => {
+                succeeded(supervisor::serve(&folder, &sockets).await)
+            }
+        }
+    }
+}
+
+fn exit_code(passed: bool) -> ExitCode {
+    if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// The source tree, when the program was started by `cargo xtask`.
+fn checkout() -> Option<PathBuf> {
+    std::env::var_os("NODEKILN_CHECKOUT")
+        .map(|path| std::path::Path::new(&path).components().collect())
+}
+
+async fn inspect(name: &Name) -> Result<Cluster> {
+    Cluster::inspect(ClusterFolder::existing(&Home::from_env()?, name)?, crate::progress::start())
+        .await
+}

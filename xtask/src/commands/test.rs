@@ -1,0 +1,64 @@
+//! `test`: every check that a change must pass.
+
+use std::{
+    env,
+    ffi::OsString,
+    path::Path,
+    process::{Command, ExitCode},
+};
+
+use anyhow::{Context, Result};
+
+use crate::{host_packages, profile::LockArgs};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example: cargo xtask test --quick")]
+pub(crate) struct Args {
+    /// Leave out the checks that download files or boot VMs
+    #[arg(long)]
+    quick: bool,
+    #[command(flatten)]
+    lock: LockArgs,
+}
+
+pub(crate) fn run(args: Args) -> Result<ExitCode> {
+    let root = super::checkout()
+        .context("`test` needs the source\nhint: run `cargo xtask test` in a checkout")?;
+    host_packages::ensure_installed(&host_packages::for_e2e())?;
+    let mut checks = vec![
+        "cargo fmt --all --check".to_owned(),
+        "cargo clippy --workspace --all-targets -- -D warnings".to_owned(),
+        "cargo test --workspace --no-fail-fast".to_owned(),
+    ];
+    if !args.quick {
+        let locked = if args.lock.locked { " --locked" } else { "" };
+        checks.push(format!("cargo xtask e2e deploy stopped-kubelet{locked}"));
+    }
+
+    // All run, so that one pass shows everything that needs mending.
+    let mut failed = Vec::new();
+    for check in &checks {
+        eprintln!("\n==> {check}");
+        if !passes(check, &root)? {
+            failed.push(check);
+        }
+    }
+    failed.iter().for_each(|check| eprintln!("FAILED: {check}"));
+    eprintln!("\n{} of {} checks passed", checks.len() - failed.len(), checks.len());
+    Ok(super::exit_code(failed.is_empty()))
+}
+
+fn passes(check: &str, root: &Path) -> Result<bool> {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", check]).current_dir(root);
+    // `cargo run` set these for this program. Build scripts watch them, and would all run again.
+    let is_cargos = |name: &OsString| {
+        name.to_str().is_some_and(|name| {
+            name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")
+        })
+    };
+    for name in env::vars_os().map(|(name, _)| name).filter(is_cargos) {
+        shell.env_remove(name);
+    }
+    Ok(shell.status().with_context(|| format!("cannot run `{check}`"))?.success())
+}

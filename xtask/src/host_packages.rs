@@ -1,0 +1,148 @@
+//! Finds the host programs that are missing, and installs them.
+
+use std::{
+    collections::BTreeSet,
+    env,
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use nodekiln_bootstrap::text::quote;
+use nodekiln_images::HostNeed;
+
+use crate::prompt;
+
+const BACKPORTS_LIST: &str = "/etc/apt/sources.list.d/nodekiln-backports.list";
+
+/// What baking an image and running a cluster need.
+pub(crate) fn for_e2e() -> Vec<HostNeed> {
+    let mut needs = nodekiln_images::host_needs();
+    for need in nodekiln_harness::host::needs() {
+        if needs.iter().all(|known| known.program != need.program) {
+            needs.push(need);
+        }
+    }
+    needs
+}
+
+pub(crate) fn is_installed(program: &str) -> bool {
+    let path = env::var_os("PATH").unwrap_or_default();
+    env::split_paths(&path).any(|folder| folder.join(program).is_file())
+}
+
+/// Installs what is missing: directly as root, and through sudo after asking. Otherwise fails
+/// with the command to run.
+pub(crate) fn ensure_installed(needs: &[HostNeed]) -> Result<()> {
+    let Some(script) = install_script(needs)? else { return Ok(()) };
+    let missing = || missing(needs).map(|need| need.program).collect::<Vec<_>>().join(", ");
+    let mut shell = if !is_installed("apt-get") {
+        bail!("this host lacks {}\nhint: install them with its package manager", missing());
+    } else if rustix::process::geteuid().is_root() {
+        eprintln!("installing {}", missing());
+        Command::new("sh")
+    } else if is_installed("sudo") && agrees(&missing(), &script)? {
+        let mut sudo = Command::new("sudo");
+        sudo.arg("sh");
+        sudo
+    } else {
+        bail!("this host lacks {}\nhint: sudo sh -c {}", missing(), quote(&script)?);
+    };
+    shell.args(["-c", &script]).stdin(Stdio::null()).stdout(std::io::stderr());
+    let status = shell.status().context("cannot start the installation")?;
+    ensure!(
+        status.success() && missing().is_empty(),
+        "installing failed, and this host still lacks {}\nhint: the command was: {script}",
+        missing()
+    );
+    Ok(())
+}
+
+/// The shell command that installs the missing programs, if any are missing.
+pub(crate) fn install_script(needs: &[HostNeed]) -> Result<Option<String>> {
+    let packages: BTreeSet<&str> = missing(needs).map(|need| need.debian_package).collect();
+    if packages.is_empty() {
+        return Ok(None);
+    }
+    let wants_qemu = packages.iter().any(|package| package.starts_with("qemu-"));
+    script(&packages, if wants_qemu { Backports::of_qemu() } else { None }).map(Some)
+}
+
+fn missing(needs: &[HostNeed]) -> impl Iterator<Item = &HostNeed> {
+    needs.iter().filter(|need| !is_installed(need.program))
+}
+
+fn agrees(missing: &str, script: &str) -> Result<bool> {
+    prompt::confirm(&format!(
+        "This host lacks {missing}. As root, this installs them:\n\n    {script}\n\nRun it with sudo?"
+    ))
+}
+
+/// Where the rest of QEMU must come from when part of it was installed from Debian's backports.
+/// From the release itself, apt would have to remove that part.
+struct Backports {
+    suite: String,
+    /// The source to add, if apt no longer has one for the suite.
+    source: Option<String>,
+}
+
+impl Backports {
+    fn of_qemu() -> Option<Self> {
+        let output = |program: &str, args: &[&str]| {
+            String::from_utf8(Command::new(program).args(args).output().ok()?.stdout).ok()
+        };
+        output("dpkg-query", &["-W", "-f=${Version}", "qemu-utils"])
+            .filter(|version| version.contains("~bpo"))?;
+        let release = std::fs::read_to_string("/etc/os-release").ok()?;
+        let release = release
+            .lines()
+            .find_map(|line| line.strip_prefix("VERSION_CODENAME="))?
+            .trim_matches('"');
+        let sources = output(
+            "apt-get",
+            &["indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)"],
+        )?;
+        let mirror_of = |suite: &str| {
+            sources.lines().find_map(|line| line.strip_prefix(suite)?.strip_prefix(' '))
+        };
+        let suite = format!("{release}-backports");
+        let source = match mirror_of(&suite) {
+            Some(_) => None,
+            None => Some(format!("deb {} {suite} main", mirror_of(release)?)),
+        };
+        Some(Self { suite, source })
+    }
+}
+
+fn script(packages: &BTreeSet<&str>, backports: Option<Backports>) -> Result<String> {
+    let mut commands = Vec::new();
+    let mut install =
+        "DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends --no-remove"
+            .to_owned();
+    if let Some(Backports { suite, source }) = backports {
+        if let Some(source) = source {
+            commands.push(format!("echo {} > {BACKPORTS_LIST}", quote(source)?));
+        }
+        install += &format!(" -t {}", quote(suite)?);
+    }
+    // One unreachable repository makes the update fail, and need not stop the installation.
+    commands.push("apt-get update -q".to_owned());
+    commands.push(format!("{install} {}", Vec::from_iter(packages.iter().copied()).join(" ")));
+    Ok(commands.join("; "))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn qemu_comes_from_where_its_installed_part_did() {
+        let source = Some("deb http://mirror.test/debian/ bookworm-backports main".to_owned());
+        let backports = Backports { suite: "bookworm-backports".into(), source };
+        let script = script(&["qemu-system-x86"].into(), Some(backports)).unwrap();
+        insta::assert_snapshot!(script.replace("; ", "\n"), @r"
+        echo 'deb http://mirror.test/debian/ bookworm-backports main' > /etc/apt/sources.list.d/nodekiln-backports.list
+        apt-get update -q
+        DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends --no-remove -t bookworm-backports qemu-system-x86
+        ");
+    }
+}

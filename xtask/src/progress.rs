@@ -1,0 +1,93 @@
+//! Progress for stderr: a live line on a terminal, and heartbeat lines anywhere else.
+
+use std::{
+    env,
+    io::{IsTerminal, Write},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    thread,
+    time::{Duration, Instant},
+};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use nodekiln_images::Progress;
+
+/// Well inside the silence after which CI systems end a job.
+const HEARTBEAT: Duration = Duration::from_secs(30);
+
+struct Reporter {
+    started: Instant,
+    bar: Option<ProgressBar>,
+    latest: Mutex<Latest>,
+}
+
+struct Latest {
+    activity: String,
+    printed: Instant,
+}
+
+pub(crate) fn start() -> Arc<dyn Progress> {
+    let started = Instant::now();
+    let live = std::io::stderr().is_terminal()
+        && !in_ci()
+        && env::var("TERM").is_ok_and(|term| term != "dumb");
+    let latest = Mutex::new(Latest { activity: String::new(), printed: started });
+    let reporter = Arc::new(Reporter { started, bar: live.then(spinner), latest });
+    if !live {
+        let weak = Arc::downgrade(&reporter);
+        thread::spawn(move || {
+            while weak.upgrade().map(|reporter| reporter.beat()).is_some() {
+                thread::sleep(Duration::from_secs(1));
+            }
+        });
+    }
+    reporter
+}
+
+pub(crate) fn in_ci() -> bool {
+    env::var("CI").is_ok_and(|value| !matches!(value.as_str(), "" | "0" | "false"))
+}
+
+fn spinner() -> ProgressBar {
+    let style = ProgressStyle::with_template("[{elapsed_precise}] {spinner} {wide_msg}");
+    let style = style.unwrap_or_else(|_| ProgressStyle::default_spinner());
+    let bar = ProgressBar::new_spinner().with_style(style).with_finish(ProgressFinish::AndClear);
+    bar.enable_steady_tick(Duration::from_millis(200));
+    bar
+}
+
+impl Reporter {
+    fn beat(&self) {
+        let latest = self.latest();
+        if latest.printed.elapsed() >= HEARTBEAT && !latest.activity.is_empty() {
+            let line = format!("… {}", latest.activity);
+            drop(latest);
+            self.note(&line);
+        }
+    }
+
+    fn latest(&self) -> MutexGuard<'_, Latest> {
+        self.latest.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Progress for Reporter {
+    fn note(&self, line: &str) {
+        let seconds = self.started.elapsed().as_secs();
+        let line =
+            format!("[{:02}:{:02}:{:02}] {line}", seconds / 3600, seconds / 60 % 60, seconds % 60);
+        self.latest().printed = Instant::now();
+        match &self.bar {
+            Some(bar) => bar.println(line),
+            // A closed stderr must not stop a run before it has cleared up.
+            None => drop(writeln!(std::io::stderr(), "{line}")),
+        }
+    }
+
+    fn activity(&self, what: &str) {
+        let what = what.lines().next().unwrap_or_default().to_owned();
+        match &self.bar {
+            Some(bar) => bar.set_message(what),
+            None => self.latest().activity = what,
+        }
+    }
+}

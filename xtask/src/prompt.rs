@@ -1,0 +1,16 @@
+//! Questions to the person at the terminal.
+
+use std::io::IsTerminal;
+
+use anyhow::Result;
+
+/// The answer is no wherever nobody can be asked.
+pub(crate) fn confirm(question: &str) -> Result<bool> {
+    if !std::io::stdin().is_terminal() || crate::progress::in_ci() {
+        return Ok(false);
+    }
+    eprint!("{question} [y/N] ");
+    let mut answer = String::new();
+    std::io::stdin().read_line(&mut answer)?;
+    Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
+}

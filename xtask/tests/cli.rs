@@ -1,0 +1,98 @@
+//! What the command line says to bad input. None of it gets as far as a download or a VM.
+
+mod common;
+
+use common::Project;
+use insta::assert_snapshot;
+
+const CLUSTER: &str =
+    "name = 'edge'\nprofile = 'debian13-kubeadm-1.31'\n[pools.cp]\nrole = 'server'\n";
+
+#[test]
+fn usage_errors_exit_1_and_help_exits_0() {
+    let project = Project::new(&[]);
+    assert!(project.run("e2e --bogus").starts_with("exit 1\nerror: unexpected argument"));
+    assert!(project.run("e2e --help").starts_with("exit 0\n"));
+}
+
+#[test]
+fn an_unknown_profile_or_scenario_gets_a_suggestion() {
+    let project = Project::new(&[]);
+    assert_snapshot!(project.run("e2e --profile debian13-kubeadm-131") + &project.run("e2e upgrde"), @r"
+    exit 1
+    error: `debian13-kubeadm-131` is neither a built-in profile nor a file
+    hint: did you mean `debian13-kubeadm-1.31`? `nodekiln profiles` lists them all
+    exit 1
+    error: unknown scenario `upgrde`
+    hint: did you mean `upgrade`?
+    ");
+}
+
+#[test]
+fn a_misspelt_key_is_named_with_its_line() {
+    let project = Project::new(&[
+        ("edge.toml", &format!("{CLUSTER}memroy = '4GiB'")),
+        ("node.toml", "extends = 'debian13-kubeadm-1.32'\npackges = ['jq']"),
+    ]);
+    assert_snapshot!(project.run("e2e --cluster edge.toml") + &project.run("validate node.toml"), @r"
+    exit 1
+    error: edge.toml:5: unknown key `memroy`
+    hint: did you mean `memory`?
+    exit 1
+    error: node.toml:2: unknown key `packges`
+    hint: did you mean `packages`?
+    ");
+}
+
+#[test]
+fn too_little_memory_stops_a_run_before_it_makes_anything() {
+    let project = Project::new(&[("edge.toml", &format!("{CLUSTER}memory = '900TiB'"))]);
+    let transcript = project.run("e2e deploy --cluster edge.toml");
+    assert!(
+        transcript.starts_with("exit 1\nerror: the cluster needs 943718912MiB of memory"),
+        "{transcript}"
+    );
+    assert!(!project.path("home").exists());
+}
+
+#[test]
+fn a_stale_lock_names_the_entry_and_the_command() {
+    let lock = nodekiln_profiles::Builtin::named("debian13-kubeadm-1.31").unwrap().lock.unwrap();
+    let project = Project::new(&[
+        ("node.toml", "extends = 'debian13-kubeadm-1.31'\npackages = ['jq']"),
+        ("node.lock", lock),
+        ("edge.toml", &CLUSTER.replace("debian13-kubeadm-1.31", "node.toml")),
+    ]);
+    assert_snapshot!(project.run("cloud-init edge.toml --out seeds"), @"");
+    assert_eq!(project.read("node.lock"), lock);
+}
+
+#[test]
+fn ci_never_accepts_a_snapshot() {
+    let project = Project::new(&[]);
+    assert_snapshot!(project.transcript(project.command("e2e --update-snapshots").env("CI", "true")), @r"
+    exit 1
+    error: CI never accepts a snapshot
+    hint: run with --update-snapshots by hand, and read the result
+    ");
+}
+
+#[test]
+fn doctor_names_what_is_missing_and_the_command_that_installs_it() {
+    let project = Project::new(&[]);
+    let transcript = project.transcript(project.command("doctor").env("PATH", ""));
+    assert!(transcript.starts_with("exit 1\n"), "{transcript}");
+    let hint = transcript.lines().last().unwrap();
+    assert!(hint.starts_with("hint: sudo sh -c ") && hint.contains(" qemu-system-x86 "), "{hint}");
+}
+
+#[test]
+fn commands_on_a_cluster_that_does_not_exist_say_so() {
+    let project = Project::new(&[]);
+    for line in ["ssh edge", "kubeconfig edge", "destroy edge --yes"] {
+        assert!(
+            project.run(line).starts_with("exit 1\nerror: there is no cluster `edge`"),
+            "{line}"
+        );
+    }
+}

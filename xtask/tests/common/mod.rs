@@ -1,0 +1,56 @@
+//! Runs the real binary in a folder and a home of its own.
+
+#![allow(dead_code, reason = "each test program uses its own part of this module")]
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+pub(crate) const NODEKILN: &str = env!("CARGO_BIN_EXE_nodekiln");
+
+pub(crate) struct Project(tempfile::TempDir);
+
+impl Project {
+    pub(crate) fn new(files: &[(&str, &str)]) -> Self {
+        let project = Self(tempfile::tempdir().expect("a temporary folder"));
+        files.iter().for_each(|(name, text)| project.write(name, text));
+        project
+    }
+
+    pub(crate) fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub(crate) fn write(&self, name: &str, text: &str) {
+        fs::write(self.path(name), text).expect("a writable folder");
+    }
+
+    pub(crate) fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).expect("a file that the command wrote")
+    }
+
+    /// The mirrors point at a closed loopback port, so no test can reach the network by mistake.
+    pub(crate) fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(NODEKILN);
+        command.args(line.split(' ')).current_dir(self.0.path());
+        command.env("NODEKILN_HOME", self.path("home")).env_remove("NODEKILN_CHECKOUT");
+        for mirror in ["DEBIAN", "DEBIAN_SECURITY", "CONDA_FORGE"] {
+            command.env(format!("NODEKILN_{mirror}_MIRROR"), "http://127.0.0.1:9");
+        }
+        command
+    }
+
+    /// The exit code, then stdout and stderr, with this project's folder written `.`.
+    pub(crate) fn run(&self, line: &str) -> String {
+        self.transcript(&mut self.command(line))
+    }
+
+    pub(crate) fn transcript(&self, command: &mut Command) -> String {
+        let output = command.output().expect("the binary runs");
+        let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        let text = text.replace(&self.0.path().display().to_string(), ".");
+        format!("exit {}\n{text}", output.status.code().unwrap_or(-1))
+    }
+}
