@@ -1,6 +1,7 @@
 //! What each Kubernetes distribution needs, as data: image contents, node plans, cloud-init, and
 //! the commands of an upgrade. Nothing here touches a file or the network.
 
+pub mod addons;
 mod addresses;
 pub mod cloud_init;
 mod distribution;

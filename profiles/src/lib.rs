@@ -3,11 +3,13 @@
 //! This crate checks form: syntax, key names and the shape of each value. What a cluster file
 //! means is checked by `nodekiln-bootstrap`, which uses the spans kept here to name lines.
 
+pub mod addon;
 mod builtin;
 pub mod cluster;
 mod digest;
 pub mod lock;
 mod name;
+mod oci_reference;
 mod profile;
 pub mod read;
 mod size;
@@ -18,6 +20,7 @@ pub use builtin::Builtin;
 pub use cluster::{ClusterFile, ClusterSpec, Role};
 pub use digest::Sha256Digest;
 pub use name::Name;
+pub use oci_reference::OciReference;
 pub use profile::{Distribution, Kubernetes, Os, Profile};
 pub use read::{FileError, FileErrors};
 pub use size::ByteSize;

@@ -1,0 +1,113 @@
+//! Add-ons as the YAML that a K3s or RKE2 server applies from its manifests folder.
+
+mod context;
+mod manifest;
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context as _, Result, ensure};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use nodekiln_profiles::{Name, OciReference, addon::AddonSpec};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::text;
+pub use context::Context;
+pub use manifest::{Manifest, read_yaml};
+
+/// The Helm controller hands the encoded chart to its job in a ConfigMap, which holds 1 MiB.
+const LARGEST_CHART: usize = (1 << 20) / 4 * 3;
+
+/// An add-on with all of its content.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Addon {
+    pub name: Name,
+    pub images: BTreeSet<OciReference>,
+    pub content: Content,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Content {
+    Manifests(Vec<Manifest>),
+    Chart(Release),
+}
+
+/// A chart, and how to install it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Release {
+    archive_base64: String,
+    namespace: Name,
+    values: toml::Table,
+    bootstrap: bool,
+}
+
+impl Addon {
+    pub fn is_chart(&self) -> bool {
+        matches!(self.content, Content::Chart(_))
+    }
+
+    /// One YAML stream: the manifests, or a `HelmChart` that carries its chart.
+    pub fn manifest(&self, context: &Context) -> Result<String> {
+        let rendered = match &self.content {
+            Content::Manifests(files) => join(files, context),
+            Content::Chart(release) => release.helm_chart(&self.name, context),
+        };
+        rendered.with_context(|| format!("add-on `{}`", self.name))
+    }
+}
+
+fn join(files: &[Manifest], context: &Context) -> Result<String> {
+    let mut parts = files.iter().map(|file| file.render(context)).collect::<Result<Vec<_>>>()?;
+    parts.retain(|part| !part.is_empty());
+    Ok(parts.join("---\n"))
+}
+
+impl Release {
+    /// `archive` is the chart as a `.tgz` file.
+    pub fn new(archive: &[u8], spec: &AddonSpec) -> Result<Self> {
+        ensure!(
+            archive.len() <= LARGEST_CHART,
+            "the chart is {} KiB packed, and a HelmChart object carries at most {} KiB\n\
+             hint: list large files in .helmignore, or add the output of `helm template` as manifests",
+            archive.len().div_ceil(1024),
+            LARGEST_CHART / 1024,
+        );
+        Ok(Self {
+            archive_base64: BASE64_STANDARD.encode(archive),
+            namespace: spec.namespace.clone().map_or_else(|| "default".parse(), Ok)?,
+            values: spec.values.clone(),
+            bootstrap: spec.bootstrap,
+        })
+    }
+
+    pub fn namespace(&self) -> &Name {
+        &self.namespace
+    }
+
+    fn helm_chart(&self, name: &Name, context: &Context) -> Result<String> {
+        let mut spec = json!({
+            "chartContent": self.archive_base64,
+            "createNamespace": true,
+            "targetNamespace": self.namespace,
+        });
+        if !self.values.is_empty() {
+            spec["valuesContent"] = text::yaml(&context.values(&self.values)?)?.into();
+        }
+        if self.bootstrap {
+            spec["bootstrap"] = true.into();
+            // The default uninstalls a failed release, which would take the pod network down.
+            spec["failurePolicy"] = "abort".into();
+        }
+        spec.sort_all_objects();
+        text::yaml(&json!({
+            "apiVersion": "helm.cattle.io/v1",
+            "kind": "HelmChart",
+            "metadata": { "name": name, "namespace": "kube-system" },
+            "spec": spec,
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,71 @@
+//! A file of Kubernetes objects.
+
+use anyhow::{Context as _, Result, bail};
+use nodekiln_profiles::{FileError, addon::template};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use super::Context;
+use crate::text;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Manifest {
+    /// The name to report it under.
+    pub file: String,
+    pub text: String,
+}
+
+impl Manifest {
+    /// The objects, with their variables filled in.
+    pub fn objects(&self, context: &Context) -> Result<Vec<Value>> {
+        let mut objects = read_yaml::<Value>(&self.file, &self.text).map_err(|error| {
+            let line = error.line.and_then(|line| self.text.lines().nth(line.checked_sub(1)?));
+            match line {
+                Some(line) if template::has_variable(line) => {
+                    error.with_hint("put a value that starts with `{{` in quotes")
+                }
+                _ => error,
+            }
+        })?;
+        objects.retain(|object| !object.is_null());
+        for (object, number) in objects.iter_mut().zip(1..) {
+            let place = || format!("{}: document {number}", self.file);
+            if let Some(key) = ["apiVersion", "kind"].iter().find(|key| !object[key].is_string()) {
+                bail!(
+                    "{} has no `{key}`\nhint: keep only Kubernetes objects in the add-on's path",
+                    place()
+                );
+            }
+            context.fill(object).with_context(place)?;
+            object.sort_all_objects();
+        }
+        Ok(objects)
+    }
+
+    /// YAML that ends in a line break. Without variables, it is the file as it was written.
+    pub(super) fn render(&self, context: &Context) -> Result<String> {
+        let objects = self.objects(context)?;
+        if objects.is_empty() || template::has_variable(&self.text) {
+            return text::yaml_documents(&objects);
+        }
+        let text = self.text.strip_prefix("---\n").unwrap_or(&self.text);
+        Ok(if text.ends_with('\n') { text.to_owned() } else { format!("{text}\n") })
+    }
+}
+
+/// Reads a YAML stream by Kubernetes' and Helm's rules: `0644` is octal, `yes` is true, and of
+/// two equal keys the last counts.
+pub fn read_yaml<T: DeserializeOwned>(file: &str, text: &str) -> Result<Vec<T>, FileError> {
+    let options = serde_saphyr::options! {
+        // Bundles of CRDs and the indexes of chart repositories exceed the default limits.
+        budget: None,
+        duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
+        legacy_octal_numbers: true,
+        strict_indentation: false,
+        with_snippet: false,
+    };
+    serde_saphyr::from_str_multiple_with_options(text, options).map_err(|error| FileError {
+        line: error.location().and_then(|place| place.line().try_into().ok()),
+        ..FileError::new(file, error.to_string())
+    })
+}

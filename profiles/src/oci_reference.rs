@@ -1,0 +1,181 @@
+//! Names of OCI images.
+
+use std::{fmt, str::FromStr};
+
+use crate::{InvalidValue, Sha256Digest};
+
+const DEFAULT_REGISTRY: &str = "docker.io";
+const DEFAULT_TAG: &str = "latest";
+
+/// `registry/name[:tag][@sha256:…]`, completed as containerd completes it. It always has a tag,
+/// a digest or both.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct OciReference {
+    registry: String,
+    name: String,
+    tag: Option<String>,
+    digest: Option<Sha256Digest>,
+}
+
+impl OciReference {
+    /// The host, with its port if it has one.
+    pub fn registry(&self) -> &str {
+        &self.registry
+    }
+
+    /// The path within the registry.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn tag(&self) -> Option<&str> {
+        self.tag.as_deref()
+    }
+
+    pub fn digest(&self) -> Option<Sha256Digest> {
+        self.digest
+    }
+
+    pub fn with_digest(&self, digest: Sha256Digest) -> Self {
+        Self { digest: Some(digest), ..self.clone() }
+    }
+
+    /// Whether a node that has this image satisfies a pod that asks for `other`. A pod that gives
+    /// a digest is served by the digest alone, whatever its tag says.
+    pub fn covers(&self, other: &Self) -> bool {
+        (&self.registry, &self.name) == (&other.registry, &other.name)
+            && match other.digest {
+                Some(_) => self.digest == other.digest,
+                None => self.tag == other.tag,
+            }
+    }
+}
+
+impl FromStr for OciReference {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        let invalid = || {
+            InvalidValue::new(
+                text,
+                "an image name: write `registry/name:tag`, the name in lower case",
+            )
+        };
+        let (rest, digest) = match text.split_once('@') {
+            Some((rest, digest)) => {
+                let digest = digest.strip_prefix("sha256:").and_then(|hex| hex.parse().ok());
+                let expected = "an image name: after `@` come `sha256:` and 64 hexadecimal digits";
+                (rest, Some(digest.ok_or_else(|| InvalidValue::new(text, expected))?))
+            }
+            None => (text, None),
+        };
+        let (rest, tag) = match rest.rsplit_once(':') {
+            Some((rest, tag)) if !tag.contains('/') => (rest, Some(tag)),
+            _ => (rest, digest.is_none().then_some(DEFAULT_TAG)),
+        };
+        let (registry, name) = match rest.split_once('/') {
+            Some(("index.docker.io", name)) => (DEFAULT_REGISTRY, name),
+            Some((host, name)) if host.contains(['.', ':']) || host == "localhost" => (host, name),
+            _ => (DEFAULT_REGISTRY, rest),
+        };
+        if !(is_registry(registry) && name.split('/').all(is_name_part) && tag.is_none_or(is_tag)) {
+            return Err(invalid());
+        }
+        let is_official = registry == DEFAULT_REGISTRY && !name.contains('/');
+        Ok(Self {
+            registry: registry.to_owned(),
+            name: if is_official { format!("library/{name}") } else { name.to_owned() },
+            tag: tag.map(str::to_owned),
+            digest,
+        })
+    }
+}
+
+fn is_registry(text: &str) -> bool {
+    let host = match text.rsplit_once(':') {
+        Some((host, port)) if port.parse::<u16>().is_ok() => host,
+        _ => text,
+    };
+    let is_label = |label: &str| {
+        !label.is_empty() && label.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
+    };
+    match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+        Some(address) => address.parse::<std::net::Ipv6Addr>().is_ok(),
+        None => host.split('.').all(is_label),
+    }
+}
+
+fn is_name_part(part: &str) -> bool {
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    let is_separator = |gap: &str| matches!(gap, "." | "_" | "__") || gap.chars().all(|c| c == '-');
+    part.starts_with(is_plain) && part.ends_with(is_plain) && part.split(is_plain).all(is_separator)
+}
+
+fn is_tag(tag: &str) -> bool {
+    (1..=128).contains(&tag.len())
+        && !tag.starts_with(['.', '-'])
+        && tag.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
+}
+
+impl fmt::Display for OciReference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let tag = self.tag.as_ref().map(|tag| format!(":{tag}")).unwrap_or_default();
+        let digest = self.digest.map(|digest| format!("@sha256:{digest}")).unwrap_or_default();
+        f.pad(&format!("{}/{}{tag}{digest}", self.registry, self.name))
+    }
+}
+
+crate::serde_as_string!(OciReference);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn image(text: &str) -> OciReference {
+        text.replace("@A", &format!("@sha256:{}", Sha256Digest::of("a")))
+            .replace("@B", &format!("@sha256:{}", Sha256Digest::of("b")))
+            .parse()
+            .unwrap()
+    }
+
+    #[test]
+    fn short_names_are_completed() {
+        for (short, full) in [
+            ("nginx", "docker.io/library/nginx:latest"),
+            ("nginx:1", "docker.io/library/nginx:1"),
+            ("index.docker.io/nginx:1", "docker.io/library/nginx:1"),
+            ("rancher/klipper-helm:v0.9", "docker.io/rancher/klipper-helm:v0.9"),
+            ("localhost/a", "localhost/a:latest"),
+            ("host:5000/a/b__c", "host:5000/a/b__c:latest"),
+            ("[::1]:5000/a:B", "[::1]:5000/a:B"),
+        ] {
+            assert_eq!(image(short).to_string(), full);
+        }
+        assert_eq!(image("nginx@A").tag(), None);
+    }
+
+    #[test]
+    fn malformed_names_are_refused() {
+        for text in
+            ["", "Nginx", "a:", "a b", "a//b", "a/../b", "https://a.io/b", "a@md5:1", "a:-1"]
+        {
+            assert!(text.parse::<OciReference>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_digest_in_the_request_decides_and_else_the_tag() {
+        for (baked, asked, covers) in [
+            ("a:1@A", "a:1", true),
+            ("a:1@A", "a@A", true),
+            ("a:1@A", "a:2@A", true),
+            ("a:1@A", "a:1@B", false),
+            ("a:1", "a:1@A", false),
+            ("a@A", "a", false),
+            ("a:1", "a:2", false),
+            ("a:1@A", "quay.io/a:1@A", false),
+        ] {
+            assert_eq!(image(baked).covers(&image(asked)), covers, "{baked} for {asked}");
+        }
+    }
+}
