@@ -1,15 +1,34 @@
 //! Finds deprecated and removed Kubernetes APIs in files and clusters.
+//!
+//! A [`Table`] says when each API is deprecated and removed. [`scan_paths`] checks files against
+//! it and [`gate`] checks a running cluster. Both yield a [`Report`] and go on past whatever they
+//! cannot read. [`Ignores`] excuses findings, and [`Fixes`] rewrites the files they are in.
 
+mod components;
+mod files;
 mod finding;
+mod fix;
+mod helm;
+mod ignore;
 mod live;
+mod manifest;
 mod migration;
 mod minor;
 mod output;
+mod refresh;
 mod report;
+mod rules;
 mod table;
+mod text;
+mod yaml;
 
+pub use components::Refusals;
+pub use files::{FileOptions, STDIN, scan_paths};
 pub use finding::{Evidence, Finding, Status};
-pub use live::{GateOptions, gate};
+pub use fix::Fixes;
+pub use ignore::Ignores;
+pub use live::{GateOptions, connect, gate};
 pub use minor::{Minor, ParseMinorError};
+pub use output::Format;
 pub use report::{Check, Hazard, Ignored, Outcome, Report, Scanned, Unchecked};
 pub use table::{Gvk, Role, Row, Table};

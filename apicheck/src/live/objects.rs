@@ -20,7 +20,7 @@ const LAST_APPLIED: [&str; 2] =
     ["kubectl.kubernetes.io/last-applied-configuration", "kapp.k14s.io/original"];
 
 /// Field managers that are upgraded with the cluster, and then move to new versions unaided.
-const CONTROL_PLANE: [&str; 8] = [
+const CONTROL_PLANE: [&str; 11] = [
     "kube-apiserver",
     "kube-controller-manager",
     "kube-scheduler",
@@ -29,6 +29,9 @@ const CONTROL_PLANE: [&str; 8] = [
     "kubeadm",
     "k3s",
     "rke2",
+    "ResourceClaimController",
+    "service-cidr-controller",
+    "validatingadmissionpolicy-status",
 ];
 
 /// The managers under which kubectl sends a whole manifest, in the version the manifest names.
@@ -131,16 +134,15 @@ fn last_applied(metadata: &ObjectMeta, kind: &str) -> Vec<String> {
         .collect()
 }
 
-/// Whether a server-side apply in another version has followed every write in `api_version`.
+/// Whether a server-side apply has left the writers of `api_version` no field of their own.
 fn is_taken_over(entries: &[ManagedFieldsEntry], api_version: &str) -> bool {
-    let (old, other): (Vec<_>, Vec<_>) =
-        entries.iter().partition(|entry| entry.api_version.as_deref() == Some(api_version));
-    other.iter().any(|entry| {
+    let applies = |entry: &ManagedFieldsEntry| {
         entry.operation.as_deref() == Some("Apply")
             && entry.subresource.is_none()
             && !is_control_plane(manager(entry))
-            && old.iter().all(|old| old.time <= entry.time)
-    })
+    };
+    entries.iter().all(|entry| entry.api_version.as_deref() != Some(api_version))
+        && entries.iter().any(applies)
 }
 
 /// Whether the writer of `entry` has moved on, or never chose the version in the first place.

@@ -1,1 +1,135 @@
+//! A report in the forms that people and CI systems read.
+
+mod github;
+mod junit;
+mod sarif;
 mod text;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::{Finding, Outcome, Report, Status};
+
+/// The version of the JSON report's layout. It rises when a field changes meaning or goes away.
+const JSON_VERSION: u32 = 1;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Format {
+    Table,
+    Json,
+    Junit,
+    Sarif,
+    Github,
+}
+
+impl Report {
+    /// `fail_on` is the mildest status that the CI formats show as a failure.
+    pub fn render(&self, format: Format, fail_on: Status) -> Result<String> {
+        let items = || items(self, fail_on);
+        Ok(match format {
+            Format::Table => self.to_string(),
+            Format::Json => {
+                pretty(&Json { version: JSON_VERSION, blocks: self.blocks(), report: self })?
+            }
+            Format::Junit => junit::render(self, &items())?,
+            Format::Sarif => pretty(&sarif::render(self, &items()))?,
+            Format::Github => github::render(self, &items()),
+        })
+    }
+
+    /// 3 if something blocks, else 1 if something was not checked, else 2 if `fail_on` is met.
+    pub fn exit_code(&self, fail_on: Status) -> u8 {
+        match self.outcome() {
+            Outcome::Blocked => 3,
+            Outcome::Incomplete => 1,
+            _ if self.findings.iter().any(|finding| fails(finding, fail_on)) => 2,
+            Outcome::Warnings | Outcome::Clean => 0,
+        }
+    }
+}
+
+fn fails(finding: &Finding, fail_on: Status) -> bool {
+    finding.status >= fail_on && !finding.evidence.is_uncertain()
+}
+
+#[derive(Serialize)]
+struct Json<'a> {
+    version: u32,
+    blocks: bool,
+    #[serde(flatten)]
+    report: &'a Report,
+}
+
+fn pretty(value: &impl Serialize) -> Result<String> {
+    Ok(serde_json::to_string_pretty(value)? + "\n")
+}
+
+/// A finding, hazard or error, reduced to what the CI formats have room for.
+struct Item<'a> {
+    rule: String,
+    level: Level<'a>,
+    subject: String,
+    message: String,
+    file: Option<&'a str>,
+    line: Option<usize>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Level<'a> {
+    Failure,
+    Warning,
+    Unchecked,
+    Ignored { reason: &'a str },
+}
+
+fn items(report: &Report, fail_on: Status) -> Vec<Item<'_>> {
+    let level = |fails| if fails { Level::Failure } else { Level::Warning };
+    let findings = report.findings.iter().map(|it| finding_item(it, level(fails(it, fail_on))));
+    let ignored = report.ignored.iter();
+    let ignored =
+        ignored.map(|it| finding_item(&it.finding, Level::Ignored { reason: &it.reason }));
+    let hazards = report.hazards.iter().map(|hazard| Item {
+        rule: hazard.check.to_string(),
+        level: level(hazard.blocks),
+        subject: hazard.subject.clone(),
+        message: format!("{}: {}", hazard.subject, hazard.message),
+        file: None,
+        line: None,
+    });
+    let errors = report.errors.iter().map(|error| Item {
+        rule: "not-checked".to_owned(),
+        level: Level::Unchecked,
+        subject: error.to_string(),
+        message: error.message.clone(),
+        file: error.file.as_deref(),
+        line: error.line,
+    });
+    findings.chain(hazards).chain(errors).chain(ignored).collect()
+}
+
+fn finding_item<'a>(finding: &'a Finding, level: Level<'a>) -> Item<'a> {
+    let removal = if finding.planned { "planned for removal" } else { "removed" };
+    let dates = [("deprecated", finding.deprecated_in), (removal, finding.removed_in)];
+    let dates = dates.iter().filter_map(|(event, date)| Some(format!("{event} in {}", (*date)?)));
+    let fate = dates.reduce(|first, second| format!("{first} and {second}"));
+    let advice = match text::replacement(finding) {
+        Some(replacement) => format!("Use {replacement}"),
+        None => "It has no replacement".to_owned(),
+    };
+    let mut message = format!(
+        "{} uses {}, {}. {advice}. Evidence: {}.",
+        finding.object(),
+        finding.api_version,
+        fate.unwrap_or_else(|| format!("which is {}", finding.status)),
+        finding.evidence,
+    );
+    message.extend(finding.changes.iter().map(|change| format!("\n- {change}")));
+    Item {
+        rule: format!("{}-api", finding.status),
+        level,
+        subject: format!("{} ({})", finding.object(), finding.api_version),
+        message,
+        file: finding.file.as_deref(),
+        line: finding.line,
+    }
+}

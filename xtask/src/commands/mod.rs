@@ -1,6 +1,7 @@
 //! One module for each command.
 
 mod build;
+mod check_apis;
 mod cloud_init;
 mod destroy;
 mod doctor;
@@ -9,6 +10,7 @@ mod kubeconfig;
 mod lock;
 mod plan;
 mod profiles;
+mod refresh_api_data;
 mod ssh;
 mod test;
 mod validate;
@@ -43,8 +45,13 @@ pub(crate) enum Command {
     Kubeconfig(kubeconfig::Args),
     /// End a cluster, and delete its disks and secrets
     Destroy(destroy::Args),
+    /// Find deprecated and removed APIs in files, charts and clusters
+    CheckApis(check_apis::Args),
     /// In a checkout: check format and lints, and run the tests
     Test(test::Args),
+    /// Print a new version of one of the tables that `check-apis` carries
+    #[command(subcommand, hide = true)]
+    RefreshApiData(refresh_api_data::Data),
     #[command(name = supervisor::COMMAND, hide = true)]
     Supervise { folder: PathBuf, sockets: PathBuf },
 }
@@ -64,6 +71,8 @@ impl Command {
             Self::Ssh(args) => ssh::run(args).await,
             Self::Kubeconfig(args) => succeeded(kubeconfig::run(args).await),
             Self::Destroy(args) => succeeded(destroy::run(args).await),
+            Self::CheckApis(args) => check_apis::run(args).await,
+            Self::RefreshApiData(data) => succeeded(refresh_api_data::run(data)),
             Self::Test(args) => test::run(args),
             Self::Supervise { folder, sockets } => {
                 succeeded(supervisor::serve(&folder, &sockets).await)

@@ -1,0 +1,98 @@
+//! Which settings each release of a Kubernetes component accepts.
+
+mod binary;
+mod refusals;
+
+use std::fmt;
+
+pub(crate) use binary::Binary;
+pub use refusals::Refusals;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Component {
+    ApiServer,
+    ControllerManager,
+    Scheduler,
+    Proxy,
+    Kubelet,
+}
+
+/// A flag is known by its name alone: its value may be a secret.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Setting {
+    Flag(String),
+    Gate(String, bool),
+    AdmissionPlugin(String),
+}
+
+impl Component {
+    const ALL: [Self; 5] =
+        [Self::ApiServer, Self::ControllerManager, Self::Scheduler, Self::Proxy, Self::Kubelet];
+
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|component| component.name() == name)
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::ApiServer => "kube-apiserver",
+            Self::ControllerManager => "kube-controller-manager",
+            Self::Scheduler => "kube-scheduler",
+            Self::Proxy => "kube-proxy",
+            Self::Kubelet => "kubelet",
+        }
+    }
+}
+
+impl fmt::Display for Component {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl Setting {
+    /// The settings in a command line.
+    pub(crate) fn in_arguments<'a>(words: impl Iterator<Item = &'a str>) -> Vec<Self> {
+        let mut settings = Vec::new();
+        let mut words = words.peekable();
+        while let Some(word) = words.next() {
+            let Some(flag) = word.strip_prefix("--") else { continue };
+            let next = words.peek().copied().filter(|it| !it.starts_with('-')).unwrap_or_default();
+            let (name, value) = flag.split_once('=').unwrap_or((flag, next));
+            // The components take `_` for `-` in a flag's name.
+            let name = name.replace('_', "-");
+            let items = value.split(',').map(str::trim);
+            match &*name {
+                "feature-gates" => settings.extend(items.filter_map(|item| {
+                    item.split_once('=').and_then(|(gate, value)| Self::gate(gate, value))
+                })),
+                "enable-admission-plugins" | "disable-admission-plugins" => settings.extend(
+                    items.filter(|it| is_name(it)).map(|it| Self::AdmissionPlugin(it.into())),
+                ),
+                _ => {}
+            }
+            settings.extend(is_name(&name).then_some(Self::Flag(name)));
+        }
+        settings
+    }
+
+    pub(crate) fn gate(name: &str, value: &str) -> Option<Self> {
+        let name = name.trim().trim_start_matches("kube:");
+        let is_on = matches!(&*value.trim().to_lowercase(), "true" | "t" | "1");
+        is_name(name).then(|| Self::Gate(name.to_owned(), is_on))
+    }
+
+    /// The binary to ask about this setting of `component`.
+    ///
+    /// Only the API server checks its gates before `--version` ends it, in every release. All the
+    /// components register Kubernetes' one list of gates, so it answers for the others.
+    pub(crate) fn witness(&self, component: Component) -> Component {
+        if let Self::Flag(_) = self { component } else { Component::ApiServer }
+    }
+}
+
+/// Names come from a cluster and go on a command line, so they are held to the plainest form.
+fn is_name(text: &str) -> bool {
+    text.starts_with(|it: char| it.is_ascii_alphabetic())
+        && text.chars().all(|it| it.is_ascii_alphanumeric() || it == '-')
+}

@@ -1,0 +1,157 @@
+//! The ignore file: findings that are known and excused, for a reason and perhaps for a time.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use glob::Pattern;
+use jiff::civil::Date;
+use serde::Deserialize;
+
+use crate::{
+    Check, Finding, Hazard, Ignored, Report,
+    text::{line_at, read_settings},
+};
+
+#[derive(Debug, Default)]
+pub struct Ignores(Vec<Entry>);
+
+#[derive(Debug)]
+struct Entry {
+    place: String,
+    /// The fields of a finding that the entry names, each with its pattern.
+    patterns: Vec<(Field, Pattern)>,
+    check: Option<Check>,
+    reason: String,
+    expires: Option<Date>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Field {
+    ApiVersion,
+    Kind,
+    Name,
+    Namespace,
+    File,
+    Subject,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct IgnoreFile {
+    #[serde(rename = "version")]
+    _version: i64,
+    #[serde(default)]
+    ignore: Vec<toml::Spanned<WrittenEntry>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WrittenEntry {
+    api_version: Option<String>,
+    kind: Option<String>,
+    name: Option<String>,
+    namespace: Option<String>,
+    file: Option<String>,
+    check: Option<Check>,
+    subject: Option<String>,
+    reason: String,
+    expires: Option<toml::Value>,
+}
+
+impl Ignores {
+    pub fn load(path: &Path) -> Result<Self> {
+        let (file, text) = read_settings::<IgnoreFile>(path)?;
+        let entries = file.ignore.into_iter().map(|entry| {
+            let place = format!("{}:{}", path.display(), line_at(&text, entry.span().start));
+            Entry::new(entry.into_inner(), place.clone()).context(place)
+        });
+        Ok(Self(entries.collect::<Result<_>>()?))
+    }
+
+    /// Moves what is excused on `today` out of the findings, and notes the entries that did nothing.
+    pub fn apply(&self, report: &mut Report, today: Date) {
+        for entry in &self.0 {
+            let Entry { place, reason, .. } = entry;
+            if let Some(expired) = entry.expires.filter(|&last_day| last_day < today) {
+                report.notes.push(format!("warning: {place}: this entry expired on {expired}"));
+                continue;
+            }
+            let before = report.findings.len() + report.hazards.len();
+            for finding in report.findings.extract_if(.., |it| entry.excuses_finding(it)) {
+                report.ignored.push(Ignored { finding, reason: reason.clone() });
+            }
+            for hazard in report.hazards.extract_if(.., |it| entry.excuses_hazard(it)) {
+                let Hazard { subject, message, .. } = hazard;
+                report.notes.push(format!("ignored ({reason}): {subject}: {message}"));
+            }
+            if before == report.findings.len() + report.hazards.len() {
+                report.notes.push(format!("{place}: this entry matches nothing"));
+            }
+        }
+    }
+}
+
+impl Entry {
+    fn new(written: WrittenEntry, place: String) -> Result<Self> {
+        let WrittenEntry { check, reason, expires, .. } = written;
+        let fields = [
+            (Field::ApiVersion, written.api_version),
+            (Field::Kind, written.kind),
+            (Field::Name, written.name),
+            (Field::Namespace, written.namespace),
+            (Field::File, written.file),
+            (Field::Subject, written.subject),
+        ];
+        let mut patterns = Vec::new();
+        for (field, text) in fields {
+            let Some(text) = text else { continue };
+            ensure!(
+                check.is_some() == (field == Field::Subject),
+                "`check` and `subject` go together, and with no other key that selects"
+            );
+            let pattern = Pattern::new(text.trim().trim_start_matches("./"));
+            patterns.push((field, pattern.with_context(|| format!("`{text}` is no pattern"))?));
+        }
+        ensure!(
+            check.is_some() || !patterns.is_empty(),
+            "this entry would hide everything; give an api_version, kind, name, namespace or file"
+        );
+        ensure!(!reason.trim().is_empty(), "the reason is empty; say why this can wait");
+        let expires = expires.map(|value| {
+            let text = match value {
+                toml::Value::String(text) => text,
+                toml::Value::Datetime(date) => date.to_string(),
+                other => other.to_string(),
+            };
+            let date = text.trim().parse::<Date>().ok();
+            date.with_context(|| format!("`{text}` is no date; write `expires = YYYY-MM-DD`"))
+        });
+        Ok(Self {
+            place,
+            patterns,
+            check,
+            reason: reason.trim().into(),
+            expires: expires.transpose()?,
+        })
+    }
+
+    fn excuses_finding(&self, finding: &Finding) -> bool {
+        let matches = |(field, pattern): &(Field, Pattern)| {
+            let value = match field {
+                Field::ApiVersion => Some(&finding.api_version),
+                Field::Kind => Some(&finding.kind),
+                Field::Name => finding.name.as_ref(),
+                Field::Namespace => finding.namespace.as_ref(),
+                Field::File => finding.file.as_ref(),
+                Field::Subject => None,
+            };
+            value.is_some_and(|value| pattern.matches(value))
+        };
+        self.check.is_none() && self.patterns.iter().all(matches)
+    }
+
+    fn excuses_hazard(&self, hazard: &Hazard) -> bool {
+        self.check == Some(hazard.check)
+            && self.patterns.iter().all(|(_, pattern)| pattern.matches(&hazard.subject))
+    }
+}

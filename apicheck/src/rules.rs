@@ -1,0 +1,93 @@
+//! Extra rules: the lifecycle of APIs that are not Kubernetes' own.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+use crate::{
+    Gvk, Minor, Role, Row, Status, Table,
+    text::{line_at, read_settings},
+};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct RulesFile {
+    #[serde(rename = "version")]
+    _version: i64,
+    #[serde(default)]
+    rule: Vec<toml::Spanned<Rule>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Rule {
+    api_version: String,
+    kinds: Vec<String>,
+    status: Option<Status>,
+    deprecated_in: Option<Minor>,
+    removed_in: Option<Minor>,
+    replacement: Option<String>,
+    note: Option<String>,
+}
+
+impl Table {
+    /// Adds the rules in a file. One for an API that is already listed takes its place.
+    pub fn add_rules(&mut self, path: &Path) -> Result<()> {
+        let (file, text) = read_settings::<RulesFile>(path)?;
+        for rule in file.rule {
+            let place = format!("{}:{}", path.display(), line_at(&text, rule.span().start));
+            self.add_rule(rule.get_ref(), &place).context(place.clone())?;
+        }
+        Ok(())
+    }
+
+    fn add_rule(&mut self, rule: &Rule, place: &str) -> Result<()> {
+        let Rule { status, deprecated_in: deprecated, removed_in: removed, .. } = *rule;
+        ensure!(
+            status.is_some() || deprecated.or(removed).is_some(),
+            "this rule never applies; give it a status, deprecated_in or removed_in"
+        );
+        ensure!(removed.is_none() || deprecated <= removed, "deprecated_in is after removed_in");
+        ensure!(!rule.kinds.is_empty(), "`kinds` is empty; list the kinds the rule is for");
+        for kind in &rule.kinds {
+            let successor = rule.replacement.as_ref().map(|api| gvk(api, kind)).transpose()?;
+            if let Some(successor) = &successor {
+                self.ensure_listed(successor);
+            }
+            self.insert(Row {
+                deprecated,
+                removed,
+                always: status,
+                successor,
+                note: rule.note.as_deref().map(|note| note.trim().to_owned()),
+                source: place.to_owned(),
+                ..Row::new(gvk(&rule.api_version, kind)?, Role::Custom)
+            });
+        }
+        Ok(())
+    }
+
+    /// Lists a custom API as served at every release, unless something else is known of it.
+    pub(crate) fn ensure_listed(&mut self, gvk: &Gvk) {
+        if self.find(&gvk.api_version(), &gvk.kind).is_none() {
+            self.insert(Row::new(gvk.clone(), Role::Custom));
+        }
+    }
+}
+
+fn gvk(api_version: &str, kind: &str) -> Result<Gvk> {
+    let gvk = Gvk::new(api_version.trim(), kind.trim());
+    let is_word =
+        |text: &str| !text.is_empty() && text.chars().all(|it| it.is_ascii_alphanumeric());
+    let is_group = gvk.group.chars().all(|it| matches!(it, 'a'..='z' | '0'..='9' | '.' | '-'));
+    ensure!(
+        is_group && is_word(&gvk.version),
+        "`{api_version}` is no apiVersion; write it as in a manifest, such as example.com/v1"
+    );
+    ensure!(
+        is_word(&gvk.kind) && gvk.kind.starts_with(char::is_uppercase),
+        "`{kind}` is no kind; write it as in a manifest, such as Certificate"
+    );
+    Ok(gvk)
+}

@@ -1,0 +1,41 @@
+//! Each output format, on one report that has something of every sort.
+
+use nodekiln_apicheck::{Check, Format, Hazard, Ignored, Status};
+
+use crate::{CRON_JOB, Folder};
+
+#[test]
+fn every_format() {
+    let planned =
+        "apiVersion: networking.k8s.io/v1beta1\nkind: IPAddress\nmetadata: {name: \"a<b\\n\"}\n";
+    let budget = "apiVersion: policy/v1beta1\nkind: PodDisruptionBudget\nmetadata: {name: web, namespace: shop}\n";
+    let folder = Folder::with(&[
+        ("a, 100%.yaml", format!("{budget}---\n{planned}---\n{CRON_JOB}").as_str()),
+        ("broken.yaml", "a: b: c\n"),
+    ]);
+    let mut report = folder.scan(34);
+    let files = report.findings.iter_mut().map(|it| &mut it.file);
+    for file in files.chain(report.errors.iter_mut().map(|it| &mut it.file)).flatten() {
+        *file = folder.relative(&file);
+    }
+    let finding = report.findings.pop().unwrap();
+    report.ignored.push(Ignored { finding, reason: "retired in spring".into() });
+    let (subject, message) = ("Node old".into(), "it is too old".into());
+    report.hazards.push(Hazard { check: Check::VersionSkew, subject, message, blocks: true });
+    report.notes.push("a note".into());
+
+    for format in [Format::Table, Format::Json, Format::Junit, Format::Sarif, Format::Github] {
+        let text = report.render(format, Status::Removed).unwrap();
+        let name = format!("{format:?}").to_lowercase();
+        insta::assert_snapshot!(name, text.replace(env!("CARGO_PKG_VERSION"), "[version]"));
+    }
+}
+
+#[test]
+fn a_target_beyond_the_table_warns() {
+    let (folder, newest) = (Folder::with(&[("a.yaml", CRON_JOB)]), crate::table().newest());
+    assert!(
+        folder.scan(99).notes[0].contains(&format!("the API table ends at Kubernetes {newest}"))
+    );
+    assert_eq!(folder.scan(36).notes, [""; 0]);
+}

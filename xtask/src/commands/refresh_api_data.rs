@@ -1,0 +1,38 @@
+//! `refresh-api-data`: a maintainer's command that prints new versions of `apicheck/data`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use nodekiln_apicheck::{Minor, Refusals, Table};
+
+use crate::output;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Data {
+    /// Print lifecycle.tsv, brought up to date from Kubernetes' source
+    Lifecycle {
+        /// The release that the source is of
+        #[arg(long, value_name = "VERSION")]
+        release: Minor,
+        /// Checkouts of kubernetes/api, apiextensions-apiserver and kube-aggregator
+        #[arg(value_name = "DIR", required = true)]
+        folders: Vec<PathBuf>,
+    },
+    /// Print refusals.tsv, by asking real binaries which settings they accept
+    Refusals {
+        /// One folder for each release, with its kube-apiserver, kubelet and so on
+        #[arg(value_name = "DIR", required = true)]
+        folders: Vec<PathBuf>,
+    },
+}
+
+pub(crate) fn run(data: Data) -> Result<()> {
+    match data {
+        Data::Lifecycle { release, folders } => {
+            let (table, changes) = Table::builtin()?.refreshed(release, &folders)?;
+            changes.iter().for_each(|change| eprintln!("{change}"));
+            output::line(&table.to_string())
+        }
+        Data::Refusals { folders } => output::line(&Refusals::collect(&folders)?.to_string()),
+    }
+}
