@@ -21,11 +21,11 @@ use crate::mirrors::Url;
 
 /// A mirror that is silent for this long has dropped the connection.
 const SILENCE: Duration = Duration::from_secs(60);
-const ATTEMPTS: u32 = 4;
+pub(crate) const ATTEMPTS: u32 = 4;
 /// Doubles after each failure.
-const FIRST_PAUSE: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 500 });
+pub(crate) const FIRST_PAUSE: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 500 });
 
-pub(crate) struct Client(Agent);
+pub(crate) struct Client(pub(crate) Agent);
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Download {
@@ -37,7 +37,7 @@ pub(crate) enum Download {
     Absent,
 }
 
-enum Failure {
+pub(crate) enum Failure {
     Passing(anyhow::Error),
     Lasting(anyhow::Error),
 }

@@ -3,6 +3,7 @@
 //! [`lock`] and [`open`] give a [`Locked`] profile, which [`build`] and [`bundle`] take. Only
 //! locking looks anything up. Everything else fetches by digest and works in the [`Store`].
 
+pub mod addons;
 mod archive;
 mod bake;
 mod command;
@@ -16,6 +17,7 @@ mod locked;
 mod mirrors;
 mod oci;
 mod parallel;
+pub mod registry;
 mod resolve;
 mod sandbox;
 mod store;

@@ -193,7 +193,7 @@ fn parse(text: &Text, source: &ProfileSource) -> Result<Pins> {
     Ok(lock.arch.remove(&ARCHITECTURE).ok_or_else(missing)?)
 }
 
-fn write(path: &Path, text: &str) -> Result<()> {
+pub(crate) fn write(path: &Path, text: &str) -> Result<()> {
     let mut file = (tempfile::Builder::new().permissions(Permissions::from_mode(0o666)))
         .tempfile_in(path.parent().unwrap_or(Path::new(".")))?;
     file.write_all(text.as_bytes())?;

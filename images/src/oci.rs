@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 
 use crate::archive::{Archive, Data, sha256_of_file};
 
-const INDEX: &str = "application/vnd.oci.image.index.v1+json";
-const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
+pub(crate) const INDEX: &str = "application/vnd.oci.image.index.v1+json";
+pub(crate) const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 const CONFIG: &str = "application/vnd.oci.image.config.v1+json";
 const LAYER: &str = "application/vnd.oci.image.layer.v1.tar";
 
@@ -52,7 +52,7 @@ fn add_blob(archive: &mut Archive, media_type: &str, data: Data) -> Result<Value
 }
 
 /// Sorted, since key order otherwise follows a feature of serde_json that any crate may turn on.
-fn data(mut json: Value) -> Data {
+pub(crate) fn data(mut json: Value) -> Data {
     json.sort_all_objects();
     Data::Bytes(json.to_string().into_bytes())
 }

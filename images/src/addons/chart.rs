@@ -1,0 +1,153 @@
+//! Packs and unpacks Helm charts.
+
+use std::{
+    io::{Read, Write},
+    path::{Component, Path},
+};
+
+use anyhow::{Context, Result, ensure};
+use flate2::{Compression, read::GzDecoder, write::GzEncoder};
+use fs_err as fs;
+use nodekiln_bootstrap::addons::read_yaml;
+use nodekiln_profiles::{Sha256Digest, read::Text};
+use serde::{Deserialize, de::DeserializeOwned};
+
+use super::{
+    folder::{self, Files, has_extension},
+    helm_ignore::HelmIgnore,
+};
+use crate::{
+    MIB,
+    archive::{Archive, Data},
+};
+
+/// Helm's own limit.
+const LARGEST_UNPACKED: u64 = 100 * MIB;
+
+pub(super) struct Chart {
+    /// The `.tgz` file.
+    pub(super) archive: Vec<u8>,
+    pub(super) files: Files,
+    /// For a folder it is that of the files, which no change of compressor moves.
+    pub(super) digest: Sha256Digest,
+}
+
+/// `Chart.yaml`.
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Metadata {
+    pub(super) name: String,
+    pub(super) app_version: Option<String>,
+    pub(super) dependencies: Option<Vec<Dependency>>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Dependency {
+    pub(super) name: String,
+    pub(super) alias: Option<String>,
+    pub(super) condition: Option<String>,
+}
+
+impl Chart {
+    pub(super) fn from_archive(archive: Vec<u8>) -> Result<Self> {
+        let files = unpack(&archive)?;
+        Metadata::of(&files)?;
+        Ok(Self { digest: Sha256Digest::of(&archive), archive, files })
+    }
+
+    pub(super) fn pack(root: &Path) -> Result<Self> {
+        let ignore = HelmIgnore::of(root)?;
+        let mut files = Files::new();
+        for (name, path) in folder::list(root, |name, is_folder| ignore.skips(name, is_folder))? {
+            let mut bytes = fs::read(&path)?;
+            // A checkout with Windows line ends must lock to the same digest.
+            let is_source = has_extension(&name, &["yaml", "yml", "json", "tpl"]);
+            if is_source || str::from_utf8(&bytes).is_ok() && !bytes.contains(&0) {
+                bytes = Text::load(&path)?.as_str().into();
+            }
+            files.insert(name, bytes);
+        }
+        let metadata = Metadata::of(&files)?;
+        let subcharts = subcharts(&files)?;
+        for Dependency { name, .. } in metadata.dependencies.iter().flatten() {
+            ensure!(
+                subcharts.iter().any(|(subchart, _)| subchart.name == *name),
+                "it depends on `{name}`, which is not in its charts folder\n\
+                 hint: run `helm dependency build` on it"
+            );
+        }
+        let mut archive = Archive::default();
+        for (name, bytes) in &files {
+            archive.add_file(&format!("{}/{name}", metadata.name), Data::Bytes(bytes.clone()))?;
+        }
+        let tar = tempfile::NamedTempFile::new()?;
+        archive.write(tar.path())?;
+        let mut gzip = GzEncoder::new(Vec::new(), Compression::best());
+        gzip.write_all(&fs::read(tar.path())?)?;
+        Ok(Self { archive: gzip.finish()?, digest: folder::digest(&files), files })
+    }
+}
+
+impl Metadata {
+    pub(super) fn of(files: &Files) -> Result<Self> {
+        let metadata: Self = read(files, "Chart.yaml")?;
+        ensure!(
+            !metadata.name.is_empty(),
+            "it has no Chart.yaml that names it\nhint: pack it with `helm package`"
+        );
+        Ok(metadata)
+    }
+}
+
+/// One of a chart's YAML files. A missing or empty one gives the default.
+pub(super) fn read<T: DeserializeOwned + Default>(files: &Files, name: &str) -> Result<T> {
+    let bytes = files.get(name).map(Vec::as_slice).unwrap_or_default();
+    let text = Text::new(name, &String::from_utf8_lossy(bytes));
+    Ok(read_yaml(name, text.as_str())?.into_iter().next().unwrap_or_default())
+}
+
+/// The charts in `charts/`, packed or not.
+pub(super) fn subcharts(files: &Files) -> Result<Vec<(Metadata, Files)>> {
+    let mut charts = Vec::new();
+    for (name, bytes) in files {
+        let chart = match name.split('/').collect::<Vec<_>>()[..] {
+            ["charts", file] if has_extension(file, &["tgz"]) => {
+                unpack(bytes).with_context(|| name.clone())?
+            }
+            ["charts", folder, "Chart.yaml"] => {
+                let prefix = format!("charts/{folder}/");
+                let within = |(name, bytes): (&String, &Vec<u8>)| {
+                    Some((name.strip_prefix(&prefix)?.to_owned(), bytes.clone()))
+                };
+                files.iter().filter_map(within).collect()
+            }
+            _ => continue,
+        };
+        charts.push((Metadata::of(&chart).with_context(|| name.clone())?, chart));
+    }
+    Ok(charts)
+}
+
+/// The files beneath the archive's top folder.
+fn unpack(archive: &[u8]) -> Result<Files> {
+    let broken =
+        || format!("this is not a .tgz file of up to {} MiB unpacked", LARGEST_UNPACKED / MIB);
+    let mut tar = tar::Archive::new(GzDecoder::new(archive).take(LARGEST_UNPACKED));
+    let mut files = Files::new();
+    for entry in tar.entries().with_context(broken)? {
+        let mut entry = entry.with_context(broken)?;
+        let path = entry.path().with_context(broken)?.into_owned();
+        let parts = path.components().filter(|part| *part != Component::CurDir);
+        ensure!(
+            parts.clone().all(|part| matches!(part, Component::Normal(_))),
+            "its member `{}` lies outside the chart",
+            path.display()
+        );
+        if entry.header().entry_type().is_file() {
+            let name: Vec<_> =
+                parts.skip(1).map(|part| part.as_os_str().to_string_lossy()).collect();
+            entry.read_to_end(files.entry(name.join("/")).or_default()).with_context(broken)?;
+        }
+    }
+    Ok(files)
+}

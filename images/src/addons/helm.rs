@@ -1,0 +1,47 @@
+//! Renders a chart with the host's `helm`, to learn which images it uses.
+
+use std::{
+    env,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Result, anyhow};
+use fs_err as fs;
+use nodekiln_bootstrap::{addons::read_yaml, text};
+use nodekiln_profiles::Name;
+use serde_json::Value;
+
+use super::chart::Chart;
+use crate::command;
+
+pub(super) fn find() -> Option<PathBuf> {
+    let is_program = |it: std::fs::Metadata| it.is_file() && it.permissions().mode() & 0o111 != 0;
+    let folders = env::var_os("PATH")?;
+    env::split_paths(&folders)
+        .map(|folder| folder.join("helm"))
+        .find(|path| path.metadata().is_ok_and(is_program))
+}
+
+/// The objects that installing the chart makes, hooks included.
+pub(super) fn template(
+    helm: &Path,
+    release: &Name,
+    namespace: &Name,
+    chart: &Chart,
+    values: &Value,
+) -> Result<Vec<Value>> {
+    let folder = tempfile::tempdir()?;
+    let [chart_file, values_file] = ["chart.tgz", "values.yaml"].map(|it| folder.path().join(it));
+    fs::write(&chart_file, &chart.archive)?;
+    fs::write(&values_file, text::yaml(values)?)?;
+    let mut helm = Command::new(helm);
+    helm.args(["template", release.as_str()]).arg(chart_file).arg("--values").arg(values_file);
+    helm.args(["--namespace", namespace.as_str(), "--skip-tests"]);
+    // Whichever cluster the user has selected has no part in this.
+    helm.env("KUBECONFIG", folder.path().join("none"));
+    let output = command::output(&mut helm)
+        .map_err(|error| anyhow!("{error:#}\nhint: check the add-on's `values`"))?;
+    Ok(read_yaml("the output of `helm template`", &output)?)
+}

@@ -1,0 +1,90 @@
+//! Tells what a path holds, and reads it: a chart, or manifests.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use fs_err as fs;
+use nodekiln_bootstrap::addons::Manifest;
+use nodekiln_profiles::{Sha256Digest, read::Text};
+
+use super::{
+    chart::Chart,
+    folder::{self, Files, has_extension},
+};
+
+pub(super) enum Payload {
+    Chart(Chart),
+    Manifests { files: Vec<Manifest>, digest: Sha256Digest },
+}
+
+impl Payload {
+    /// `shown` is what errors call `path`.
+    pub(super) fn load(path: &Path, shown: &Path) -> Result<Self> {
+        let name = shown.display().to_string();
+        ensure!(
+            path.exists(),
+            "{name} does not exist\nhint: give `path` relative to the cluster file"
+        );
+        if path.join("Chart.yaml").is_file() {
+            Chart::pack(path).map(Self::Chart).with_context(|| format!("the chart in `{name}`"))
+        } else if path.is_dir() {
+            let is_skipped = |name: &str, is_folder: bool| {
+                name.split('/').any(|part| part.starts_with('.'))
+                    || !is_folder && !has_extension(name, &["yaml", "yml", "json"])
+            };
+            let files = folder::list(path, is_skipped)?;
+            ensure!(
+                !files.is_empty(),
+                "`{name}` holds no Chart.yaml, and no .yaml, .yml or .json file\nhint: check `path`"
+            );
+            Self::read_manifests(
+                files.into_iter().map(|(name, path)| (shown.join(&name), name, path)),
+            )
+        } else if has_extension(&name, &["tgz", "gz"]) {
+            Self::packed_chart(path, &name)
+        } else {
+            let base = shown.file_name().unwrap_or_default().display().to_string();
+            Self::read_manifests([(shown.to_owned(), base, path.to_owned())])
+        }
+    }
+
+    pub(super) fn packed_chart(path: &Path, shown: &str) -> Result<Self> {
+        Chart::from_archive(fs::read(path)?).map(Self::Chart).with_context(|| shown.to_owned())
+    }
+
+    pub(super) fn digest(&self) -> Sha256Digest {
+        match self {
+            Self::Chart(chart) => chart.digest,
+            Self::Manifests { digest, .. } => *digest,
+        }
+    }
+
+    pub(super) fn manifests(&self) -> &[Manifest] {
+        match self {
+            Self::Chart(_) => &[],
+            Self::Manifests { files, .. } => files,
+        }
+    }
+
+    /// Takes each file's name in errors, its name in the digest, and its path.
+    fn read_manifests(paths: impl IntoIterator<Item = (PathBuf, String, PathBuf)>) -> Result<Self> {
+        let (mut files, mut contents) = (Vec::new(), Files::new());
+        for (shown, name, path) in paths {
+            let file = shown.display().to_string();
+            let stem = shown.file_stem().unwrap_or_default();
+            ensure!(
+                stem != "kustomization",
+                "{file} is for kustomize, which servers do not run\n\
+                 hint: save the output of `kubectl kustomize`, and give that as `path`"
+            );
+            ensure!(
+                stem != "Chart",
+                "{file} is part of a chart\nhint: give that chart's folder as `path`"
+            );
+            let text = Text::load(&path)?.as_str().to_owned();
+            contents.insert(name, text.clone().into_bytes());
+            files.push(Manifest { file, text });
+        }
+        Ok(Self::Manifests { files, digest: folder::digest(&contents) })
+    }
+}

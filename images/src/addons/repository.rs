@@ -1,0 +1,149 @@
+//! Downloads a chart from a Helm repository.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use fs_err as fs;
+use nodekiln_bootstrap::addons::read_yaml;
+use nodekiln_profiles::{Sha256Digest, read::closest};
+use serde::Deserialize;
+
+use crate::{
+    MIB, Progress, Store,
+    http::{Client, Download},
+    mirrors::Url,
+    registry,
+};
+
+/// Several times the largest public index.
+const LARGEST_FILE: u64 = 256 * MIB;
+const VERSIONS_SHOWN: usize = 5;
+
+#[derive(Deserialize)]
+struct Index {
+    entries: BTreeMap<String, Vec<Release>>,
+}
+
+#[derive(Deserialize)]
+struct Release {
+    version: String,
+    #[serde(default)]
+    urls: Vec<String>,
+    digest: Option<String>,
+}
+
+/// The chart's `.tgz` file in the store, checked against the digest that the repository lists.
+pub(super) fn fetch(
+    repository: &str,
+    chart: &str,
+    version: &str,
+    store: &Store,
+    progress: &dyn Progress,
+) -> Result<PathBuf> {
+    progress.activity(&format!("downloading chart {chart} {version}"));
+    if let Some(root) = repository.strip_prefix("oci://") {
+        ensure!(
+            !root.contains('@'),
+            "an oci:// `repo` takes no password, since pulls are anonymous"
+        );
+        // A tag cannot hold `+`, so Helm writes `_`.
+        let name = format!("{}/{chart}:{}", root.trim_end_matches('/'), version.replace('+', "_"));
+        return registry::pull_chart(&name.parse()?, store);
+    }
+    let root = Url::new(repository);
+    let work = store.work(&format!("charts-{}", Sha256Digest::of(root.to_string())))?;
+    let (client, file, index_url) = (Client::new(), work.out(), root.join("index.yaml"));
+    download(&client, &index_url, &file)?;
+    let index = read_yaml::<Index>(&index_url.to_string(), &fs::read_to_string(&file)?)
+        .map_err(|error| error.with_hint("check that `repo` is what `helm repo add` takes"))?;
+    let index = index.first().with_context(|| format!("{index_url} is empty"))?;
+    let release = index.find(chart, version)?;
+    let url = release.urls.first().with_context(|| format!("{index_url} has no address for it"))?;
+    let url = locate(&root, url);
+    let found = download(&client, &url, &file)?;
+    if let Some(listed) = release.digest.as_deref().filter(|digest| !digest.is_empty()) {
+        ensure!(
+            listed.trim_start_matches("sha256:").eq_ignore_ascii_case(&found.to_string()),
+            "{url} has SHA-256 {found}, but the repository's index says {listed}\n\
+             hint: try again, or set `repo` to another mirror"
+        );
+    }
+    store.add_file(found, |path| Ok(fs::rename(&file, path)?))
+}
+
+impl Index {
+    fn find(&self, chart: &str, version: &str) -> Result<&Release> {
+        let releases = self.entries.get(chart).with_context(|| {
+            let hint = closest(chart, self.entries.keys().map(String::as_str))
+                .map_or("check `repo` and `chart`".into(), |known| {
+                    format!("did you mean `{known}`?")
+                });
+            format!("the repository has no chart `{chart}`\nhint: {hint}")
+        })?;
+        let is_wanted =
+            |it: &&Release| it.version.trim_start_matches('v') == version.trim_start_matches('v');
+        releases.iter().find(is_wanted).with_context(|| {
+            let some: Vec<_> =
+                releases.iter().take(VERSIONS_SHOWN).map(|it| it.version.as_str()).collect();
+            format!("chart `{chart}` has no version {version}\nhint: it has {}", some.join(", "))
+        })
+    }
+}
+
+/// An index gives full addresses or relative ones. The repository's password goes only to itself.
+fn locate(root: &Url, link: &str) -> Url {
+    let public = format!("{root}/");
+    let (link, root) = (link.strip_prefix(&public).unwrap_or(link), root.with_credentials());
+    if link.contains("://") {
+        return Url::new(link);
+    }
+    let mut parts: Vec<_> = root.split('/').collect();
+    const ORIGIN_PARTS: usize = 3;
+    if link.starts_with('/') {
+        parts.truncate(ORIGIN_PARTS);
+    }
+    for part in link.split('/') {
+        match part {
+            "" | "." => {}
+            ".." => parts.truncate(ORIGIN_PARTS.max(parts.len() - 1)),
+            part => parts.push(part),
+        }
+    }
+    Url::new(&parts.join("/"))
+}
+
+fn download(client: &Client, url: &Url, path: &Path) -> Result<Sha256Digest> {
+    let download = (client.download(url, path, LARGEST_FILE, |_| {}))
+        .map_err(|error| anyhow!("{error:#}\nhint: try again, or set `repo` to a mirror"))?;
+    match download {
+        Download::Saved { size, sha256 } if size <= LARGEST_FILE => Ok(sha256),
+        Download::Saved { .. } => bail!("{url} is larger than {} MiB", LARGEST_FILE / MIB),
+        Download::Absent => {
+            bail!("{url} does not exist\nhint: check that `repo` is what `helm repo add` takes")
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn links_resolve_against_the_repository() {
+        for (link, expected) in [
+            ("a.tgz", "https://me:pw@r.test/x/a.tgz"),
+            ("../y/a.tgz", "https://me:pw@r.test/y/a.tgz"),
+            ("/a.tgz", "https://me:pw@r.test/a.tgz"),
+            ("https://r.test/x/a.tgz", "https://me:pw@r.test/x/a.tgz"),
+            ("https://other.test/a.tgz", "https://other.test/a.tgz"),
+        ] {
+            assert_eq!(
+                locate(&Url::new("https://me:pw@r.test/x/"), link).with_credentials(),
+                expected
+            );
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Image manifests and indexes, in OCI's form and in Docker's.
+
+use std::{fmt, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use fs_err as fs;
+use nodekiln_profiles::Sha256Digest;
+use serde::{Deserialize, Deserializer, de::Error};
+
+use crate::oci;
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Manifest {
+    schema_version: u32,
+    media_type: Option<String>,
+    /// The entries of an index.
+    #[serde(default)]
+    pub(super) manifests: Vec<Descriptor>,
+    pub(super) config: Option<Descriptor>,
+    #[serde(default)]
+    pub(super) layers: Vec<Descriptor>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Descriptor {
+    pub(super) media_type: String,
+    #[serde(deserialize_with = "prefixed_digest")]
+    pub(super) digest: Sha256Digest,
+    pub(super) size: u64,
+    platform: Option<Platform>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+pub(super) struct Platform {
+    os: String,
+    architecture: String,
+    variant: Option<String>,
+}
+
+impl Manifest {
+    pub(super) fn read(path: &Path) -> Result<Self> {
+        let manifest: Self = serde_json::from_slice(&fs::read(path)?)
+            .context("the registry's answer is not a manifest")?;
+        ensure!(
+            manifest.schema_version == 2,
+            "its manifest is of schema {}, which containerd does not import\n\
+             hint: push the image again with a current tool",
+            manifest.schema_version
+        );
+        Ok(manifest)
+    }
+
+    /// Only OCI's form may leave its type out.
+    pub(super) fn media_type(&self) -> &str {
+        self.media_type.as_deref().unwrap_or(oci::MANIFEST)
+    }
+
+    /// The index's entry for linux/amd64, at the lowest instruction set level.
+    pub(super) fn choose_platform(&self) -> Result<Sha256Digest> {
+        let entries =
+            self.manifests.iter().filter_map(|it| Some((it.platform.as_ref()?, it.digest)));
+        let ours = entries.clone().filter(|(platform, _)| platform.is_ours());
+        let (_, digest) =
+            ours.min_by_key(|(platform, _)| &platform.variant).with_context(|| {
+                let platforms: Vec<_> = entries.map(|(platform, _)| platform.to_string()).collect();
+                format!("it has no image for linux/amd64, only for: {}", platforms.join(", "))
+            })?;
+        Ok(digest)
+    }
+}
+
+impl Descriptor {
+    pub(super) fn new(media_type: &str, digest: Sha256Digest, size: u64) -> Self {
+        Self { media_type: media_type.to_owned(), digest, size, platform: None }
+    }
+}
+
+impl Platform {
+    pub(super) fn is_ours(&self) -> bool {
+        self.os == "linux" && self.architecture == "amd64"
+    }
+}
+
+impl fmt::Display for Platform {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.os, self.architecture)
+    }
+}
+
+fn prefixed_digest<'de, D: Deserializer<'de>>(input: D) -> Result<Sha256Digest, D::Error> {
+    let text = String::deserialize(input)?;
+    text.strip_prefix("sha256:").unwrap_or(&text).parse().map_err(D::Error::custom)
+}
