@@ -107,3 +107,16 @@ pub(crate) fn sha256_of_file(path: &Path) -> Result<Sha256Digest> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_member_cannot_leave_the_root() {
+        for path in ["/", "/a/../../b", "../a"] {
+            let error = Archive::default().add_file(path, Data::Bytes(Vec::new())).unwrap_err();
+            assert_eq!(error.to_string(), format!("`{path}` is not a path within the root"));
+        }
+    }
+}

@@ -119,3 +119,6 @@ fn script(parts: &[&str]) -> String {
 fn unpacked_size(set: &PackageSet) -> u64 {
     set.packages.iter().map(|package| package.size.saturating_mul(5)).fold(0, u64::saturating_add)
 }
+
+#[cfg(test)]
+mod tests;

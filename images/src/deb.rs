@@ -23,3 +23,21 @@ pub(crate) fn upstream_version(version: &PackageVersion) -> &str {
     let suffixes = ["+dfsg", "+ds", "~dfsg", "~ds"].into_iter().filter_map(|it| version.find(it));
     &version[..suffixes.min().unwrap_or(version.len())]
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn upstream_versions_lose_what_debian_added() {
+        for (debian, upstream) in [
+            ("3.5.16-4", "3.5.16"),
+            ("1:1.37.0-6+b9", "1.37.0"),
+            ("1.7.24~ds1-6+deb13u1", "1.7.24"),
+            ("2.0-rc1+dfsg-1", "2.0-rc1"),
+            ("6.5", "6.5"),
+        ] {
+            assert_eq!(upstream_version(&PackageVersion(debian.into())), upstream);
+        }
+    }
+}

@@ -122,3 +122,95 @@ impl Fetcher<'_> {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{Mirror, Quiet, Reply, package, store, store_contents};
+
+    const BYTES: &[u8] = b"eight by";
+
+    /// Fetches one package, checking that the store then holds all of it or none.
+    fn fetch_with(replies: Vec<Reply>) -> (Result<()>, Mirror) {
+        let ((folder, store), package) = (store(), package("pool/a+b.deb", BYTES));
+        let mirror = Mirror::serve([("pool/a%2Bb.deb", replies)]);
+        let pins = [(&package, Timestamp::UNIX_EPOCH)];
+        let result = fetch(&pins, "edge.toml", &mirror.mirrors(), &store, &Quiet);
+        match result {
+            Ok(()) => assert_eq!(std::fs::read(store.file(package.sha256)).unwrap(), BYTES),
+            Err(_) => assert_eq!(store_contents(&folder), [""; 0]),
+        }
+        (result, mirror)
+    }
+
+    #[test]
+    fn passing_faults_are_retried() {
+        let replies = vec![Reply::Status(503), Reply::Cut(BYTES.into()), Reply::Body(BYTES.into())];
+        let (result, mirror) = fetch_with(replies);
+        result.unwrap();
+        assert_eq!(mirror.requests().len(), 3);
+    }
+
+    #[test]
+    fn bad_downloads_are_explained_and_not_kept() {
+        let replies = [
+            Reply::Body("tampered".into()),
+            Reply::Body("eight".into()),
+            Reply::Body("eight bytes and more".into()),
+            Reply::Cut(BYTES.into()),
+            Reply::Status(403),
+            Reply::Status(404),
+        ];
+        let errors = replies.map(|reply| {
+            let (result, mirror) = fetch_with(vec![reply]);
+            let error = format!("{:#}", result.unwrap_err()).replace(&mirror.url, "[mirror]");
+            format!("requests: {}\n{error}", mirror.requests().len())
+        });
+        insta::assert_snapshot!(errors.join("\n\n"), @r"
+        requests: 1
+        [mirror]/pool/a%2Bb.deb has SHA-256 d121be3103007b41edf96f8262925f8c7d61894afe9a041843b631f69445bc57, but the lock says c4ac5b814d886fccb601645c33cf4a6ffcc622cb879ceb15004473fdbd8f01d4
+        hint: set NODEKILN_DEBIAN_MIRROR to another mirror; if the lock was edited, restore it
+
+        requests: 1
+        [mirror]/pool/a%2Bb.deb ends after 5 of the 8 bytes locked
+        hint: set NODEKILN_DEBIAN_MIRROR to another mirror
+
+        requests: 1
+        [mirror]/pool/a%2Bb.deb is longer than the 8 bytes locked
+        hint: set NODEKILN_DEBIAN_MIRROR to another mirror
+
+        requests: 4
+        cannot download [mirror]/pool/a%2Bb.deb in 4 tries: the transfer broke off after 4 bytes (Peer disconnected)
+        hint: set NODEKILN_DEBIAN_MIRROR to another mirror, or try again
+
+        requests: 1
+        cannot download [mirror]/pool/a%2Bb.deb: http status: 403
+        hint: set NODEKILN_DEBIAN_MIRROR to another mirror, or try again
+
+        requests: 1
+        [mirror] no longer has pool/a+b.deb, which the lock pins
+        hint: run `nodekiln lock edge.toml --update`, or use a mirror that keeps old files
+        ");
+    }
+
+    #[test]
+    fn only_an_absent_file_counts_as_dropped() {
+        let dropped = |status| {
+            let error = fetch_with(vec![Reply::Status(status)]).0.unwrap_err().context("outer");
+            error.downcast_ref::<DroppedFile>().map(|dropped| dropped.file.clone())
+        };
+        assert_eq!(dropped(410).as_deref(), Some("pool/a+b.deb"));
+        assert_eq!(dropped(500), None);
+    }
+
+    #[test]
+    fn a_file_is_missing_once_and_only_until_it_is_stored() {
+        let (_folder, store) = store();
+        let packages =
+            vec![package("small", b"1"), package("large", b"123"), package("had", b"12")];
+        std::fs::write(store.file(packages[2].sha256), "12").unwrap();
+        let set = PackageSet { resolved: Timestamp::UNIX_EPOCH, requested: [].into(), packages };
+        let missing = missing(&[&set, &set], &store);
+        assert_eq!(Vec::from_iter(missing.iter().map(|(it, _)| &it.name)), ["large", "small"]);
+    }
+}

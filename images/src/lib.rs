@@ -21,6 +21,8 @@ pub mod registry;
 mod resolve;
 mod sandbox;
 mod store;
+#[cfg(test)]
+mod testing;
 
 pub use bake::{DiskFormat, Image, build, bundle};
 pub use fetch::DroppedFile;

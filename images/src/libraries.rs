@@ -1,7 +1,7 @@
 //! Finds what a dynamically linked program needs from a root file system.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, btree_map::Entry},
     ffi::CStr,
     io::Read,
     os::unix::fs::FileExt,
@@ -24,11 +24,11 @@ pub(crate) fn closure(program: &Path, root: &Path) -> Result<BTreeMap<String, Pa
     let (mut found, mut unread) = (BTreeMap::new(), vec![program.to_owned()]);
     while let Some(file) = unread.pop() {
         for path in needs(&file).with_context(|| format!("cannot read {}", file.display()))? {
-            if !found.contains_key(&path) {
+            if let Entry::Vacant(slot) = found.entry(path.clone()) {
                 let library = resolve(root, &path)
                     .with_context(|| format!("{} needs {path}", file.display()))?;
                 unread.push(library.clone());
-                found.insert(path, library);
+                slot.insert(library);
             }
         }
     }
@@ -87,4 +87,48 @@ fn needs(path: &Path) -> Result<Vec<String>> {
         }
     }
     Ok(needs)
+}
+
+#[cfg(test)]
+mod tests {
+    use fs_err::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn links_never_leave_the_root() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path();
+        fs::create_dir_all(root.join("usr/lib")).unwrap();
+        fs::write(root.join("usr/lib/real"), "").unwrap();
+        for (link, target) in [
+            ("lib", "usr/lib"),
+            ("usr/lib/abs", "/lib/real"),
+            ("up", "../../lib/abs"),
+            ("loop", "loop"),
+        ] {
+            symlink(target, root.join(link)).unwrap();
+        }
+        for path in ["/lib/real", "lib/abs", "/up"] {
+            assert_eq!(resolve(root, path).unwrap(), root.join("usr/lib/real"));
+        }
+        assert!(resolve(root, "/loop").unwrap_err().to_string().contains("loop of links"));
+        assert!(resolve(root, "/etc/passwd").is_err());
+    }
+
+    #[test]
+    fn a_program_needs_its_loader_and_libraries_and_a_script_nothing() {
+        let program = std::env::current_exe().unwrap();
+        let needs = needs(&program).unwrap();
+        assert_eq!(needs[0], "/lib64/ld-linux-x86-64.so.2");
+        assert!(needs.contains(&format!("{LIBRARY_FOLDER}/libc.so.6")), "{needs:?}");
+
+        let root = tempfile::tempdir().unwrap();
+        let error = closure(&program, root.path()).unwrap_err().to_string();
+        assert!(error.ends_with("needs /lib64/ld-linux-x86-64.so.2"), "{error}");
+
+        let script = root.path().join("script");
+        fs::write(&script, "#!").unwrap();
+        assert_eq!(closure(&script, root.path()).unwrap(), BTreeMap::new());
+    }
 }

@@ -103,3 +103,43 @@ impl fmt::Debug for Url {
         fmt::Display::fmt(self, f)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Debian's main and security roots, given the settings and the host's own main mirror.
+    fn roots(settings: &[(&str, &str)], host: Option<&str>) -> Result<[String; 2]> {
+        let variable = |name: &str| {
+            settings.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string())
+        };
+        let host = host.map(|url| (Repository::Debian, Url::new(url)));
+        let mirrors = Mirrors::choose(variable, || Ok(Mirrors(host.into_iter().collect())))?;
+        Ok([Repository::Debian, Repository::DebianSecurity]
+            .map(|repository| mirrors.root(repository, Timestamp::UNIX_EPOCH).to_string()))
+    }
+
+    #[test]
+    fn a_setting_beats_the_host_which_beats_the_snapshot_service() {
+        let host = Some("http://host.test/debian/");
+        assert_eq!(
+            roots(&[("NODEKILN_DEBIAN_MIRROR", " https://me:secret@set.test/d/ ")], host).unwrap(),
+            ["https://set.test/d", "https://set.test/d-security"]
+        );
+        assert_eq!(
+            roots(&[("NODEKILN_DEBIAN_SECURITY_MIRROR", "http://set.test/s")], host).unwrap(),
+            ["http://host.test/debian", "http://set.test/s"]
+        );
+        assert_eq!(
+            roots(&[("NODEKILN_DEBIAN_MIRROR", "")], None).unwrap(),
+            ["debian", "debian-security"]
+                .map(|it| format!("{DEBIAN_SNAPSHOTS}/{it}/19700101T000000Z"))
+        );
+    }
+
+    #[test]
+    fn a_setting_must_be_an_http_address() {
+        let error = roots(&[("NODEKILN_DEBIAN_MIRROR", "set.test")], None).unwrap_err();
+        assert_eq!(error.to_string(), "NODEKILN_DEBIAN_MIRROR must start with http:// or https://");
+    }
+}

@@ -50,6 +50,9 @@ pub fn check_sandbox() -> Result<()> {
         cfg!(all(target_os = "linux", target_arch = "x86_64")),
         "images can be baked only on x86-64 Linux"
     );
+    for need in [MOUNT, SETPRIV, UNSHARE] {
+        need.locate()?;
+    }
     let log = tempfile::NamedTempFile::new()?;
     let probe = "echo; mount -t proc proc /proc; mount -t tmpfs tmpfs /tmp; chown 65534:65534 /tmp";
     run_isolated(IdMaps::of_user()?, probe, &[], log.path()).map_err(|error| {
@@ -157,5 +160,72 @@ fn remedy(sysctl: impl Fn(&str) -> Option<String>) -> String {
         None => "a container must allow user namespaces and mounts: with Docker or Podman, start \
                  it with `--privileged`"
             .to_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{env, io::Read, process::Command};
+
+    use rustix::fs::{CWD, Mode, mkfifoat};
+
+    use super::*;
+
+    const LOG_VARIABLE: &str = "NODEKILN_TEST_SANDBOX_LOG";
+
+    /// A host that cannot make a sandbox must at least be told how to mend that.
+    fn host_has_sandbox() -> bool {
+        let Err(error) = check_sandbox() else { return true };
+        assert!(error.to_string().contains("\nhint: "), "{error}");
+        eprintln!("not run: {error}");
+        false
+    }
+
+    #[test]
+    fn a_script_is_root_has_no_network_and_can_fail() {
+        if !host_has_sandbox() {
+            return;
+        }
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let script = "echo; exec >&2; id -u; echo $$; readlink /proc/self/ns/net; exit 7";
+        let error = run_isolated(IdMaps::of_user().unwrap(), script, &[], log.path()).unwrap_err();
+        assert_eq!(error.to_string(), "the sandbox ended with exit status: 7");
+        let said = fs::read_to_string(log.path()).unwrap();
+        let network = said.strip_prefix("0\n1\n").unwrap().trim();
+        assert_ne!(Path::new(network), fs::read_link("/proc/self/ns/net").unwrap());
+    }
+
+    #[test]
+    fn a_script_dies_with_its_parent() {
+        if let Some(log) = env::var_os(LOG_VARIABLE) {
+            let script = "echo; echo started >&2; sleep 60; echo survived >&2";
+            return run_isolated(IdMaps::of_user().unwrap(), script, &[], Path::new(&log)).unwrap();
+        }
+        if !host_has_sandbox() {
+            return;
+        }
+        let folder = tempfile::tempdir().unwrap();
+        let log = folder.path().join("log");
+        mkfifoat(CWD, &log, Mode::RWXU).unwrap();
+        let mut parent = Command::new(env::current_exe().unwrap())
+            .args(["--exact", "sandbox::tests::a_script_dies_with_its_parent"])
+            .env(LOG_VARIABLE, &log)
+            .stdout(Stdio::null())
+            .spawn()
+            .unwrap();
+        let (mut log, mut said) = (BufReader::new(fs::File::open(log).unwrap()), String::new());
+        log.read_line(&mut said).unwrap();
+        parent.kill().unwrap();
+        parent.wait().unwrap();
+        log.read_to_string(&mut said).unwrap();
+        assert_eq!(said, "started\n");
+    }
+
+    #[test]
+    fn the_remedy_names_the_setting_that_forbids() {
+        let ubuntu =
+            remedy(|name| Some(if name.starts_with("user.") { "9000\n" } else { "1\n" }.into()));
+        assert!(ubuntu.contains("kernel.apparmor_restrict_unprivileged_userns=0`"), "{ubuntu}");
+        assert!(remedy(|_| None).contains("`--privileged`"));
     }
 }

@@ -191,3 +191,67 @@ impl Drop for Work {
         let _ = fs::remove_dir_all(&self.path);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{
+        Barrier,
+        atomic::{AtomicU32, Ordering},
+    };
+
+    use super::*;
+    use crate::testing::{store, store_contents};
+
+    #[test]
+    fn a_failed_stage_leaves_nothing_and_a_finished_one_never_runs_again() {
+        let ((folder, store), entry) = (store(), Entry::new("test", &1).unwrap());
+        let failure = store.stage(&entry, |work| {
+            fs::write(work.out().join("half"), "")?;
+            anyhow::bail!("out of luck")
+        });
+        assert_eq!(failure.unwrap_err().to_string(), "out of luck");
+        assert_eq!(store_contents(&folder), [""; 0]);
+
+        let made =
+            store.stage(&entry, |work| Ok(fs::write(work.out().join("whole"), "")?)).unwrap();
+        assert!(made.join("whole").exists() && !made.join("half").exists());
+        assert_eq!(store.stage(&entry, |_| panic!("it ran again")).unwrap(), made);
+        assert_eq!(store.find(&Entry::new("test", &2).unwrap()), None);
+    }
+
+    #[test]
+    fn builders_that_race_make_an_entry_once() {
+        let (folder, entry) = (tempfile::tempdir().unwrap(), Entry::new("test", &1).unwrap());
+        let (runs, start) = (AtomicU32::new(0), Barrier::new(8));
+        crate::parallel::map(&[(); 8], 8, |()| {
+            start.wait();
+            let made = Store::open(folder.path())?.stage(&entry, |work| {
+                runs.fetch_add(1, Ordering::Relaxed);
+                std::thread::yield_now();
+                Ok(fs::write(work.out().join("file"), "whole")?)
+            })?;
+            assert_eq!(fs::read_to_string(made.join("file"))?, "whole");
+            Ok(())
+        })
+        .unwrap();
+        assert_eq!(runs.into_inner(), 1);
+    }
+
+    #[test]
+    fn opening_clears_abandoned_work_and_spares_live_work() {
+        let (folder, store) = store();
+        let _live = store.work("live").unwrap();
+        fs::create_dir_all(folder.path().join("v1/work/abandoned/out")).unwrap();
+        Store::open(folder.path()).unwrap();
+        assert_eq!(store_contents(&folder), ["work/live"]);
+    }
+
+    #[test]
+    fn too_little_room_is_explained() {
+        let (_folder, store) = store();
+        store.require_space(1, "it").unwrap();
+        let error = store.require_space(1 << 60, "it").unwrap_err().to_string();
+        assert!(error.starts_with("it needs 1099511627776 MiB in /"), "{error}");
+        assert!(error.contains("hint: free some space"), "{error}");
+    }
+}

@@ -205,3 +205,64 @@ impl Apt {
         )
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use nodekiln_profiles::Sha256Digest;
+
+    use super::*;
+    use crate::testing::{Mirror, Reply};
+
+    /// The fixture is a suite signed by a key that was made for it and thrown away.
+    const KEY: &str = include_str!("fixture/key.asc");
+    const INDEX: &str = include_str!("fixture/Packages");
+
+    fn resolve(keys: &'static str, index: &str, name: &str) -> Result<Vec<Package>> {
+        let mirror = Mirror::serve([
+            ("dists/test/InRelease", vec![Reply::Body(include_str!("fixture/InRelease").into())]),
+            ("dists/test/main/binary-amd64/Packages", vec![Reply::Body(index.into())]),
+        ]);
+        let (folder, suites) = (tempfile::tempdir()?, &[(Repository::Debian, "test")]);
+        let mut mirrors = mirror.mirrors();
+        mirrors.0.insert(Repository::Debian, Url::new(&mirror.url.replace("//", "//me:secret@")));
+        Apt::update(&Release { keys, suites }, folder.path(), &mirrors, Timestamp::UNIX_EPOCH)?
+            .resolve_system(&[name.to_owned()].into())
+    }
+
+    fn failure(keys: &'static str, index: &str, name: &str) -> String {
+        let error = format!("{:#}", resolve(keys, index, name).unwrap_err());
+        assert!(!error.contains("secret"), "{error}");
+        error
+    }
+
+    #[test]
+    fn dependencies_and_essentials_are_pinned_without_recommendations() {
+        let mut packages = resolve(KEY, INDEX, "web").unwrap();
+        packages.sort_by(|a, b| a.name.cmp(&b.name));
+        let lines = packages.iter().map(|it| {
+            assert_eq!((it.sha256, it.size), (Sha256Digest::of(&it.name), it.name.len() as u64));
+            format!("{} {} {} bootstrap={}", it.name, it.version, it.path, it.bootstrap)
+        });
+        insta::assert_snapshot!(Vec::from_iter(lines).join("\n"), @r"
+    apt 3.0 pool/main/apt_3.0_amd64.deb bootstrap=true
+    base 1.0 pool/main/base_1.0_amd64.deb bootstrap=true
+    libbase 1.0 pool/main/libbase_1.0_amd64.deb bootstrap=true
+    libweb 2:1.4+dfsg-1~rc1 pool/main/libweb_1.4+dfsg-1~rc1_amd64.deb bootstrap=false
+    web 1.0 pool/main/web_1.0_amd64.deb bootstrap=false
+    ");
+    }
+
+    #[test]
+    fn an_unknown_package_is_named_and_is_no_pattern() {
+        let error = failure(KEY, INDEX, "w.b");
+        assert!(error.contains("Unable to locate package w.b"), "{error}");
+    }
+
+    #[test]
+    fn a_foreign_signature_or_a_changed_index_is_refused() {
+        let error = failure(Release::of(Os::Debian13).keys, INDEX, "web");
+        assert!(error.contains("is not signed"), "{error}");
+        let error = failure(KEY, &INDEX.replace("Size: 3", "Size: 4"), "web");
+        assert!(error.contains("Hash Sum mismatch"), "{error}");
+    }
+}

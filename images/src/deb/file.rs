@@ -31,3 +31,22 @@ pub(crate) fn build_time(deb: &Path) -> Result<u64> {
     let member = archive.next_entry().context("it is an empty archive")??;
     Ok(member.header().mtime())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{deb_of, tar_of};
+
+    #[test]
+    fn a_package_gives_its_files_and_its_date() {
+        let folder = tempfile::tempdir().unwrap();
+        let (deb, root) = (folder.path().join("a.deb"), folder.path().join("root"));
+        fs::write(&deb, deb_of(&tar_of(["usr/bin/a"]), 1_700_000_000)).unwrap();
+        unpack(&deb, &root).unwrap();
+        assert_eq!(fs::read_to_string(root.join("usr/bin/a")).unwrap(), "usr/bin/a");
+        assert_eq!(build_time(&deb).unwrap(), 1_700_000_000);
+
+        fs::write(&deb, "<html>Please log in</html>").unwrap();
+        assert!(unpack(&deb, &root).is_err() && build_time(&deb).is_err());
+    }
+}

@@ -41,3 +41,34 @@ fn http_root(uri: &str) -> Option<Url> {
     let list = fs::read_to_string(list.trim_end_matches('/')).ok()?;
     list.lines().filter_map(|line| line.split_whitespace().next()).map(Url::new).find(Url::is_http)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn found(targets: &str) -> Vec<String> {
+        from_targets(targets).0.values().map(Url::to_string).collect()
+    }
+
+    #[test]
+    fn debian_is_told_from_other_vendors() {
+        let debian = "trixie http://vendor.test/debian/\n\
+                  trixie-security http://security.test/debian-security/\n\
+                  trixie http://main.test/debian/\n\
+                  trixie-updates http://main.test/debian/\n";
+        assert_eq!(
+            found(debian),
+            ["http://main.test/debian", "http://security.test/debian-security"]
+        );
+        let ubuntu = "noble-updates http://main.test/ubuntu/\nstable http://vendor.test/debian/\n";
+        assert_eq!(found(ubuntu), [""; 0]);
+    }
+
+    #[test]
+    fn a_mirror_list_gives_its_first_address() {
+        let list = tempfile::NamedTempFile::new().unwrap();
+        fs::write(list.path(), "# nearest first\nhttp://near.test/debian\tpriority:1\n").unwrap();
+        let targets = format!("trixie-updates mirror+file:{}/", list.path().display());
+        assert_eq!(found(&targets), ["http://near.test/debian"]);
+    }
+}

@@ -82,3 +82,17 @@ fn first_unused_id(text: &str) -> u64 {
         .map(|(_, first, count)| u64::from(first) + u64::from(count))
         .fold(100_000, u64::max)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_range_must_be_ours_and_large_enough() {
+        let ranges = "# note\nbob:100000:65536\nann:165536:1000\n1001:200000:65536\n";
+        assert_eq!(first_id(ranges, ["bob", "1000"]), Some(100_000));
+        assert_eq!(first_id(ranges, ["ann", "1001"]), Some(200_000));
+        assert_eq!(first_id(ranges, ["ann", "1002"]), None);
+        assert_eq!((first_unused_id(ranges), first_unused_id("")), (265_536, 100_000));
+    }
+}

@@ -1,0 +1,137 @@
+//! What the stages' keys depend on, and the stages that need no sandbox.
+
+use std::{collections::BTreeMap, path::Path};
+
+use fs_err as fs;
+use nodekiln_bootstrap::recipe::Content;
+use nodekiln_profiles::{
+    ProfileSource, Sha256Digest,
+    lock::{Architecture, Lock, Package},
+};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::*;
+use crate::{
+    LockMode, open,
+    testing::{Quiet, conda_of, deb_of, members, store, tar_of},
+};
+
+const OLD: &str = "debian13-kubeadm-1.31";
+const NEW: &str = "debian13-kubeadm-1.32";
+
+fn builtin(name: &str, store: &Store) -> Locked {
+    let source = ProfileSource::find(name, Path::new("")).unwrap();
+    open(&source, store, LockMode::Locked, &Quiet).unwrap()
+}
+
+/// The stages whose keys differ between two kilns.
+fn stages_to_redo(before: &Kiln, after: &Kiln) -> Vec<&'static str> {
+    let differs =
+        |entry: fn(&Kiln) -> Result<Entry>| entry(before).unwrap() != entry(after).unwrap();
+    let stages = [
+        ("tools", differs(tools::entry)),
+        ("os", differs(os::entry)),
+        ("containerd", differs(containerd::entry)),
+        ("disk", differs(|kiln| disk::entry(kiln, DiskFormat::Qcow2))),
+    ];
+    stages.into_iter().filter(|(_, differs)| *differs).map(|(name, _)| name).collect()
+}
+
+#[test]
+fn a_change_redoes_only_the_stages_that_it_reaches() {
+    let (_folder, store) = store();
+    let (old, new) = (builtin(OLD, &store), builtin(NEW, &store));
+    let kiln = |locked| Kiln::new(locked, &store, &Quiet).unwrap();
+    let after = |edit: fn(&mut Recipe)| {
+        let mut edited = kiln(&old);
+        edit(&mut edited.recipe);
+        stages_to_redo(&kiln(&old), &edited)
+    };
+    assert_eq!(after(|_| {}), [""; 0]);
+    assert_eq!(after(|it| it.files[0].content = Content::Text("new".into())), ["disk"]);
+    assert_eq!(after(|it| it.enabled_units.push("new.service")), ["disk"]);
+    assert_eq!(after(|it| it.oci_images[0].env.push("NEW=1")), ["containerd", "disk"]);
+    assert_eq!(stages_to_redo(&kiln(&old), &kiln(&new)), ["containerd", "disk"]);
+
+    let mut pins = old.pins().clone();
+    pins.os.packages[0].sha256 = Sha256Digest::of("a security update");
+    let lock = Lock::new([(Architecture::X86_64, pins)].into());
+    fs::write(store.builtin_lock(OLD), lock.to_toml().unwrap()).unwrap();
+    let patched = builtin(OLD, &store);
+    assert_eq!(stages_to_redo(&kiln(&old), &kiln(&patched)), ["os", "containerd", "disk"]);
+}
+
+/// A built-in profile relocked to made-up packages, already in a new store. Each file that the
+/// recipe takes from them holds its own path.
+fn with_made_up_packages(name: &str) -> (TempDir, Store, Locked) {
+    let (folder, store) = store();
+    let real = builtin(name, &store);
+    let recipe = Kiln::new(&real, &store, &Quiet).unwrap().recipe;
+    let files = || recipe.files.iter().chain(recipe.oci_images.iter().flat_map(|it| &it.files));
+    let replace = |package: &mut Package, bytes: &[u8]| {
+        package.sha256 = Sha256Digest::of(bytes);
+        fs::write(store.file(package.sha256), bytes).unwrap();
+    };
+
+    let mut pins = real.pins().clone();
+    for (index, package) in pins.tools.packages.iter_mut().enumerate() {
+        let paths = files().filter_map(|file| match file.content {
+            Content::Tool(path) if index == 0 => Some(path),
+            _ => None,
+        });
+        replace(package, &deb_of(&tar_of(paths), 0));
+    }
+    for pin in &mut pins.conda.packages {
+        let paths = files().filter_map(|file| match &file.content {
+            Content::Conda { package, path } if *package == pin.name => Some(path.as_str()),
+            _ => None,
+        });
+        let bytes = conda_of(pin.path.file_name(), &tar_of(paths));
+        replace(pin, &bytes);
+    }
+    let lock = Lock::new([(Architecture::X86_64, pins)].into());
+    fs::write(store.builtin_lock(name), lock.to_toml().unwrap()).unwrap();
+    let locked = builtin(name, &store);
+    (folder, store, locked)
+}
+
+fn bundle_of(name: &str) -> BTreeMap<String, (u32, Vec<u8>)> {
+    let (_folder, store, locked) = with_made_up_packages(name);
+    members(&fs::read(bundle(&locked, &store, &Quiet).unwrap()).unwrap())
+}
+
+#[test]
+fn a_bundle_holds_the_files_and_valid_oci_images() {
+    let bundle = bundle_of(OLD);
+    assert_eq!(bundle["files/usr/local/bin/kubelet"], (0o755, b"bin/kubelet".into()));
+    assert_eq!(bundle["files/etc/containerd/config.toml"].0, 0o644);
+
+    let image = members(&bundle["images/toolbox.tar"].1);
+    let blob = |descriptor: &Value| {
+        let digest = descriptor["digest"].as_str().unwrap();
+        let bytes = &image[&format!("blobs/{}", digest.replace(':', "/"))].1;
+        assert_eq!(digest, format!("sha256:{}", Sha256Digest::of(bytes)));
+        assert_eq!(descriptor["size"], bytes.len());
+        bytes
+    };
+    let json = |bytes: &[u8]| serde_json::from_slice::<Value>(bytes).unwrap();
+    let listed = &json(&image["index.json"].1)["manifests"][0];
+    assert_eq!(listed["annotations"]["io.containerd.image.name"], recipe::TOOLBOX_IMAGE);
+    let manifest = json(blob(listed));
+    let config = json(blob(&manifest["config"]));
+    assert_eq!(config["rootfs"]["diff_ids"][0], manifest["layers"][0]["digest"]);
+    assert_eq!(config["config"]["Entrypoint"][0], "/bin/sh");
+
+    let layer = members(blob(&manifest["layers"][0]));
+    assert_eq!(layer["bin/busybox"], (0o755, b"/usr/bin/busybox".into()));
+    assert_eq!(layer["bin/sh"].1, b"busybox");
+    assert_eq!((layer["bin"].0, layer["tmp"].0), (0o755, 0o1777));
+}
+
+#[test]
+fn an_unchanged_oci_image_has_the_same_bytes_in_any_profile_and_store() {
+    let (old, new) = (bundle_of(OLD), bundle_of(NEW));
+    assert!(old["images/etcd.tar"] == new["images/etcd.tar"]);
+    assert!(old["images/kube-apiserver.tar"] != new["images/kube-apiserver.tar"]);
+}
