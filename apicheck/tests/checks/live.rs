@@ -235,7 +235,7 @@ async fn skew_and_settings_are_judged_for_the_target() {
     });
     let command = [
         "/usr/bin/kube-apiserver",
-        "--insecure-port=0",
+        "--experimental-logging-sanitization",
         "--enable-admission-plugins",
         "NodeRestriction,PodSecurityPolicy",
         "--feature-gates=APIPriorityAndFairness=true",
@@ -249,6 +249,10 @@ async fn skew_and_settings_are_judged_for_the_target() {
     assert_snapshot!(script.outline().await, @r"
     blocks: Node 1.22: kubelet 1.22 may be at most 2 minors behind API server 1.25; upgrade this node first
     warns: Node 1.25: kubelet 1.25 is newer than API server 1.24
+    blocks: Pod api: kube-apiserver 1.25 will not start with the flag --experimental-logging-sanitization; take it out
+    blocks: Pod api: kube-apiserver 1.25 will not start with the admission plugin PodSecurityPolicy; take it out
+    blocks: Node 1.23: kubelet 1.25 will not start with the flag --network-plugin; take it out
+    blocks: ConfigMap kube-system/kubelet-config: kubelet 1.25 will not start with the feature gate IPv6DualStack=true; take it out
     ");
 }
 
