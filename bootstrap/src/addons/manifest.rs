@@ -21,7 +21,7 @@ impl Manifest {
         let mut objects = read_yaml::<Value>(&self.file, &self.text).map_err(|error| {
             let line = error.line.and_then(|line| self.text.lines().nth(line.checked_sub(1)?));
             match line {
-                Some(line) if template::has_variable(line) => {
+                Some(line) if line.contains(": {{") || line.contains("- {{") => {
                     error.with_hint("put a value that starts with `{{` in quotes")
                 }
                 _ => error,

@@ -85,6 +85,10 @@ impl Payload {
             contents.insert(name, text.clone().into_bytes());
             files.push(Manifest { file, text });
         }
+        ensure!(
+            files.iter().any(|file| !file.text.trim().is_empty()),
+            "its manifests are empty\nhint: check `path`, and whatever wrote the files"
+        );
         Ok(Self::Manifests { files, digest: folder::digest(&contents) })
     }
 }

@@ -280,8 +280,10 @@ fn wrong_paths_and_broken_locks_are_explained() {
     project.write("k/kustomization.yaml", "resources: []");
     project.write("c/Chart.yaml", "name: c\ndependencies: [{name: db}]");
     project.write("text.tgz", "<html>");
+    project.write("empty.yaml", "\n");
     for (spec, expected) in [
         ("path = 'none'", "none does not exist"),
+        ("path = 'empty.yaml'", "its manifests are empty"),
         ("path = 'k'", "kubectl kustomize"),
         ("path = 'c'", "helm dependency build"),
         ("path = 'text.tgz'", "is not a .tgz file"),
