@@ -1,34 +1,65 @@
 //! The one interface behind which the Kubernetes distributions differ.
 
 use anyhow::Result;
-use nodekiln_profiles::{Distribution, KubernetesVersion, Profile, Role};
+use nodekiln_profiles::{
+    ByteSize, Cni, Distribution, KubernetesVersion, Name, Profile, Role,
+    addon::AddonSpec,
+    cluster::{Inputs, Taint},
+};
 
 use crate::{
-    Node, Plan, Secrets, Software,
-    cloud_init::NodeSetup,
+    Contents, Node, Plan, Software,
+    cloud_init::{NodeSetup, Payloads},
+    firewall::Rule,
     kubeadm::Kubeadm,
-    lifecycle::{ExpectedPods, Units, UpgradeStep},
+    lifecycle::{ExpectedPods, Step, Units},
+    pki::{Certified, Pki},
+    plan::Check,
+    rancher::Rancher,
     recipe::{Recipe, Requirements, Versions},
 };
 
 pub(crate) trait Bootstrap {
+    // The image.
     fn requirements(&self, profile: &Profile) -> Result<Requirements>;
-    fn recipe(&self, versions: &Versions) -> Result<Recipe>;
+    fn recipe(&self, software: &Software) -> Result<Recipe>;
     fn kubernetes_version(&self, versions: &Versions) -> Result<KubernetesVersion>;
-    fn node_setup(
-        &self,
-        plan: &Plan,
-        node: &Node,
-        software: &Software,
-        secrets: &Secrets,
-    ) -> Result<NodeSetup>;
+
+    // The plan.
+    /// The default comes first.
+    fn cnis(&self) -> &'static [Cni];
+    /// CPUs and memory, which are also the defaults.
+    fn least_size(&self, role: Role) -> (u16, ByteSize);
+    /// What keeps workloads off a server, unless it is `schedulable`.
+    fn server_taint(&self, schedulable: Option<bool>) -> Option<Taint>;
+    fn check(&self, check: &mut Check, plan: &Plan, inputs: &Inputs);
+    fn firewall(&self, plan: &Plan) -> Vec<Rule>;
+    /// The chart for a CNI that the distribution does not package.
+    fn cni_addon(&self, plan: &Plan) -> Option<(Name, AddonSpec)>;
+    /// What the plan runs beside add-ons, and the image does not hold.
+    fn unbaked(&self, plan: &Plan, contents: &Contents) -> Vec<String>;
+
+    // First boot.
+    fn payloads_name_versions(&self) -> bool;
+    fn node_setup(&self, payloads: &Payloads, node: &Node) -> Result<NodeSetup>;
+    /// The authority that signs the API server's certificate.
+    fn serving_ca<'a>(&self, pki: &'a Pki) -> &'a Certified;
+
+    // The running cluster.
     fn units(&self, role: Role) -> Units;
     fn expected_pods(&self, plan: &Plan) -> Vec<ExpectedPods>;
-    fn upgrade(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Vec<UpgradeStep>>;
+    fn upgrade(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>>;
+    fn upgrade_plans(&self, to: &Software) -> Result<String>;
+    /// What comes between draining `node` and powering it off, run with `helper`, a server.
+    fn leave(&self, node: &Node, helper: &Node) -> Vec<Step>;
+    /// The Secret in `kube-system` that would refuse a rebuilt node of this name.
+    fn node_secret(&self, node: &Node) -> Option<String>;
 }
 
 pub(crate) fn of(distribution: Distribution) -> &'static dyn Bootstrap {
     match distribution {
         Distribution::Kubeadm => &Kubeadm,
+        Distribution::K3s => &Rancher::K3s,
+        Distribution::Rke2 => &Rancher::Rke2,
     }
 }

@@ -2,13 +2,18 @@
 //! the commands of an upgrade. Nothing here touches a file or the network.
 
 pub mod addons;
-mod addresses;
 pub mod cloud_init;
+mod common_image;
 mod distribution;
+pub mod firewall;
+mod join_unit;
 mod kubeadm;
 pub mod lifecycle;
+mod netplan;
 mod pki;
 mod plan;
+pub mod platform;
+mod rancher;
 pub mod recipe;
 mod secrets;
 mod seed;
@@ -17,8 +22,7 @@ mod software;
 mod testing;
 pub mod text;
 
-pub use addresses::{Assignments, MacAddress};
-pub use plan::{Network, Node, Plan};
-pub use secrets::{ApiAccess, Secret, Secrets, SshKey};
+pub use plan::{Assignments, Network, Nic, Node, Plan};
+pub use secrets::{Secret, Secrets, SshKey};
 pub use seed::seed_disk;
-pub use software::Software;
+pub use software::{Contents, Software};

@@ -1,9 +1,9 @@
-//! What a running cluster should look like, and the steps that upgrade it.
+//! What a running cluster should look like, and the steps that upgrade it and shrink it.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use nodekiln_profiles::{Name, Role};
 
-use crate::{Plan, Software, distribution};
+use crate::{Node, Plan, Software, distribution};
 
 pub const API_PORT: u16 = 6443;
 
@@ -24,11 +24,12 @@ pub struct Units {
 pub struct ExpectedPods {
     /// The name of their static pod, DaemonSet or Deployment.
     pub name: &'static str,
+    /// At least this many.
     pub count: usize,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum UpgradeStep {
+pub enum Step {
     /// Runs each script as root on its node, all at once.
     Run {
         what: &'static str,
@@ -40,6 +41,19 @@ pub enum UpgradeStep {
     AwaitKubelet(Name),
     /// Waits until the whole cluster is healthy, so that the next disruption is the only one.
     AwaitHealth,
+    /// Ends the node's machine and discards its root disk.
+    PowerOff(Name),
+    /// Deletes the Node object, and a Secret in `kube-system` that goes with it.
+    Forget {
+        node: Name,
+        secret: Option<String>,
+    },
+}
+
+impl Step {
+    pub(crate) fn run(what: &'static str, node: &Node, script: String) -> Self {
+        Self::Run { what, scripts: vec![(node.name.clone(), script)] }
+    }
 }
 
 pub fn units(software: &Software, role: Role) -> Units {
@@ -65,42 +79,88 @@ pub fn check_upgrade(from: &Software, to: &Software) -> Result<()> {
     Ok(())
 }
 
-pub fn upgrade(plan: &Plan, from: &Software, to: &Software) -> Result<Vec<UpgradeStep>> {
+pub fn upgrade(plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>> {
     check_upgrade(from, to)?;
     distribution::of(to.distribution).upgrade(plan, from, to)
+}
+
+/// Plans for system-upgrade-controller, which upgrades a cluster from within.
+pub fn upgrade_plans(to: &Software) -> Result<String> {
+    distribution::of(to.distribution).upgrade_plans(to)
+}
+
+/// Takes `node` out so completely that a new machine can join under its name.
+pub fn leave(plan: &Plan, node: &Node) -> Result<Vec<Step>> {
+    let bootstrap = distribution::of(plan.distribution);
+    let helper = plan.servers().find(|server| server.name != node.name);
+    let helper =
+        helper.with_context(|| format!("{} is the only server, and cannot leave", node.name))?;
+    let mut steps = vec![Step::Drain(node.name.clone())];
+    // etcd must lose the member while it still runs, or two servers would lose their quorum.
+    steps.extend(bootstrap.leave(node, helper));
+    steps.push(Step::PowerOff(node.name.clone()));
+    steps.push(Step::Forget { node: node.name.clone(), secret: bootstrap.node_secret(node) });
+    Ok(steps)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{EDGE, kubeadm, try_plan};
+    use crate::testing::{Fixture, SMALL, THREE_SERVERS, software};
 
-    #[test]
-    fn downgrades_and_skipped_minors_are_refused() {
-        let check = |to| {
-            check_upgrade(&kubeadm("1.32.3", "3.5.16"), &kubeadm(to, "3.5.16"))
-                .map_err(|error| error.to_string().lines().next().unwrap().to_owned())
-        };
-        assert_eq!(check("1.32.4"), Ok(()));
-        assert_eq!(check("1.33.0"), Ok(()));
-        assert_eq!(check("1.32.2").unwrap_err(), "v1.32.3 to v1.32.2 is a downgrade");
-        assert_eq!(check("1.34.0").unwrap_err(), "v1.32.3 to v1.34.0 skips a minor");
-    }
-
-    #[test]
-    fn kubeadm_loads_images_everywhere_then_takes_servers_then_agents() {
-        let (from, to) = (kubeadm("1.31.4", "3.5.16"), kubeadm("1.32.3", "3.5.21"));
-        let steps = upgrade(&try_plan(EDGE).unwrap(), &from, &to).unwrap();
-        let describe = |step: &UpgradeStep| match step {
-            UpgradeStep::Run { what, scripts } => (scripts.iter())
-                .map(|(node, script)| {
-                    // The add-on manifest is covered by the payload snapshots.
-                    let script = script.split("<<'MANIFEST'").next().unwrap();
-                    format!("== {what} on {node}\n{script}\n")
-                })
+    fn describe(steps: &[Step]) -> String {
+        let describe = |step: &Step| match step {
+            Step::Run { what, scripts } => scripts
+                .iter()
+                .map(|(node, script)| format!("== {what} on {node}\n{script}"))
                 .collect(),
             other => format!("== {other:?}\n"),
         };
-        insta::assert_snapshot!(steps.iter().map(describe).collect::<String>());
+        steps.iter().map(describe).collect()
+    }
+
+    #[test]
+    fn downgrades_skipped_minors_and_other_distributions_are_refused() {
+        let check = |to| {
+            check_upgrade(&software("1.35.9+k3s2"), &software(to))
+                .map_err(|error| error.to_string().lines().next().unwrap().to_owned())
+        };
+        assert_eq!(check("1.35.10+k3s1"), Ok(()));
+        assert_eq!(check("1.36.0+k3s1"), Ok(()));
+        assert_eq!(
+            check("1.35.9+k3s1").unwrap_err(),
+            "v1.35.9+k3s2 to v1.35.9+k3s1 is a downgrade"
+        );
+        assert_eq!(check("1.37.0+k3s1").unwrap_err(), "v1.35.9+k3s2 to v1.37.0+k3s1 skips a minor");
+        assert_eq!(check("1.36.0+rke2r1").unwrap_err(), "a k3s cluster cannot be upgraded to rke2");
+    }
+
+    #[test]
+    fn images_load_everywhere_then_servers_go_one_by_one_then_agents() {
+        for (distribution, to) in
+            [("kubeadm", "1.32.3"), ("k3s", "1.37.1+k3s1"), ("rke2", "1.37.1+rke2r1")]
+        {
+            let cluster =
+                Fixture::new(distribution, &SMALL.replace("'server'", "'server'\ncount = 2"));
+            let mut to = software(to);
+            to.versions.packages.insert("etcd-server".into(), "3.5.21".into());
+            let steps = upgrade(&cluster.plan, &cluster.software, &to).unwrap();
+            insta::assert_snapshot!(format!("upgrade-{distribution}"), describe(&steps));
+        }
+    }
+
+    #[test]
+    fn a_server_leaves_etcd_before_it_is_powered_off_and_its_password_goes() {
+        let plan = Fixture::new("rke2", THREE_SERVERS).plan;
+        insta::assert_snapshot!(describe(&leave(&plan, &plan.nodes()[2]).unwrap()));
+
+        let plan = Fixture::new("k3s", SMALL).plan;
+        let error = leave(&plan, plan.first_server()).unwrap_err().to_string();
+        assert_eq!(error, "edge-cp-1 is the only server, and cannot leave");
+    }
+
+    #[test]
+    fn plans_take_servers_before_agents() {
+        insta::assert_snapshot!(upgrade_plans(&software("1.37.1+rke2r1")).unwrap());
     }
 }

@@ -18,7 +18,9 @@ const LIFETIME: Duration = Duration::days(3650);
 /// Keys are ECDSA P-256, which emulated guests handle far faster than RSA.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Pki {
+    /// Signs clients' certificates. kubeadm has it sign servers' too.
     pub(crate) cluster_ca: Certified,
+    pub(crate) server_ca: Certified,
     pub(crate) etcd_ca: Certified,
     pub(crate) front_proxy_ca: Certified,
     pub(crate) service_account_key: Secret,
@@ -42,6 +44,7 @@ impl Pki {
         let key = KeyPair::generate()?;
         Ok(Self {
             cluster_ca,
+            server_ca: authority("kubernetes-server-ca", now)?.0,
             etcd_ca: authority("etcd-ca", now)?.0,
             front_proxy_ca: authority("front-proxy-ca", now)?.0,
             service_account_key: Secret::new(KeyPair::generate()?.serialize_pem()),

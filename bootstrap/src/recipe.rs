@@ -4,10 +4,12 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use nodekiln_profiles::{KubernetesVersion, Profile, VersionRequest};
+use nodekiln_profiles::{
+    KubernetesVersion, OciReference, Profile, VersionRequest, lock::ReleasePins, release::AssetRole,
+};
 use serde::{Deserialize, Serialize};
 
-use crate::distribution;
+use crate::{Software, distribution};
 
 /// The made-up registry that baked OCI images are named under, so that none passes for upstream's.
 pub const IMAGE_REPOSITORY: &str = "localhost/nodekiln";
@@ -17,11 +19,13 @@ pub const TOOLBOX_IMAGE: &str = "localhost/nodekiln/toolbox:1";
 
 /// Fails for a Kubernetes version that the distribution's module does not support.
 pub fn requirements(profile: &Profile) -> Result<Requirements> {
+    crate::common_image::check_cni(profile)?;
     distribution::of(profile.kubernetes.distribution).requirements(profile)
 }
 
 pub fn recipe(profile: &Profile, versions: &Versions) -> Result<Recipe> {
-    distribution::of(profile.kubernetes.distribution).recipe(versions)
+    let software = Software::new(&profile.kubernetes, versions.clone())?;
+    distribution::of(software.distribution).recipe(&software)
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -31,6 +35,19 @@ pub struct Requirements {
     pub conda_packages: Vec<CondaRequest>,
     /// Debian 13 packages for the tools tree, whatever the node's OS.
     pub tool_packages: Vec<&'static str>,
+    pub release: Option<ReleaseRequest>,
+}
+
+/// The files wanted of a K3s or RKE2 release.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct ReleaseRequest {
+    /// Serves `<version>/<file>`.
+    pub downloads: &'static str,
+    /// Answers with a JSON list of channels and their versions.
+    pub channels: &'static str,
+    /// The file that lists the others' digests.
+    pub checksums: &'static str,
+    pub assets: BTreeMap<AssetRole, String>,
 }
 
 /// Software that the node's OS supplies, under whatever package name it has there.
@@ -41,8 +58,10 @@ pub enum NodeComponent {
     /// The reference CNI plugins. They must be reachable under `/opt/cni/bin`.
     CniPlugins,
     Conntrack,
+    Curl,
     Ethtool,
     Iptables,
+    Zstd,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -58,6 +77,9 @@ pub struct Versions {
     /// The upstream version of each conda and tool package in the [`Requirements`], by name:
     /// `3.5.16` for Debian's `3.5.16-4`.
     pub packages: BTreeMap<String, String>,
+    pub release: Option<ReleasePins>,
+    /// The profile's extra images, each with its digest.
+    pub images: Vec<OciReference>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -66,8 +88,14 @@ pub struct Recipe {
     /// Added to the node's root, replacing what the OS put there.
     pub files: Vec<File>,
     pub enabled_units: Vec<&'static str>,
-    /// Unpacked into containerd's store.
+    /// System users to add, each with a group of the same name.
+    pub users: Vec<&'static str>,
     pub oci_images: Vec<OciImage>,
+    /// Fetched from their registries by digest.
+    pub pulled_images: Vec<OciReference>,
+    /// Where both kinds of image go as `<prefix><id>.tar`. `None` unpacks them into containerd's
+    /// store.
+    pub image_prefix: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -88,6 +116,13 @@ pub enum Content {
     },
     /// A file of the tools tree, by absolute path.
     Tool(&'static str),
+    /// A release's file, or with a `member`, a file of that gzipped tar archive.
+    Asset {
+        role: AssetRole,
+        member: Option<String>,
+    },
+    /// A symbolic link to this target.
+    Link(&'static str),
 }
 
 /// A one-layer OCI image.
@@ -106,6 +141,11 @@ pub struct OciImage {
     pub links: Vec<(String, &'static str)>,
 }
 
+/// A pulled image's counterpart of [`OciImage::id`].
+pub fn pulled_id(image: &OciReference) -> String {
+    format!("{:.16}", nodekiln_profiles::Sha256Digest::of(image.to_string()))
+}
+
 impl Versions {
     pub(crate) fn of(&self, package: &str) -> Result<&str> {
         let version = self.packages.get(package).map(String::as_str);
@@ -114,8 +154,12 @@ impl Versions {
 }
 
 impl File {
-    pub(crate) fn text(path: &str, text: impl Into<String>) -> Self {
-        Self { path: path.to_owned(), mode: 0o644, content: Content::Text(text.into()) }
+    pub(crate) fn text(path: impl Into<String>, text: impl Into<String>) -> Self {
+        Self { path: path.into(), mode: 0o644, content: Content::Text(text.into()) }
+    }
+
+    pub(crate) fn link(path: impl Into<String>, target: &'static str) -> Self {
+        Self { path: path.into(), mode: 0o777, content: Content::Link(target) }
     }
 
     pub(crate) fn program(path: impl Into<String>, content: Content) -> Self {

@@ -3,20 +3,32 @@
 use std::{collections::BTreeMap, fmt, time::SystemTime};
 
 use anyhow::{Context, Result};
-use nodekiln_profiles::Name;
+use base64::{Engine, engine::general_purpose::STANDARD};
+use nodekiln_profiles::{
+    Name,
+    cluster::{Inputs, SecretSource},
+};
 use russh::keys::{
     PrivateKey,
     ssh_key::{LineEnding, private::Ed25519Keypair},
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Plan, pki::Pki};
+use serde_json::json;
+use toml::Spanned;
+
+use crate::{Plan, distribution, pki::Pki, text::yaml};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Secrets {
     /// Tells this cluster from an earlier one of the same name. It is not secret.
     pub(crate) id: String,
+    /// kubeadm's, in the form of a bootstrap token.
+    pub(crate) bootstrap_token: Secret,
+    /// Joins servers of K3s and RKE2, and unlocks their backups.
     pub(crate) token: Secret,
+    /// Joins agents, and gives no access to the authorities' keys.
+    pub(crate) agent_token: Secret,
     pub(crate) pki: Pki,
     host_keys: BTreeMap<Name, SshKey>,
 }
@@ -33,24 +45,35 @@ pub struct SshKey {
     pub private: Secret,
 }
 
-/// What an administrator's kubeconfig holds, in PEM.
-pub struct ApiAccess<'a> {
-    pub ca_certificate: &'a str,
-    pub certificate: &'a str,
-    pub key: &'a Secret,
-}
-
 impl Secrets {
     pub fn generate(now: SystemTime) -> Result<Self> {
-        let id = hex::encode(random::<8>()?);
-        // The form of a Kubernetes bootstrap token: a public id of 6 characters, then 16 secret.
-        let token = format!("{}.{}", random_word(6)?, random_word(16)?);
-        let pki = Pki::generate(now.into())?;
-        Ok(Self { id, token: Secret(token), pki, host_keys: BTreeMap::new() })
+        Ok(Self {
+            id: hex::encode(random::<8>()?),
+            // A public id of 6 characters, then 16 that are secret.
+            bootstrap_token: Secret(format!("{}.{}", random_word(6)?, random_word(16)?)),
+            token: Secret(random_word(48)?),
+            agent_token: Secret(random_word(48)?),
+            pki: Pki::generate(now.into())?,
+            host_keys: BTreeMap::new(),
+        })
     }
 
-    /// Makes a host key for each planned node that has none.
-    pub fn cover(&mut self, plan: &Plan) -> Result<()> {
+    /// Takes in the tokens that the cluster file supplies, and makes the host keys that are lacking.
+    pub fn cover(&mut self, plan: &Plan, inputs: &Inputs) -> Result<()> {
+        let supplied = |source: &Spanned<SecretSource>| {
+            let value = inputs
+                .secret(source.get_ref())
+                .with_context(|| format!("{source} was not read"))?;
+            anyhow::Ok(Secret(value.to_owned()))
+        };
+        if let Some(source) = &plan.spec.token {
+            let token = supplied(source)?;
+            (self.bootstrap_token, self.agent_token, self.token) =
+                (token.clone(), token.clone(), token);
+        }
+        if let Some(source) = &plan.spec.agent_token {
+            self.agent_token = supplied(source)?;
+        }
         for node in plan.nodes() {
             if !self.host_keys.contains_key(&node.name) {
                 self.host_keys.insert(node.name.clone(), SshKey::generate()?);
@@ -63,18 +86,42 @@ impl Secrets {
         self.host_keys.get(node).with_context(|| format!("{node} has no SSH host key"))
     }
 
-    pub fn api_access(&self) -> ApiAccess<'_> {
-        ApiAccess {
-            ca_certificate: &self.pki.cluster_ca.certificate,
-            certificate: &self.pki.admin.certificate,
-            key: &self.pki.admin.key,
-        }
+    /// An administrator's kubeconfig for the API at `authority`, a host and port.
+    pub fn kubeconfig(&self, plan: &Plan, authority: &str) -> Result<String> {
+        let (name, admin) = (&plan.name, &self.pki.admin);
+        let ca = distribution::of(plan.distribution).serving_ca(&self.pki);
+        yaml(&json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": name,
+            "contexts": [{"name": name, "context": {"cluster": name, "user": name}}],
+            "clusters": [{"name": name, "cluster": {
+                "server": format!("https://{authority}"),
+                // Every API server's certificate has this name, so a forwarded port works too.
+                "tls-server-name": "kubernetes",
+                "certificate-authority-data": STANDARD.encode(&ca.certificate),
+            }}],
+            "users": [{"name": name, "user": {
+                "client-certificate-data": STANDARD.encode(&admin.certificate),
+                "client-key-data": STANDARD.encode(admin.key.expose()),
+            }}],
+        }))
     }
 
-    /// Hides the join token in text that comes from a guest.
-    pub fn redact(&self, text: &str) -> String {
-        text.replace(self.token.expose(), "[token]")
+    /// Hides the tokens, and the secrets among `inputs`, in text that comes from a guest.
+    pub fn redact(&self, inputs: &Inputs, text: &str) -> String {
+        let tokens = [&self.bootstrap_token, &self.token, &self.agent_token].map(Secret::expose);
+        let secrets = tokens.into_iter().chain(inputs.secrets());
+        secrets.fold(text.to_owned(), |text, secret| text.replace(secret, "[secret]"))
     }
+}
+
+/// Whether `token` has the form of a Kubernetes bootstrap token.
+pub(crate) fn is_bootstrap_token(token: &str) -> bool {
+    let word = |text: &str, length| {
+        text.len() == length && text.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit())
+    };
+    token.split_once('.').is_some_and(|(id, secret)| word(id, 6) && word(secret, 16))
 }
 
 impl SshKey {
@@ -124,24 +171,22 @@ fn random_word(length: usize) -> Result<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::{EDGE, try_plan};
+    use crate::testing::{Fixture, SMALL};
 
     #[test]
     fn growing_a_cluster_keeps_the_old_host_keys() {
-        let plan = try_plan(EDGE).unwrap();
-        let mut secrets = Secrets::generate(SystemTime::now()).unwrap();
-        secrets.cover(&plan).unwrap();
+        let Fixture { mut secrets, inputs, .. } = Fixture::new("k3s", SMALL);
         let before = secrets.host_keys.clone();
-        secrets.cover(&try_plan(&format!("{EDGE}count = 2")).unwrap()).unwrap();
+        secrets.cover(&Fixture::new("k3s", &format!("{SMALL}count = 2")).plan, &inputs).unwrap();
         assert!(secrets.host_keys.remove(&"edge-work-2".parse().unwrap()).is_some());
         assert_eq!(secrets.host_keys, before);
     }
 
     #[test]
     fn debug_output_shows_no_secret() {
-        let mut secrets = Secrets::generate(SystemTime::now()).unwrap();
-        secrets.cover(&try_plan(EDGE).unwrap()).unwrap();
+        let Fixture { secrets, inputs, .. } = Fixture::new("k3s", SMALL);
         let shown = format!("{secrets:?}");
-        assert!(!shown.contains(secrets.token.expose()) && !shown.contains("PRIVATE KEY"));
+        assert!(secrets.redact(&inputs, &shown) == shown && !shown.contains("PRIVATE KEY"));
+        assert!(is_bootstrap_token(secrets.bootstrap_token.expose()));
     }
 }

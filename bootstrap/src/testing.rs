@@ -1,32 +1,104 @@
 //! Inputs shared by this crate's tests.
 
-use nodekiln_profiles::{ClusterFile, Distribution, FileErrors, read::Text};
+use std::time::SystemTime;
 
-use crate::{Assignments, Plan, Software, recipe::Versions};
+use nodekiln_profiles::{
+    ClusterFile, Distribution, FileErrors, Kubernetes, KubernetesVersion, Sha256Digest,
+    VersionRequest,
+    cluster::Inputs,
+    lock::{Asset, ReleasePins},
+    read::Text,
+    release::AssetRole,
+};
 
-pub(crate) const EDGE: &str = r#"
-name = "edge"
-profile = "debian13-kubeadm-1.31"
-ssh_keys = ["ssh-ed25519 AAAAC3NzaC1lZDI1NTE5 ops: \"a\" #1 $HOME"]
+use crate::{
+    Assignments, Plan, Secrets, Software,
+    cloud_init::{Payload, Payloads},
+    recipe::Versions,
+};
 
-[networks.cluster]
-dns = ["10.20.0.2"]
-
+pub(crate) const SMALL: &str = "name = 'edge'
+profile = 'x'
 [pools.cp]
-role = "server"
-count = 2
-
+role = 'server'
 [pools.work]
-role = "agent"
-"#;
+role = 'agent'
+";
 
-pub(crate) fn try_plan(text: &str) -> Result<Plan, FileErrors> {
-    let file = ClusterFile::parse(Text::new("edge.toml", text)).unwrap();
-    Plan::new(&file, &mut Assignments::default())
+pub(crate) const THREE_SERVERS: &str = "name = 'edge'
+profile = 'x'
+[pools.cp]
+role = 'server'
+count = 3
+";
+
+/// The environment that cluster files see.
+const VARIABLES: [(&str, &str); 4] = [
+    ("AWKWARD", r#"it's "a" #1: $HOME\"#),
+    ("NUMBER", "0123e4"),
+    ("BOOTSTRAP", "abcdef.0123456789abcdef"),
+    ("PINNED", "K10abc::server:x"),
+];
+
+pub(crate) struct Fixture {
+    pub(crate) plan: Plan,
+    pub(crate) software: Software,
+    pub(crate) secrets: Secrets,
+    pub(crate) inputs: Inputs,
 }
 
-pub(crate) fn kubeadm(kubernetes: &str, etcd: &str) -> Software {
-    let packages = [("kubernetes-server", kubernetes), ("etcd-server", etcd), ("coredns", "1.8.4")];
-    let packages = packages.map(|(name, version)| (name.to_owned(), version.to_owned())).into();
-    Software::new(Distribution::Kubeadm, Versions { packages }).unwrap()
+impl Fixture {
+    pub(crate) fn new(distribution: &str, text: &str) -> Self {
+        Self::try_new(distribution, text, &mut Assignments::default()).unwrap()
+    }
+
+    pub(crate) fn try_new(
+        distribution: &str,
+        text: &str,
+        kept: &mut Assignments,
+    ) -> Result<Self, FileErrors> {
+        let software = software(match distribution {
+            "k3s" => "1.36.5+k3s1",
+            "rke2" => "1.36.4+rke2r1",
+            _ => "1.31.4",
+        });
+        let file = ClusterFile::parse(Text::new("edge.toml", text), None).unwrap();
+        let variable = |name: &str| {
+            VARIABLES.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string())
+        };
+        let (inputs, ..) = file.read_inputs(variable);
+        let plan = Plan::new(&file, &software.as_request(), &inputs, kept)?;
+        let mut secrets = Secrets::generate(SystemTime::now()).unwrap();
+        secrets.cover(&plan, &inputs).unwrap();
+        Ok(Self { plan, software, secrets, inputs })
+    }
+
+    pub(crate) fn payload(&self, node: usize) -> Payload {
+        let Self { plan, software, secrets, inputs } = self;
+        Payloads { plan, contents: &software.contents(), secrets, inputs, addons: &[] }
+            .of(&plan.nodes()[node])
+            .unwrap()
+    }
+}
+
+/// The distribution is the one that `version` ends in.
+pub(crate) fn software(version: &str) -> Software {
+    let parsed: KubernetesVersion = version.parse().unwrap();
+    let requested = VersionRequest::Exact(parsed);
+    let packages =
+        [("kubernetes-server", version), ("etcd-server", "3.5.16"), ("coredns", "1.8.4")];
+    let asset =
+        |role| (role, Asset { name: "images.tar.zst".into(), sha256: Sha256Digest::of("") });
+    let versions = Versions {
+        packages: packages.map(|(name, version)| (name.to_owned(), version.to_owned())).into(),
+        release: Some(ReleasePins {
+            requested,
+            version: parsed,
+            assets: [AssetRole::Program, AssetRole::Images].map(asset).into(),
+        }),
+        images: Vec::new(),
+    };
+    let distribution = parsed.build.map_or(Distribution::Kubeadm, |(distribution, _)| distribution);
+    Software::new(&Kubernetes { distribution, version: requested, cni: None, cis: false }, versions)
+        .unwrap()
 }

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use base64::{Engine, engine::general_purpose::STANDARD};
 use k8s_openapi::api::core::v1::{Node, NodeCondition, Pod};
 use kube::{
     Api, Client, Config, ResourceExt,
@@ -11,9 +10,7 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
     core::{ApiResource, GroupVersion},
 };
-use nodekiln_bootstrap::{ApiAccess, text::yaml};
-use nodekiln_profiles::Name;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::fault::{Fault, Log};
 
@@ -22,26 +19,6 @@ pub(crate) const SYSTEM_NAMESPACE: &str = "kube-system";
 
 /// Long enough for an emulated API server's slowest list, short enough to retry within a wait.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(90);
-
-/// An administrator's kubeconfig for an API server forwarded to `port` on loopback.
-pub(crate) fn kubeconfig(cluster: &Name, port: u16, access: &ApiAccess) -> Result<String> {
-    yaml(&json!({
-        "apiVersion": "v1",
-        "kind": "Config",
-        "current-context": cluster,
-        "contexts": [{"name": cluster, "context": {"cluster": cluster, "user": cluster}}],
-        "clusters": [{"name": cluster, "cluster": {
-            "server": format!("https://127.0.0.1:{port}"),
-            // A name that every API server's certificate has, which loopback is not.
-            "tls-server-name": "kubernetes",
-            "certificate-authority-data": STANDARD.encode(access.ca_certificate),
-        }}],
-        "users": [{"name": cluster, "user": {
-            "client-certificate-data": STANDARD.encode(access.certificate),
-            "client-key-data": STANDARD.encode(access.key.expose()),
-        }}],
-    }))
-}
 
 pub(crate) async fn connect(kubeconfig: &str) -> Result<Client> {
     let kubeconfig = Kubeconfig::from_yaml(kubeconfig)?;

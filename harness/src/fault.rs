@@ -19,7 +19,8 @@ pub(crate) enum Log {
     Qemu,
     Journal,
     Containers,
-    Upgrade,
+    /// The output of the scripts that upgrade a node or take one out.
+    Scripts,
 }
 
 impl Fault {
@@ -44,7 +45,7 @@ impl Log {
             Self::Qemu => "qemu.log",
             Self::Journal => "journal.log",
             Self::Containers => "containers.log",
-            Self::Upgrade => "upgrade.log",
+            Self::Scripts => "scripts.log",
         }
     }
 }

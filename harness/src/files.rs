@@ -22,6 +22,10 @@ pub fn write_private(path: &Path, bytes: impl AsRef<[u8]>) -> Result<()> {
     write_with_mode(path, bytes.as_ref(), 0o600)
 }
 
+pub fn write_script(path: &Path, text: String) -> Result<()> {
+    write_with_mode(path, text.as_bytes(), 0o755)
+}
+
 pub fn save_json(path: &Path, format: u32, content: &impl Serialize) -> Result<()> {
     write_private(path, serde_json::to_vec_pretty(&Versioned { format, content })?)
 }

@@ -43,8 +43,10 @@ impl Home {
         self.state.join("clusters")
     }
 
-    pub fn runs(&self) -> PathBuf {
-        self.state.join("runs")
+    /// A folder, not yet made, for the logs of a run that starts now.
+    pub fn new_run(&self) -> PathBuf {
+        let stamp = jiff::Timestamp::now().strftime("%Y%m%dT%H%M%SZ");
+        self.state.join("runs").join(format!("{stamp}-{}", std::process::id()))
     }
 
     /// The secrets of a cluster that runs elsewhere, from payloads emitted here.

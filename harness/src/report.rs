@@ -80,6 +80,12 @@ impl Report {
     }
 }
 
+impl Failure {
+    pub(crate) fn bare(error: &anyhow::Error) -> Self {
+        Self { cause: format!("{error:#}"), node: None, log: None, log_tail: String::new() }
+    }
+}
+
 impl ScenarioReport {
     fn failures(&self) -> impl Iterator<Item = (&str, &Failure)> {
         self.steps.iter().filter_map(|step| match &step.outcome {

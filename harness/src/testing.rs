@@ -3,12 +3,18 @@
 use k8s_openapi::api::core::v1::Pod;
 use nodekiln_bootstrap::{Assignments, Plan};
 use nodekiln_images::{DiskFormat, Image};
-use nodekiln_profiles::{ClusterFile, Sha256Digest, read::Text};
+use nodekiln_profiles::{ClusterFile, ProfileSource, Sha256Digest, read::Text};
 use serde_json::json;
 
 pub(crate) fn plan() -> Plan {
     let text = Text::new("x", "name = 'x'\nprofile = 'x'\npools.cp.role = 'server'");
-    Plan::new(&ClusterFile::parse(text).unwrap(), &mut Assignments::default()).unwrap()
+    let kubernetes = ProfileSource::find("debian13-kubeadm-1.31", "".as_ref())
+        .unwrap()
+        .load()
+        .unwrap()
+        .kubernetes;
+    let file = ClusterFile::parse(text, None).unwrap();
+    Plan::new(&file, &kubernetes, &Default::default(), &mut Assignments::default()).unwrap()
 }
 
 pub(crate) fn image() -> Image {

@@ -20,14 +20,19 @@ use std::{path::PathBuf, time::Instant};
 
 use anyhow::{Context, Result};
 use nodekiln_bootstrap::recipe::{self, Recipe};
-use nodekiln_profiles::lock::PackageSet;
+use nodekiln_profiles::{
+    lock::{PackageSet, ReleasePins},
+    release::AssetRole,
+};
 use serde::Serialize;
 
 pub use self::disk::{DiskFormat, Image};
 use crate::{
     Locked, Progress, Store, check_sandbox, fetch,
     mirrors::Mirrors,
-    parallel, sandbox,
+    parallel, registry,
+    release::Release,
+    sandbox,
     store::{Entry, Work},
 };
 
@@ -49,6 +54,7 @@ pub fn build(
     check_sandbox()?;
     let pins = locked.pins();
     // All downloads come first, so that a dropped file is known before any long stage.
+    kiln.fetch_kubernetes()?;
     match store.find(&os::entry(&kiln)?) {
         Some(_) => kiln.fetch(&[&pins.tools, &pins.conda])?,
         None => kiln.fetch(&[&pins.tools, &pins.conda, &pins.os])?,
@@ -84,6 +90,26 @@ impl<'a> Kiln<'a> {
         }
         let profile = self.locked.reference();
         fetch::fetch(&missing, profile, &Mirrors::of_host()?, self.store, self.progress)
+    }
+
+    /// Fetches the release's files and the extra OCI images.
+    fn fetch_kubernetes(&self) -> Result<()> {
+        for role in self.locked.pins().kubernetes.iter().flat_map(|pins| pins.assets.keys()) {
+            self.asset(*role)?;
+        }
+        let pull = |image| registry::pull(image, self.store, self.progress).map(drop);
+        self.recipe.pulled_images.iter().try_for_each(pull)
+    }
+
+    fn release_pins(&self) -> Result<&ReleasePins> {
+        self.locked.pins().kubernetes.as_ref().context("the lock pins no release")
+    }
+
+    fn asset(&self, role: AssetRole) -> Result<PathBuf> {
+        let profile = self.locked.profile();
+        let wanted =
+            recipe::requirements(profile)?.release.context("the profile has no release")?;
+        Release::new(profile, wanted).fetch(self.release_pins()?, role, self.store, self.progress)
     }
 
     /// As [`Store::stage`], for a stage long enough to report. `what` is its output, as a noun.

@@ -18,6 +18,7 @@ mod mirrors;
 mod oci;
 mod parallel;
 pub mod registry;
+mod release;
 mod resolve;
 mod sandbox;
 mod store;

@@ -89,7 +89,12 @@ impl Locked {
 
     pub fn versions(&self) -> Result<Versions> {
         let requirements = recipe::requirements(&self.profile)?;
-        let mut versions = Versions::default();
+        let images = self.pins.images.iter().map(|(image, digest)| image.with_digest(*digest));
+        let mut versions = Versions {
+            release: self.pins.kubernetes.clone(),
+            images: images.collect(),
+            ..Versions::default()
+        };
         for request in requirements.conda_packages {
             let version = &self.package(&self.pins.conda, request.name)?.version;
             versions.packages.insert(request.name.to_owned(), version.to_string());

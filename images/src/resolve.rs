@@ -6,11 +6,11 @@ use anyhow::Result;
 use jiff::Timestamp;
 use nodekiln_bootstrap::recipe::{self, CondaRequest};
 use nodekiln_profiles::{
-    Os, Profile,
+    OciReference, Os, Profile,
     lock::{Package, PackageSet, Pins},
 };
 
-use crate::{Progress, Store, conda, deb, mirrors::Mirrors};
+use crate::{Progress, Store, conda, deb, mirrors::Mirrors, registry, release::Release};
 
 /// The tools tree comes from this release whatever the node's OS.
 const TOOLS_RELEASE: Os = Os::Debian13;
@@ -22,6 +22,8 @@ pub(crate) struct Request {
     os: BTreeSet<String>,
     tools: BTreeSet<String>,
     conda: Vec<CondaRequest>,
+    kubernetes: Option<Release>,
+    images: BTreeSet<OciReference>,
 }
 
 impl Request {
@@ -36,6 +38,8 @@ impl Request {
             os: node.map(str::to_owned).chain(profile.packages.iter().cloned()).collect(),
             tools: tools.map(|&name| name.to_owned()).collect(),
             conda: requirements.conda_packages,
+            kubernetes: requirements.release.map(|wanted| Release::new(profile, wanted)),
+            images: profile.images.clone(),
         })
     }
 
@@ -57,6 +61,17 @@ impl Request {
                 .extend(spare.map(|name| format!("the {noun} `{name}` is no longer wanted")));
         }
         differences
+            .extend(self.kubernetes.iter().flat_map(|it| it.differences(pins.kubernetes.as_ref())));
+        let locked: BTreeSet<OciReference> = pins.images.keys().cloned().collect();
+        differences.extend(
+            self.images.difference(&locked).map(|image| format!("the image {image} is not locked")),
+        );
+        differences.extend(
+            locked
+                .difference(&self.images)
+                .map(|image| format!("the image {image} is no longer wanted")),
+        );
+        differences
     }
 
     /// Pins everything, keeping each set of `old` that is still fresh.
@@ -71,8 +86,22 @@ impl Request {
         let work = store.work("resolve")?;
         let mut apt = deb::Resolver::new(work.path(), mirrors, now, progress);
         let old_os = old.filter(|old| old.release == self.release).map(|old| &old.os);
+        let old_release = old.and_then(|old| old.kubernetes.as_ref());
+        let digest = |image: &OciReference| match image
+            .digest()
+            .or(old.and_then(|old| old.images.get(image).copied()))
+        {
+            Some(digest) => Ok((image.clone(), digest)),
+            None => Ok((image.clone(), registry::resolve(image, store, progress)?)),
+        };
         Ok(Pins {
             release: self.release,
+            kubernetes: self
+                .kubernetes
+                .as_ref()
+                .map(|it| it.resolve(old_release, work.path()))
+                .transpose()?,
+            images: self.images.iter().map(digest).collect::<Result<_>>()?,
             os: pin(old_os, &self.os, now, || match self.release {
                 Os::Debian13 => apt.resolve_system(self.release, &self.os),
             })?,
@@ -80,6 +109,9 @@ impl Request {
                 apt.resolve(TOOLS_RELEASE, &self.tools)
             })?,
             conda: pin(old.map(|old| &old.conda), &self.conda_specs(), now, || {
+                if self.conda.is_empty() {
+                    return Ok(Vec::new());
+                }
                 conda::resolve(&self.conda, mirrors, now, work.path(), progress)
             })?,
         })

@@ -12,6 +12,7 @@ mod name;
 mod oci_reference;
 mod profile;
 pub mod read;
+pub mod release;
 mod size;
 mod source;
 mod version;
@@ -21,11 +22,11 @@ pub use cluster::{ClusterFile, ClusterSpec, Role};
 pub use digest::Sha256Digest;
 pub use name::Name;
 pub use oci_reference::OciReference;
-pub use profile::{Distribution, Kubernetes, Os, Profile};
+pub use profile::{Cni, Distribution, Kubernetes, Os, Profile};
 pub use read::{FileError, FileErrors};
 pub use size::ByteSize;
 pub use source::{ProfileSource, UnknownProfile};
-pub use version::{KubernetesVersion, Minor, VersionRequest};
+pub use version::{Channel, KubernetesVersion, Minor, VersionRequest};
 
 /// A value that is not of the form its type needs. The message says what would be.
 #[derive(Debug, thiserror::Error)]

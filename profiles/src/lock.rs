@@ -12,8 +12,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    FileError, InvalidValue, Os, Sha256Digest, keyword_enum,
+    FileError, InvalidValue, KubernetesVersion, OciReference, Os, Sha256Digest, VersionRequest,
+    keyword_enum,
     read::{self, Text},
+    release::AssetRole,
 };
 
 const FORMAT: u32 = 1;
@@ -44,6 +46,28 @@ pub struct Pins {
     pub os: PackageSet,
     /// The programs that write the image, and those that OCI images take.
     pub tools: PackageSet,
+    /// The K3s or RKE2 release.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kubernetes: Option<ReleasePins>,
+    /// The digest of each extra OCI image, by the name that the profile gives it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub images: BTreeMap<OciReference, Sha256Digest>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ReleasePins {
+    pub requested: VersionRequest,
+    pub version: KubernetesVersion,
+    pub assets: BTreeMap<AssetRole, Asset>,
+}
+
+/// One file of a release.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Asset {
+    pub name: String,
+    pub sha256: Sha256Digest,
 }
 
 /// A question put to a resolver, and its answer.

@@ -1,14 +1,19 @@
 //! Names of clusters, pools and nodes.
 
-use std::{fmt, str::FromStr};
+use std::{borrow::Cow, fmt, str::FromStr};
 
 use crate::InvalidValue;
 
 /// A DNS label, and so also safe as a host name, a Kubernetes name and a file name.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Name(String);
+pub struct Name(Cow<'static, str>);
 
 impl Name {
+    /// For a literal in our own code, which is taken on trust.
+    pub const fn known(name: &'static str) -> Self {
+        Self(Cow::Borrowed(name))
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -21,7 +26,7 @@ impl FromStr for Name {
         let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
         let edges_are_plain = !text.starts_with('-') && !text.ends_with('-');
         if (1..=63).contains(&text.len()) && text.chars().all(allowed) && edges_are_plain {
-            return Ok(Self(text.to_owned()));
+            return Ok(Self(text.to_owned().into()));
         }
         Err(InvalidValue::new(
             text,

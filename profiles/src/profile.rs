@@ -1,19 +1,23 @@
 //! What a profile says, and how one builds on another.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
 
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
 use crate::{
-    FileError, VersionRequest, keyword_enum,
+    FileError, OciReference, VersionRequest, keyword_enum,
     read::{self, Text},
+    release::{AssetLayer, AssetRole, ReleaseSource},
 };
 
 const FORMAT: u32 = 1;
 
 /// A profile with its `extends` chain folded in.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Profile {
     /// The built-in name, or the file's name without `.toml`.
     pub name: String,
@@ -21,12 +25,19 @@ pub struct Profile {
     pub kubernetes: Kubernetes,
     /// OS packages beyond those that every node needs.
     pub packages: BTreeSet<String>,
+    /// OCI images to bake in, beyond the distribution's own.
+    pub images: BTreeSet<OciReference>,
+    pub release: ReleaseSource,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Kubernetes {
     pub distribution: Distribution,
     pub version: VersionRequest,
+    /// The CNI whose images are baked. `None` is the distribution's default.
+    pub cni: Option<Cni>,
+    /// Whether the node is prepared for RKE2's CIS profile.
+    pub cis: bool,
 }
 
 keyword_enum! {
@@ -38,6 +49,19 @@ keyword_enum! {
 keyword_enum! {
     pub enum Distribution {
         Kubeadm = "kubeadm",
+        K3s = "k3s",
+        Rke2 = "rke2",
+    }
+}
+
+keyword_enum! {
+    pub enum Cni {
+        Bridge = "bridge",
+        Calico = "calico",
+        Canal = "canal",
+        Cilium = "cilium",
+        Flannel = "flannel",
+        None = "none",
     }
 }
 
@@ -53,6 +77,8 @@ pub(crate) struct Layer {
     kubernetes: KubernetesLayer,
     #[serde(default)]
     packages: Vec<Spanned<String>>,
+    #[serde(default)]
+    images: Vec<OciReference>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -60,6 +86,11 @@ pub(crate) struct Layer {
 struct KubernetesLayer {
     distribution: Option<Distribution>,
     version: Option<VersionRequest>,
+    cni: Option<Cni>,
+    cis: Option<bool>,
+    mirror: Option<Spanned<String>>,
+    #[serde(default)]
+    assets: BTreeMap<AssetRole, AssetLayer>,
 }
 
 impl Layer {
@@ -67,12 +98,14 @@ impl Layer {
         read::parse(text, FORMAT)
     }
 
-    /// Lays this file over the profile that it extends: values replace, and packages add up.
+    /// Lays this file over the profile that it extends: values replace, and lists add up.
+    /// Paths in it start from `folder`.
     pub(crate) fn over(
         self,
         base: Option<Profile>,
         name: String,
         text: &Text,
+        folder: &Path,
     ) -> Result<Profile, FileError> {
         let missing = |key: &str| {
             text.error(format!("the key `{key}` is missing"))
@@ -85,8 +118,18 @@ impl Layer {
                 .ok_or_else(|| missing("kubernetes.distribution"))?,
             version: (self.kubernetes.version.or(inherited.map(|k| k.version)))
                 .ok_or_else(|| missing("kubernetes.version"))?,
+            cni: self.kubernetes.cni.or(inherited.and_then(|k| k.cni)),
+            cis: self.kubernetes.cis.or(inherited.map(|k| k.cis)).unwrap_or(false),
         };
-        let mut packages = base.map(|base| base.packages).unwrap_or_default();
+        let (mut packages, mut images, mut release) =
+            base.map(|base| (base.packages, base.images, base.release)).unwrap_or_default();
+        images.extend(self.images);
+        // A digest is true of one release only.
+        let which = |k: Kubernetes| (k.distribution, k.version);
+        if inherited.map(which) != Some(which(kubernetes)) {
+            release.assets.clear();
+        }
+        release.extend(self.kubernetes.mirror, self.kubernetes.assets, text, folder)?;
         for package in self.packages {
             let name = package.get_ref().trim();
             if !is_package_name(name) {
@@ -97,7 +140,7 @@ impl Layer {
             }
             packages.insert(name.to_owned());
         }
-        Ok(Profile { name, os, kubernetes, packages })
+        Ok(Profile { name, os, kubernetes, packages, images, release })
     }
 }
 

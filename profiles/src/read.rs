@@ -4,7 +4,7 @@
 use std::{fmt, ops::Range, path::Path};
 
 use serde::{Deserialize, de::DeserializeOwned};
-use toml::Spanned;
+use toml::{Spanned, de::DeTable};
 
 /// A file's text, without BOM and with LF line ends, and the name to report it under.
 #[derive(Debug, Clone)]
@@ -28,6 +28,15 @@ pub struct FileErrors(pub Vec<FileError>);
 
 /// Parses TOML of format `newest` or older. A file without a `format` key is format 1.
 pub fn parse<T: DeserializeOwned>(text: &Text, newest: u32) -> Result<T, FileError> {
+    parse_edited(text, newest, |_| Ok(()))
+}
+
+/// As [`parse`], letting `edit` rearrange the document first. Values keep their lines.
+pub(crate) fn parse_edited<T: DeserializeOwned>(
+    text: &Text,
+    newest: u32,
+    edit: impl FnOnce(&mut DeTable) -> Result<(), FileError>,
+) -> Result<T, FileError> {
     #[derive(Deserialize)]
     struct Header {
         format: Option<Spanned<u32>>,
@@ -40,7 +49,9 @@ pub fn parse<T: DeserializeOwned>(text: &Text, newest: u32) -> Result<T, FileErr
             format!("format {format} is unknown; the newest this nodekiln reads is {newest}");
         return Err(text.error_at(format.span(), cause).with_hint("upgrade nodekiln"));
     }
-    toml::from_str(&text.text).map_err(|error| text.explain(&error))
+    let mut document = DeTable::parse(&text.text).map_err(|error| text.explain(&error))?;
+    edit(document.get_mut())?;
+    T::deserialize(toml::de::Deserializer::from(document)).map_err(|error| text.explain(&error))
 }
 
 /// The candidate that `word` is most likely a misspelling of.
@@ -48,6 +59,15 @@ pub fn closest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
     let word = word.trim().to_lowercase();
     let scored = candidates.into_iter().map(|known| (strsim::osa_distance(&word, known), known));
     scored.min().filter(|(edits, _)| *edits <= word.len().div_ceil(3)).map(|(_, known)| known)
+}
+
+/// The fix for a `word` that is not among the `known` ones.
+pub fn suggestion(word: &str, known: &[&str]) -> String {
+    match closest(word, known.iter().copied()) {
+        Some(known) => format!("did you mean `{known}`?"),
+        None if known.is_empty() => "remove it".to_owned(),
+        None => format!("use one of: {}", known.join(", ")),
+    }
 }
 
 impl Text {
@@ -118,12 +138,7 @@ fn reword(message: &str) -> Option<(String, Option<String>)> {
         ["unknown", "variant"] => "value",
         _ => return None,
     };
-    let known: Vec<&str> = quoted.collect();
-    let hint = match closest(first, known.iter().copied()) {
-        Some(known) => format!("did you mean `{known}`?"),
-        None if known.is_empty() => "remove it".to_owned(),
-        None => format!("use one of: {}", known.join(", ")),
-    };
+    let hint = suggestion(first, &quoted.collect::<Vec<_>>());
     Some((format!("unknown {noun} `{first}`"), Some(hint)))
 }
 

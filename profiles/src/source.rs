@@ -69,7 +69,7 @@ impl ProfileSource {
     /// The built-in profile that is this one with the next Kubernetes minor, if there is one.
     pub fn next_builtin(profile: &Profile) -> Option<Self> {
         let kubernetes = profile.kubernetes;
-        let next = kubernetes.version.minor().next();
+        let next = kubernetes.version.minor()?.next();
         let name = format!("{}-{}-{next}", profile.os, kubernetes.distribution);
         Builtin::named(&name).map(Self::Builtin)
     }
@@ -85,7 +85,8 @@ impl ProfileSource {
             }
         };
         let layer = Layer::parse(&text)?;
-        let Some(extends) = &layer.extends else { return layer.over(None, name, &text) };
+        let folder = self.path().and_then(Path::parent).unwrap_or(Path::new(""));
+        let Some(extends) = &layer.extends else { return layer.over(None, name, &text, folder) };
 
         children.extend(self.canonical_path());
         let base = Self::find_in_file(extends, &text, self.path())?;
@@ -95,7 +96,7 @@ impl ProfileSource {
                 .with_hint("end the chain at a built-in profile, or at one without `extends`"));
         }
         let base = base.load_beneath(children)?;
-        layer.over(Some(base), name, &text)
+        layer.over(Some(base), name, &text, folder)
     }
 
     fn canonical_path(&self) -> Option<PathBuf> {
@@ -138,7 +139,8 @@ mod tests {
         assert!(!Builtin::ALL.is_empty());
         for builtin in Builtin::ALL {
             let Profile { os, kubernetes, .. } = ProfileSource::Builtin(builtin).load().unwrap();
-            let name = format!("{os}-{}-{}", kubernetes.distribution, kubernetes.version.minor());
+            let name =
+                format!("{os}-{}-{}", kubernetes.distribution, kubernetes.version.minor().unwrap());
             assert_eq!(builtin.name, name);
         }
     }

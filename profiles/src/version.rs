@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::InvalidValue;
+use crate::{Distribution, InvalidValue, keyword_enum};
 
 /// A Kubernetes minor release, such as `1.32`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -11,11 +11,20 @@ pub struct Minor {
     pub minor: u16,
 }
 
-/// An exact Kubernetes release. It is written `v1.32.3`, and read with or without the `v`.
+/// An exact release: `v1.32.3`, `v1.32.3+k3s1` or `v1.33.0-rc2+rke2r1`. The `v` may be left out.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct KubernetesVersion {
     pub minor: Minor,
     pub patch: u16,
+    stage: Stage,
+    /// The distribution that packaged it, and how many times it has.
+    pub build: Option<(Distribution, u16)>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Stage {
+    Candidate(u16),
+    Final,
 }
 
 /// The release that a profile asks for.
@@ -24,7 +33,21 @@ pub enum VersionRequest {
     /// The newest patch of this minor at the time of locking.
     Minor(Minor),
     Exact(KubernetesVersion),
+    /// What the channel points at, at the time of locking.
+    Channel(Channel),
 }
+
+keyword_enum! {
+    pub enum Channel {
+        Stable = "stable",
+        Latest = "latest",
+        Testing = "testing",
+    }
+}
+
+/// What stands between the `+` of a version and its build number.
+const BUILD_PREFIXES: [(Distribution, &str); 2] =
+    [(Distribution::K3s, "k3s"), (Distribution::Rke2, "rke2r")];
 
 impl Minor {
     pub const fn new(major: u16, minor: u16) -> Self {
@@ -37,18 +60,43 @@ impl Minor {
 }
 
 impl VersionRequest {
-    pub fn minor(self) -> Minor {
+    /// `None` for a channel, whose minor only a lock knows.
+    pub fn minor(self) -> Option<Minor> {
         match self {
-            Self::Minor(minor) => minor,
-            Self::Exact(version) => version.minor,
+            Self::Minor(minor) => Some(minor),
+            Self::Exact(version) => Some(version.minor),
+            Self::Channel(_) => None,
         }
     }
+}
+
+impl KubernetesVersion {
+    fn parse(text: &str) -> Option<Self> {
+        let (text, build) = match text.split_once('+') {
+            Some((text, build)) => {
+                let known = |(distribution, prefix): (Distribution, &str)| {
+                    Some((distribution, number(build.strip_prefix(prefix)?)?))
+                };
+                (text, Some(BUILD_PREFIXES.into_iter().find_map(known)?))
+            }
+            None => (text, None),
+        };
+        let (text, stage) = match text.split_once("-rc") {
+            Some((text, candidate)) => (text, Stage::Candidate(number(candidate)?)),
+            None => (text, Stage::Final),
+        };
+        let [major, minor, patch] = numbers(text)?;
+        Some(Self { minor: Minor::new(major, minor), patch, stage, build })
+    }
+}
+
+fn number(text: &str) -> Option<u16> {
+    text.parse().ok().filter(|_| !text.starts_with('+'))
 }
 
 /// Splits `v1.2.3` into exactly `N` numbers.
 fn numbers<const N: usize>(text: &str) -> Option<[u16; N]> {
     let parts = text.strip_prefix('v').unwrap_or(text).split('.');
-    let number = |part: &str| part.parse().ok().filter(|_| !part.starts_with('+'));
     parts.map(number).collect::<Option<Vec<u16>>>()?.try_into().ok()
 }
 
@@ -66,8 +114,7 @@ impl FromStr for KubernetesVersion {
     type Err = InvalidValue;
 
     fn from_str(text: &str) -> Result<Self, InvalidValue> {
-        numbers(text)
-            .map(|[major, minor, patch]| Self { minor: Minor::new(major, minor), patch })
+        Self::parse(text)
             .ok_or_else(|| InvalidValue::new(text, "a Kubernetes version such as v1.32.3"))
     }
 }
@@ -76,8 +123,12 @@ impl FromStr for VersionRequest {
     type Err = InvalidValue;
 
     fn from_str(text: &str) -> Result<Self, InvalidValue> {
-        (text.parse().map(Self::Minor).or_else(|_| text.parse().map(Self::Exact)))
-            .map_err(|_| InvalidValue::new(text, "a Kubernetes version such as 1.32 or 1.32.3"))
+        let expected =
+            "a version such as 1.32, 1.32.3 or v1.32.3+k3s1, or a channel such as stable";
+        (text.parse().map(Self::Minor))
+            .or_else(|_| text.parse().map(Self::Exact))
+            .or_else(|_| text.parse().map(Self::Channel))
+            .map_err(|_| InvalidValue::new(text, expected))
     }
 }
 
@@ -89,7 +140,13 @@ impl fmt::Display for Minor {
 
 impl fmt::Display for KubernetesVersion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "v{}.{}", self.minor, self.patch)
+        write!(f, "v{}.{}", self.minor, self.patch)?;
+        if let Stage::Candidate(number) = self.stage {
+            write!(f, "-rc{number}")?;
+        }
+        let Some((distribution, number)) = self.build else { return Ok(()) };
+        let mut prefixes = BUILD_PREFIXES.iter().filter(|(owner, _)| *owner == distribution);
+        prefixes.try_for_each(|(_, prefix)| write!(f, "+{prefix}{number}"))
     }
 }
 
@@ -97,7 +154,8 @@ impl fmt::Display for VersionRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Minor(minor) => minor.fmt(f),
-            Self::Exact(version) => write!(f, "{}.{}", version.minor, version.patch),
+            Self::Exact(version) => f.write_str(version.to_string().trim_start_matches('v')),
+            Self::Channel(channel) => channel.fmt(f),
         }
     }
 }
@@ -113,16 +171,20 @@ mod tests {
     #[test]
     fn order_is_numeric() {
         let versions: Vec<KubernetesVersion> =
-            ["1.9.11", "v1.16.2", "1.16.10", "2.0.0"].map(|text| text.parse().unwrap()).into();
+            ["1.9.11", "v1.16.2", "1.16.10-rc2+k3s1", "1.16.10+k3s1", "1.16.10+k3s10", "2.0.0"]
+                .map(|text| text.parse().unwrap())
+                .into();
         assert!(versions.is_sorted());
     }
 
     #[test]
     fn requests_round_trip_and_junk_is_refused() {
-        for text in ["1.32", "1.32.3"] {
+        for text in ["1.32", "1.32.3", "1.32.3+k3s2", "1.33.0-rc1+rke2r1", "stable"] {
             assert_eq!(text.parse::<VersionRequest>().unwrap().to_string(), text);
         }
-        for text in ["", "1", "1.x", "1.+32", "1.32.", "1.32.3.4", "latest"] {
+        for text in
+            ["", "1", "1.x", "1.+32", "1.32.", "1.32.3.4", "newest", "1.32.3+k3s", "1.32.3+eks1"]
+        {
             assert!(text.parse::<VersionRequest>().is_err(), "{text}");
         }
     }

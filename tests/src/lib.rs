@@ -7,6 +7,7 @@ pub const SCENARIOS: &[(&str, &str)] = &[
     ("deploy", include_str!("../scenarios/deploy.toml")),
     ("stopped-kubelet", include_str!("../scenarios/stopped-kubelet.toml")),
     ("scale", include_str!("../scenarios/scale.toml")),
+    ("replace", include_str!("../scenarios/replace.toml")),
     ("upgrade", include_str!("../scenarios/upgrade.toml")),
     ("rebuild", include_str!("../scenarios/rebuild.toml")),
 ];

@@ -1,56 +1,155 @@
-//! A cluster file for machines that run elsewhere, with what is remembered of it between runs.
+//! A cluster file with what it points at, and with what is remembered of it between runs.
 
-use std::{
-    path::{Path, PathBuf},
-    time::SystemTime,
+use std::{path::PathBuf, time::SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use nodekiln_bootstrap::{Assignments, Plan, Secrets, addons::Addon};
+use nodekiln_harness::{Blueprint, Home, NodeImage, files};
+use nodekiln_profiles::{
+    ClusterFile, FileError, FileErrors, ProfileSource, cluster::Inputs, read::Text,
 };
 
-use anyhow::{Result, ensure};
-use nodekiln_bootstrap::{Assignments, Plan, Secrets};
-use nodekiln_harness::{Home, files};
-use nodekiln_profiles::{ClusterFile, read::Text};
+use crate::profile::Workshop;
 
 const SECRETS_FORMAT: u32 = 1;
 
+/// `X.nodes.toml` beside `X.toml` exists once payloads have been emitted.
+const ASSIGNMENTS: &str = "nodes.toml";
+
+#[derive(clap::Args)]
+pub(crate) struct FileArgs {
+    /// A cluster file
+    pub(crate) file: PathBuf,
+    #[command(flatten)]
+    pub(crate) env: EnvArgs,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct EnvArgs {
+    /// Lay the cluster file's [env.NAME] table over the rest of it
+    #[arg(long, value_name = "NAME")]
+    pub(crate) env: Option<String>,
+}
+
+/// Whether a secret that cannot be read is an error, or only a warning.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum NeedsSecrets {
+    Yes,
+    No,
+}
+
 pub(crate) struct Fleet {
     pub(crate) file: ClusterFile,
+    pub(crate) profile: ProfileSource,
     pub(crate) plan: Plan,
+    pub(crate) inputs: Inputs,
     assignments: Assignments,
-    /// `X.nodes.toml` beside `X.toml`. It exists once payloads have been emitted.
-    assignments_path: PathBuf,
+}
+
+impl FileArgs {
+    pub(crate) fn load(&self, secrets: NeedsSecrets) -> Result<Fleet> {
+        Fleet::new(ClusterFile::load(&self.file, self.env.env.as_deref())?, None, secrets)
+    }
 }
 
 impl Fleet {
-    pub(crate) fn load(path: &Path) -> Result<Self> {
-        let file = ClusterFile::load(path)?;
-        let assignments_path = path.with_extension("nodes.toml");
-        let mut assignments = match assignments_path.exists() {
-            true => Assignments::parse(&Text::load(&assignments_path)?)?,
-            false => Assignments::default(),
+    /// Reports every problem at once, and prints the warnings. `profile` overrides the file's.
+    pub(crate) fn new(
+        file: ClusterFile,
+        profile: Option<ProfileSource>,
+        secrets: NeedsSecrets,
+    ) -> Result<Self> {
+        let profile = profile.map_or_else(|| file.profile(), Ok)?;
+        let loaded = profile.load()?;
+        nodekiln_bootstrap::recipe::requirements(&loaded)?;
+        let mut assignments = match file.companion(ASSIGNMENTS).filter(|path| path.exists()) {
+            Some(path) => Assignments::parse(&Text::load(&path)?)?,
+            None => Assignments::default(),
         };
-        let plan = Plan::new(&file, &mut assignments)?;
-        Ok(Self { file, plan, assignments, assignments_path })
+        let (inputs, mut errors, mut warnings) = file.read_inputs(|name| std::env::var(name).ok());
+        if secrets == NeedsSecrets::Yes {
+            errors.append(&mut warnings);
+        }
+        let plan = Plan::new(&file, &loaded.kubernetes, &inputs, &mut assignments);
+        let plan =
+            plan.map_err(|faults| errors.extend(faults.0)).ok().filter(|_| errors.is_empty());
+        let Some(plan) = plan else {
+            errors.sort_by_key(|error| error.line);
+            return Err(FileErrors(errors).into());
+        };
+        warnings
+            .iter()
+            .chain(&plan.warnings)
+            .for_each(|warning: &FileError| eprintln!("warning: {warning}"));
+        Ok(Self { file, profile, plan, inputs, assignments })
+    }
+
+    /// From now on, and in later runs once committed, no server's payload founds the cluster.
+    pub(crate) fn mark_founded(&mut self) {
+        (self.assignments.founded, self.plan.founded) = (true, true);
+    }
+
+    /// The add-ons as their lock pins them. A missing lock is made first, if the workshop may.
+    pub(crate) fn addons(&self, workshop: &Workshop) -> Result<Vec<Addon>> {
+        let (Some(path), Some(lock)) = (&self.file.path, self.file.companion("lock")) else {
+            return Ok(Vec::new());
+        };
+        let (wanted, context) = (self.plan.addons(), self.plan.addon_context());
+        nodekiln_images::addons::open(
+            &wanted,
+            &context,
+            path,
+            &lock,
+            &workshop.store,
+            workshop.mode,
+            &*workshop.progress,
+        )
+    }
+
+    /// For a copy of the cluster in QEMU.
+    pub(crate) fn blueprint(self, image: NodeImage, workshop: &Workshop) -> Result<Blueprint> {
+        let addons = self.addons(workshop)?;
+        for image in self.plan.unbaked(&image.software.contents(), &addons) {
+            workshop
+                .progress
+                .note(&format!("warning: not baked, and a sealed node cannot pull it: {image}"));
+        }
+        let Self { file, inputs, assignments, .. } = self;
+        Ok(Blueprint { file, inputs, addons, assignments, image })
+    }
+
+    /// Nothing in QEMU's network would answer for an outside balancer.
+    pub(crate) fn must_run_sealed(&self) -> Result<()> {
+        ensure!(
+            self.plan.api_address.is_none() || self.plan.kube_vip,
+            "{}: the API address is an outside balancer's, which sealed nodes cannot reach\n\
+             hint: move `[api]` into the `[env.…]` tables of the real clusters",
+            self.file.text.name(),
+        );
+        Ok(())
     }
 
     /// Fixes the nodes' addresses and secrets for good, and returns the secrets.
     pub(crate) fn commit(&self, home: &Home) -> Result<Secrets> {
+        let assignments =
+            self.file.companion(ASSIGNMENTS).context("the cluster file has no path")?;
         let path = home.secrets(&self.plan.name);
         let mut secrets = if path.exists() {
             files::load_json(&path, SECRETS_FORMAT)?
         } else {
             ensure!(
-                !self.assignments_path.exists(),
-                "cluster `{}` exists, but its secrets are not at {}, and nodes with new ones could not join it\n\
+                !assignments.exists() && !self.plan.founded,
+                "cluster `{}` exists, but its token and CA are not at {}, and nodes with new ones could not join it\n\
                  hint: copy that file from the machine that made it, or delete {} to start a new cluster",
                 self.plan.name,
                 path.display(),
-                self.assignments_path.display(),
+                assignments.display(),
             );
             Secrets::generate(SystemTime::now())?
         };
-        secrets.cover(&self.plan)?;
+        secrets.cover(&self.plan, &self.inputs)?;
         files::save_json(&path, SECRETS_FORMAT, &secrets)?;
-        files::write(&self.assignments_path, self.assignments.to_toml()?)?;
+        files::write(&assignments, self.assignments.to_toml()?)?;
         Ok(secrets)
     }
 }

@@ -3,9 +3,9 @@
 use std::{path::Path, sync::Arc};
 
 use anyhow::Result;
-use nodekiln_bootstrap::Software;
-use nodekiln_harness::Home;
-use nodekiln_images::{DroppedFile, LockMode, Locked, Progress, Store};
+use nodekiln_bootstrap::{Contents, Software};
+use nodekiln_harness::{Home, NodeImage, UpgradeTarget};
+use nodekiln_images::{DiskFormat, DroppedFile, LockMode, Locked, Progress, Store};
 use nodekiln_profiles::ProfileSource;
 
 #[derive(Clone, Copy, clap::Args)]
@@ -18,7 +18,7 @@ pub(crate) struct LockArgs {
 pub(crate) struct Workshop {
     pub(crate) store: Store,
     pub(crate) progress: Arc<dyn Progress>,
-    mode: LockMode,
+    pub(crate) mode: LockMode,
 }
 
 /// Parses a built-in name, or a path from the working folder.
@@ -27,7 +27,7 @@ pub(crate) fn find(reference: &str) -> Result<ProfileSource> {
 }
 
 pub(crate) fn software(locked: &Locked) -> Result<Software> {
-    Software::new(locked.profile().kubernetes.distribution, locked.versions()?)
+    Software::new(&locked.profile().kubernetes, locked.versions()?)
 }
 
 impl Workshop {
@@ -40,9 +40,45 @@ impl Workshop {
         nodekiln_images::open(source, &self.store, self.mode, &*self.progress)
     }
 
+    /// Locks the profile only if its payloads depend on what the lock pins.
+    pub(crate) fn contents(&self, source: &ProfileSource) -> Result<Contents> {
+        let profile = source.load()?;
+        if Contents::needs_lock(&profile) {
+            return Ok(software(&self.locked(source)?)?.contents());
+        }
+        Ok(Contents::of_profile(&profile))
+    }
+
+    pub(crate) fn node_image(
+        &self,
+        source: &ProfileSource,
+        locked: Locked,
+    ) -> Result<(Locked, NodeImage)> {
+        let (locked, image) = self.bake_or_relock(source, locked, |locked, store, progress| {
+            nodekiln_images::build(locked, store, DiskFormat::Qcow2, progress)
+        })?;
+        let image = NodeImage { profile: source.to_string(), software: software(&locked)?, image };
+        Ok((locked, image))
+    }
+
+    pub(crate) fn upgrade_target(
+        &self,
+        source: &ProfileSource,
+        locked: Locked,
+    ) -> Result<(Locked, UpgradeTarget)> {
+        let (locked, bundle) = self.bake_or_relock(source, locked, nodekiln_images::bundle)?;
+        let target = UpgradeTarget {
+            profile: source.to_string(),
+            software: software(&locked)?,
+            bundle,
+            image: None,
+        };
+        Ok((locked, target))
+    }
+
     /// Calls `bake`. If the mirror has dropped a pinned file, and `--locked` does not forbid it,
     /// calls it again with a scratch lock. Returns the lock that was used.
-    pub(crate) fn bake_or_relock<T>(
+    fn bake_or_relock<T>(
         &self,
         source: &ProfileSource,
         locked: Locked,

@@ -1,7 +1,10 @@
 //! kubeadm's configuration documents.
 
 use anyhow::Result;
-use nodekiln_profiles::Role;
+use nodekiln_profiles::{
+    Role,
+    cluster::{Host, Taint},
+};
 use serde_json::{Value, json};
 
 use super::image;
@@ -19,7 +22,7 @@ pub(super) fn init(plan: &Plan, software: &Software, secrets: &Secrets) -> Resul
             "apiVersion": API_VERSION,
             "kind": "InitConfiguration",
             // The token never expires, so that a payload emitted today joins a node next year.
-            "bootstrapTokens": [{"token": secrets.token, "ttl": "0s"}],
+            "bootstrapTokens": [{"token": secrets.bootstrap_token, "ttl": "0s"}],
             "localAPIEndpoint": api_endpoint(node),
             "nodeRegistration": registration(node),
         }),
@@ -43,7 +46,7 @@ pub(super) fn join(plan: &Plan, node: &Node, secrets: &Secrets) -> Result<Vec<Va
         "kind": "JoinConfiguration",
         "discovery": {"bootstrapToken": {
             "apiServerEndpoint": control_plane_endpoint(plan),
-            "token": secrets.token,
+            "token": secrets.bootstrap_token,
             "caCertHashes": [format!("sha256:{}", secrets.pki.cluster_ca_pin()?)],
         }},
         "nodeRegistration": registration(node),
@@ -62,6 +65,14 @@ fn cluster(plan: &Plan, software: &Software) -> Result<Value> {
         "clusterName": plan.name,
         "kubernetesVersion": software.kubernetes,
         "controlPlaneEndpoint": control_plane_endpoint(plan),
+        "apiServer": {
+            "certSANs": plan.tls_names(plan.first_server()),
+            // Otherwise open watches keep a server that is being replaced alive until it is killed.
+            "extraArgs": [
+                {"name": "shutdown-send-retry-after", "value": "true"},
+                {"name": "shutdown-watch-termination-grace-period", "value": "1s"},
+            ],
+        },
         "imageRepository": IMAGE_REPOSITORY,
         "encryptionAlgorithm": "ECDSA-P256",
         "etcd": {"local": {"imageTag": image::etcd_tag(&software.versions)?}},
@@ -71,7 +82,8 @@ fn cluster(plan: &Plan, software: &Software) -> Result<Value> {
 }
 
 fn control_plane_endpoint(plan: &Plan) -> String {
-    format!("{}:{API_PORT}", plan.first_server().address)
+    let first = Host::Address(plan.first_server().address);
+    format!("{}:{API_PORT}", plan.api_address.as_ref().unwrap_or(&first))
 }
 
 fn api_endpoint(node: &Node) -> Value {
@@ -79,10 +91,18 @@ fn api_endpoint(node: &Node) -> Value {
 }
 
 fn registration(node: &Node) -> Value {
+    let mut arguments = vec![json!({"name": "node-ip", "value": node.address})];
+    if !node.labels.is_empty() {
+        let labels: Vec<String> =
+            node.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        arguments.push(json!({"name": "node-labels", "value": labels.join(",")}));
+    }
+    let taint = |Taint { key, value, effect }: &Taint| json!({"key": key, "value": value.as_deref().unwrap_or_default(), "effect": effect});
     json!({
         "name": node.name,
         "criSocket": "unix:///run/containerd/containerd.sock",
         "imagePullPolicy": "Never",
-        "kubeletExtraArgs": [{"name": "node-ip", "value": node.address}],
+        "kubeletExtraArgs": arguments,
+        "taints": node.taints.iter().map(taint).collect::<Vec<_>>(),
     })
 }

@@ -66,7 +66,8 @@ pub(super) fn manifest(plan: &Plan, software: &Software) -> Result<String> {
 }
 
 fn corefile(plan: &Plan) -> String {
-    let upstreams: Vec<String> = plan.network.dns.iter().map(ToString::to_string).collect();
+    let upstreams: Vec<String> =
+        plan.cluster_network().dns.iter().map(ToString::to_string).collect();
     let forward = match upstreams.as_slice() {
         [] => String::new(),
         _ => format!("    forward . {}\n", upstreams.join(" ")),

@@ -5,9 +5,13 @@ use std::ops::RangeInclusive;
 use anyhow::{Result, ensure};
 use nodekiln_profiles::{KubernetesVersion, Minor, Profile};
 
-use crate::recipe::{
-    CondaRequest, Content, File, IMAGE_REPOSITORY, NodeComponent, OciImage, Recipe, Requirements,
-    TOOLBOX_IMAGE, Versions,
+use crate::{
+    Software,
+    common_image::{BUSYBOX_PACKAGE, busybox, image, kernel_settings, toolbox_image},
+    recipe::{
+        CondaRequest, Content, File, IMAGE_REPOSITORY, NodeComponent, OciImage, Recipe,
+        Requirements, Versions,
+    },
 };
 
 /// From the first minor with kubeadm's v1beta4 configuration to the last whose pause tag we know.
@@ -26,18 +30,19 @@ pub(super) const CONTROL_PLANE: [&str; 4] =
 /// containerd fills this in with the pod range that Kubernetes gives the node.
 pub(super) const CNI_TEMPLATE: &str = "/etc/containerd/cni.conflist.template";
 
-const TOOLBOX_APPLETS: &str = "awk cat chmod cp cut date df echo env find grep head hostname httpd \
-    id ip kill ls mkdir mv nc netstat nslookup ping ps rm sed seq sh sleep sort sync tail tar test \
-    timeout touch tr traceroute uniq vi wc wget";
-
 pub(crate) fn requirements(profile: &Profile) -> Result<Requirements> {
     let version = profile.kubernetes.version;
     ensure!(
-        SUPPORTED.contains(&version.minor()),
+        version.minor().is_some_and(|minor| SUPPORTED.contains(&minor)),
         "profile {}: kubeadm {version} is not supported\nhint: set `kubernetes.version` to {} to {}",
         profile.name,
         SUPPORTED.start(),
         SUPPORTED.end(),
+    );
+    ensure!(
+        !profile.kubernetes.cis && profile.release == Default::default(),
+        "profile {}: `cis`, `mirror` and `assets` do not apply to kubeadm\nhint: remove them",
+        profile.name,
     );
     let mut conda_packages: Vec<_> =
         [SERVER, NODE, CLIENT].map(|name| CondaRequest { name, version: Some(version) }).into();
@@ -51,12 +56,13 @@ pub(crate) fn requirements(profile: &Profile) -> Result<Requirements> {
             NodeComponent::Iptables,
         ],
         conda_packages,
-        tool_packages: vec!["busybox-static", "conntrack", "etcd-client", ETCD, "nftables"],
+        tool_packages: vec![BUSYBOX_PACKAGE, "conntrack", "etcd-client", ETCD, "nftables"],
+        release: None,
     })
 }
 
-pub(crate) fn recipe(versions: &Versions) -> Result<Recipe> {
-    let kubernetes = kubernetes_version(versions)?;
+pub(crate) fn recipe(software: &Software) -> Result<Recipe> {
+    let (kubernetes, versions) = (software.kubernetes, &software.versions);
     let pause = pause_image(kubernetes.minor);
     let mut oci_images = vec![
         etcd_image(versions)?,
@@ -67,26 +73,23 @@ pub(crate) fn recipe(versions: &Versions) -> Result<Recipe> {
         coredns_image(versions)?,
         toolbox_image(),
     ];
-    let files = vec![
+    let mut files = vec![
         conda_program(NODE, "kubelet"),
         conda_program(NODE, "kubeadm"),
         conda_program(CLIENT, "kubectl"),
         File::text("/etc/systemd/system/kubelet.service", include_str!("files/kubelet.service")),
         File::text("/etc/containerd/config.toml", containerd_config(&pause.reference)),
-        File::text("/etc/modules-load.d/kubernetes.conf", "overlay\nbr_netfilter\n"),
-        File::text(
-            "/etc/sysctl.d/90-kubernetes.conf",
-            "net.ipv4.ip_forward = 1\n\
-             net.bridge.bridge-nf-call-iptables = 1\n\
-             net.bridge.bridge-nf-call-ip6tables = 1\n",
-        ),
     ];
+    files.extend(kernel_settings());
     oci_images.push(pause);
     Ok(Recipe {
         kubernetes,
         files,
         enabled_units: vec!["containerd.service", "kubelet.service"],
+        users: Vec::new(),
         oci_images,
+        pulled_images: versions.images.clone(),
+        image_prefix: None,
     })
 }
 
@@ -131,15 +134,6 @@ fn tool_program(path: &'static str) -> File {
     File::program(path, Content::Tool(path))
 }
 
-fn busybox() -> File {
-    File::program("/bin/busybox", Content::Tool("/usr/bin/busybox"))
-}
-
-fn image(id: &'static str, reference: String, files: Vec<File>) -> OciImage {
-    let env = vec!["PATH=/usr/local/bin:/usr/sbin:/usr/bin:/bin"];
-    OciImage { id, reference, entrypoint: Vec::new(), env, files, links: Vec::new() }
-}
-
 fn component_image(
     id: &'static str,
     package: &'static str,
@@ -173,11 +167,4 @@ fn pause_image(minor: Minor) -> OciImage {
     let script = File::program("/pause", Content::Text(include_str!("files/pause.sh").into()));
     let reference = format!("{IMAGE_REPOSITORY}/pause:{tag}");
     OciImage { entrypoint: vec!["/pause"], ..image("pause", reference, vec![busybox(), script]) }
-}
-
-fn toolbox_image() -> OciImage {
-    let links =
-        TOOLBOX_APPLETS.split(' ').map(|name| (format!("/bin/{name}"), "busybox")).collect();
-    let toolbox = image("toolbox", TOOLBOX_IMAGE.to_owned(), vec![busybox()]);
-    OciImage { entrypoint: vec!["/bin/sh"], links, ..toolbox }
 }

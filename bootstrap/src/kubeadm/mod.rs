@@ -7,15 +7,25 @@ mod node;
 mod pod_network;
 mod upgrade;
 
-use anyhow::Result;
-use nodekiln_profiles::{KubernetesVersion, Profile, Role};
+use anyhow::{Result, bail};
+use nodekiln_profiles::{
+    ByteSize, Cni, KubernetesVersion, Name, Profile, Role,
+    addon::AddonSpec,
+    cluster::{Inputs, Taint, TaintEffect},
+};
+use toml::Spanned;
 
 use crate::{
-    Node, Plan, Secrets, Software,
-    cloud_init::NodeSetup,
+    Contents, Node, Plan, Software,
+    cloud_init::{NodeSetup, Payloads},
     distribution::Bootstrap,
-    lifecycle::{ExpectedPods, Units, UpgradeStep},
+    firewall::{self, Rule},
+    join_unit,
+    lifecycle::{ExpectedPods, Step, Units},
+    pki::{Certified, Pki},
+    plan::{Check, span},
     recipe::{Recipe, Requirements, Versions},
+    secrets::is_bootstrap_token,
 };
 
 const KUBECTL: &str = "kubectl --kubeconfig /etc/kubernetes/admin.conf";
@@ -27,26 +37,91 @@ impl Bootstrap for Kubeadm {
         image::requirements(profile)
     }
 
-    fn recipe(&self, versions: &Versions) -> Result<Recipe> {
-        image::recipe(versions)
+    fn recipe(&self, software: &Software) -> Result<Recipe> {
+        image::recipe(software)
     }
 
     fn kubernetes_version(&self, versions: &Versions) -> Result<KubernetesVersion> {
         image::kubernetes_version(versions)
     }
 
-    fn node_setup(
-        &self,
-        plan: &Plan,
-        node: &Node,
-        software: &Software,
-        secrets: &Secrets,
-    ) -> Result<NodeSetup> {
-        node::setup(plan, node, software, secrets)
+    fn cnis(&self) -> &'static [Cni] {
+        &[Cni::Bridge]
+    }
+
+    fn least_size(&self, role: Role) -> (u16, ByteSize) {
+        match role {
+            Role::Server => (2, ByteSize::gib(2)),
+            Role::Agent => (1, ByteSize::gib(1)),
+        }
+    }
+
+    fn server_taint(&self, schedulable: Option<bool>) -> Option<Taint> {
+        let key = "node-role.kubernetes.io/control-plane".to_owned();
+        (schedulable != Some(true)).then_some(Taint {
+            key,
+            value: None,
+            effect: TaintEffect::NoSchedule,
+        })
+    }
+
+    fn check(&self, check: &mut Check, plan: &Plan, inputs: &Inputs) {
+        let spec = check.spec();
+        let mut config = spec
+            .config
+            .keys()
+            .chain(spec.pools.values().flat_map(|pool| pool.get_ref().config.keys()));
+        for (key, at) in [
+            ("addons", spec.addons.values().next().map(Spanned::span)),
+            ("agent_token", span(&spec.agent_token)),
+            ("api.kube_vip", span(&spec.api).filter(|_| plan.kube_vip)),
+            ("config", config.next().map(Spanned::span)),
+            ("disable", spec.disable.first().map(Spanned::span)),
+            ("gateway_api", span(&spec.gateway_api)),
+            ("proxy", span(&spec.proxy)),
+            ("registries", spec.registries.values().next().map(Spanned::span)),
+        ] {
+            if at.is_some() {
+                check.fail(
+                    at,
+                    format!("`{key}` is not supported with kubeadm"),
+                    "remove it, or use a K3s or RKE2 profile",
+                );
+            }
+        }
+        let token = spec.token.as_ref().and_then(|source| inputs.secret(source.get_ref()));
+        if token.is_some_and(|token| !is_bootstrap_token(token)) {
+            let hint = "use 6 lower-case letters or digits, a dot, and 16 more";
+            check.fail(span(&spec.token), "kubeadm takes only a bootstrap token", hint);
+        }
+    }
+
+    fn firewall(&self, plan: &Plan) -> Vec<Rule> {
+        firewall::rules(plan)
+    }
+
+    fn cni_addon(&self, _: &Plan) -> Option<(Name, AddonSpec)> {
+        None
+    }
+
+    fn unbaked(&self, _: &Plan, _: &Contents) -> Vec<String> {
+        Vec::new()
+    }
+
+    fn payloads_name_versions(&self) -> bool {
+        true
+    }
+
+    fn node_setup(&self, payloads: &Payloads, node: &Node) -> Result<NodeSetup> {
+        node::setup(payloads, node)
+    }
+
+    fn serving_ca<'a>(&self, pki: &'a Pki) -> &'a Certified {
+        &pki.cluster_ca
     }
 
     fn units(&self, _: Role) -> Units {
-        Units { join: node::JOIN_UNIT, kubelet: "kubelet.service" }
+        Units { join: join_unit::NAME, kubelet: "kubelet.service" }
     }
 
     fn expected_pods(&self, plan: &Plan) -> Vec<ExpectedPods> {
@@ -57,7 +132,22 @@ impl Bootstrap for Kubeadm {
             .collect()
     }
 
-    fn upgrade(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Vec<UpgradeStep>> {
+    fn upgrade(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>> {
         upgrade::steps(plan, from, to)
+    }
+
+    fn upgrade_plans(&self, _: &Software) -> Result<String> {
+        bail!(
+            "there is no system-upgrade-controller image for kubeadm\nhint: use a K3s or RKE2 profile"
+        )
+    }
+
+    fn leave(&self, node: &Node, _: &Node) -> Vec<Step> {
+        let script = "kubeadm reset phase remove-etcd-member\n".to_owned();
+        Vec::from_iter((node.role == Role::Server).then(|| Step::run("leave etcd", node, script)))
+    }
+
+    fn node_secret(&self, _: &Node) -> Option<String> {
+        None
     }
 }

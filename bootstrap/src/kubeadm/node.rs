@@ -1,71 +1,68 @@
 //! What a kubeadm node does at first boot.
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use nodekiln_profiles::Role;
 
 use super::{KUBECTL, config, coredns, pod_network};
 use crate::{
-    Node, Plan, Secret, Secrets, Software,
-    cloud_init::{NodeSetup, WriteFile},
+    Node, Secret, Secrets,
+    cloud_init::{NodeSetup, Payloads, WriteFile},
+    join_unit,
     lifecycle::API_PORT,
     text::yaml_documents,
 };
-
-pub(super) const JOIN_UNIT: &str = "nodekiln-join.service";
 
 const CONFIG: &str = "/etc/kubernetes/kubeadm.yaml";
 const COREDNS: &str = "/etc/kubernetes/coredns.yaml";
 
 /// containerd's unit counts as started before its CRI plugin is.
-const SCRIPT_START: &str = "#!/bin/sh\nset -eu\n\
-    timeout 300 sh -c 'until ctr plugins ls id==cri | grep -qw ok; do sleep 1; done'\n";
+const AWAIT_CONTAINERD: &str =
+    "timeout 300 sh -c 'until ctr plugins ls id==cri | grep -qw ok; do sleep 1; done'\n";
 
-pub(super) fn setup(
-    plan: &Plan,
-    node: &Node,
-    software: &Software,
-    secrets: &Secrets,
-) -> Result<NodeSetup> {
+pub(super) fn setup(payloads: &Payloads, node: &Node) -> Result<NodeSetup> {
+    let Payloads { plan, contents, secrets, .. } = *payloads;
+    let software = contents.software.as_ref().context("the profile is not locked")?;
     let mut files = Vec::from(pod_network::files(plan)?);
     if node.role == Role::Server {
         files.extend(pki_files(secrets)?);
     }
-    let mut script = SCRIPT_START.to_owned();
-    let documents = if node == plan.first_server() {
+    let is_first = node.name == plan.first_server().name;
+    let has_others_to_join = plan.founded && plan.servers().count() > 1;
+    ensure!(
+        !(is_first && has_others_to_join && plan.api_address.is_none()),
+        "{} cannot join its own cluster, since it is the cluster's API address\n\
+         hint: a kubeadm cluster whose first server can be rebuilt needs `[api]` from the start",
+        node.name
+    );
+    let mut script = AWAIT_CONTAINERD.to_owned();
+    let documents = if is_first && !has_others_to_join {
         files.push(WriteFile::public(COREDNS, coredns::manifest(plan, software)?));
         script += &format!("kubeadm init --config {CONFIG} --skip-token-print\n");
         script += &format!("{KUBECTL} apply --server-side --validate=false -f {COREDNS}\n");
         config::init(plan, software, secrets)?
     } else {
-        script.extend(wait_for_previous_server(plan, node));
+        // A server's API port opens only once it is a member of etcd.
+        script.extend(join_unit::previous_server(plan, node).map(|previous| {
+            let port = format!("/dev/tcp/{}/{API_PORT}", previous.address);
+            format!("timeout 3600 bash -c 'until : <{port}; do sleep 2; done 2>/dev/null'\n")
+        }));
         script += &format!("kubeadm join --config {CONFIG}\n");
         config::join(plan, node, secrets)?
     };
-    files.extend([
-        WriteFile::private(CONFIG, &Secret::new(yaml_documents(&documents)?)),
-        WriteFile::script("/usr/local/sbin/nodekiln-join", script),
-        WriteFile::public(
-            format!("/etc/systemd/system/{JOIN_UNIT}"),
-            include_str!("files/nodekiln-join.service"),
-        ),
-    ]);
+    files.push(WriteFile::private(CONFIG, &Secret::new(yaml_documents(&documents)?)));
+    files.extend(join_unit::files(
+        node,
+        &format!("containerd.service {}", pod_network::UNIT),
+        &script,
+    ));
     Ok(NodeSetup {
         files,
         commands: vec![
             vec!["systemctl", "enable", "--no-reload", pod_network::UNIT],
-            vec!["systemctl", "start", "--no-block", JOIN_UNIT],
+            join_unit::START.into(),
         ],
         routes: vec![pod_network::route(plan)],
     })
-}
-
-/// etcd admits one member at a time, and a server's API port opens only once it is one.
-fn wait_for_previous_server(plan: &Plan, node: &Node) -> Option<String> {
-    let mut pairs = plan.servers().zip(plan.servers().skip(1));
-    let address = pairs.find(|(_, server)| *server == node)?.0.address;
-    Some(format!(
-        "timeout 3600 bash -c 'until : </dev/tcp/{address}/{API_PORT}; do sleep 2; done 2>/dev/null'\n"
-    ))
 }
 
 /// Every server holds the authorities, and kubeadm issues the node's own certificates from them.

@@ -8,10 +8,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::image::CNI_TEMPLATE;
-use crate::{
-    Plan,
-    cloud_init::{CLUSTER_INTERFACE, WriteFile},
-};
+use crate::{Plan, cloud_init::WriteFile};
 
 pub(super) const UNIT: &str = "nodekiln-pod-network.service";
 
@@ -29,6 +26,7 @@ pub(super) fn files(plan: &Plan) -> Result<[WriteFile; 2]> {
                 "bridge": "cni0",
                 "isDefaultGateway": true,
                 "hairpinMode": true,
+                "mtu": plan.cluster_network().mtu.unwrap_or(1500),
                 "ipam": {"type": "host-local", "ranges": [[{"subnet": "{{.PodCIDR}}"}]]},
             },
             {"type": "portmap", "capabilities": {"portMappings": true}},
@@ -36,7 +34,7 @@ pub(super) fn files(plan: &Plan) -> Result<[WriteFile; 2]> {
     });
     let unit = format!(
         include_str!("files/nodekiln-pod-network.service"),
-        interface = CLUSTER_INTERFACE,
+        interface = plan.cluster_network().interface(),
         pods = plan.pod_cidr,
     );
     Ok([

@@ -1,25 +1,30 @@
 //! Powers nodes on, and watches cloud-init make a cluster of them.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
 use futures_util::future::try_join_all;
 use jiff::Timestamp;
 use nodekiln_bootstrap::{
     Node,
-    cloud_init::Payload,
+    cloud_init::Payloads,
     lifecycle::{self, API_PORT},
     seed_disk,
     text::quote,
 };
+use nodekiln_profiles::Name;
 use serde::Deserialize;
 
-use super::{Cluster, Ports};
+use super::{Cluster, Keys, Ports};
 use crate::{
     fault::{Fault, Log},
     files,
     qemu::{self, CONTROL_ADDRESS, CONTROL_MAC, Machine},
 };
+
+const OVERLAY: &str = "qcow2";
+const SEED: &str = "seed.img";
+const DATA: &str = "data.img";
 
 const QEMU_DEADLINE: Duration = Duration::from_secs(30);
 const BOOT_DEADLINE: Duration = Duration::from_secs(240);
@@ -32,17 +37,36 @@ const AWAIT_CLOUD_INIT: &str =
 
 impl Cluster {
     /// Boots every planned node that is not yet running, and returns once all have joined.
-    pub(crate) async fn boot(&mut self) -> Result<()> {
+    pub async fn boot(&mut self) -> Result<()> {
         let is_new = |node: &&Node| !self.state.ports.contains_key(&node.name);
         let new: Vec<Node> = self.plan.nodes().iter().filter(is_new).cloned().collect();
-        self.keys.secrets.cover(&self.plan)?;
+        self.keys.secrets.cover(&self.plan, &self.keys.inputs)?;
         let clock = self.clock().await?;
         for node in &new {
             let ports = self.power_on(node, clock).await?;
             self.state.ports.insert(node.name.clone(), ports);
             self.save()?;
         }
-        try_join_all(new.iter().map(|node| self.await_join(node))).await.map(drop)
+        try_join_all(new.iter().map(|node| self.await_join(node))).await?;
+        self.state.assignments.founded = true;
+        self.plan.founded = true;
+        self.save()
+    }
+
+    /// The data disk stays, for a node that returns under this name.
+    pub(super) async fn power_off(&mut self, node: &Name) -> Result<()> {
+        self.supervisor.stop(node).await?;
+        self.sessions.get_mut().remove(node);
+        if self.state.ports.remove(node).is_some() {
+            self.save()?;
+            fs_err::remove_file(self.disk(node, OVERLAY))?;
+            fs_err::remove_file(self.disk(node, SEED))?;
+        }
+        Ok(())
+    }
+
+    fn disk(&self, node: &Name, kind: &str) -> PathBuf {
+        self.folder.path.join(format!("{node}.{kind}"))
     }
 
     /// Slowed guests fall behind the host, so a new node starts at the cluster's time.
@@ -56,10 +80,21 @@ impl Cluster {
     async fn power_on(&self, node: &Node, clock: Timestamp) -> Result<Ports> {
         let name = &node.name;
         let image = &self.state.image;
-        let overlay = self.folder.path.join(format!("{name}.qcow2"));
-        let seed = self.folder.path.join(format!("{name}.seed.img"));
+        let (overlay, seed, data) =
+            (self.disk(name, OVERLAY), self.disk(name, SEED), self.disk(name, DATA));
+        if let Some(disk) = node.data_disk.as_ref().filter(|_| !data.exists()) {
+            fs_err::File::create(&data)?.set_len(disk.size.as_mib() << 20)?;
+        }
 
-        let payload = Payload::new(&self.plan, node, &image.software, &self.keys.secrets)?;
+        let Keys { secrets, inputs, addons, .. } = &self.keys;
+        let payload = Payloads {
+            plan: &self.plan,
+            contents: &image.software.contents(),
+            secrets,
+            inputs,
+            addons,
+        }
+        .of(node)?;
         let vendor_data = vendor_data(&self.keys.identity.public)?;
         let seed_files = [&payload.files()[..], &[("vendor-data", &vendor_data)]].concat();
         files::write_private(&seed, seed_disk(&seed_files)?)?;
@@ -73,6 +108,7 @@ impl Cluster {
             clock,
             overlay: &overlay,
             seed: &seed,
+            data: node.data_disk.as_ref().map(|_| data.as_path()),
             console: &self.log(name, Log::Console),
             monitor: &self.monitor_socket(name),
         };

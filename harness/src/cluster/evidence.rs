@@ -10,17 +10,36 @@ use kube::{Api, ResourceExt, api::ListParams};
 use super::Cluster;
 use crate::{
     api::{self, PodExt},
-    fault::Log,
+    fault::{Fault, Log},
     files,
+    report::Failure,
 };
 
 /// In guest time. A broken cluster must not hold up the report of what broke.
 const DEADLINE: Duration = Duration::from_secs(15);
 
+const TAIL_LINES: usize = 15;
+const EVENTS: &str = "events.log";
+
 const JOURNAL: &str = "journalctl --no-pager --no-hostname -o short-precise";
 const CONTAINER_LOGS: &str = "shopt -s nullglob; tail -v -n 300 /var/log/pods/*/*/*.log /dev/null";
 
 impl Cluster {
+    /// Gathers the evidence, and points at the part of it that bears on `error`.
+    pub async fn explain(&self, error: &anyhow::Error) -> Failure {
+        if let Err(error) = self.collect_evidence().await {
+            self.progress.note(&format!("some evidence was lost: {error:#}"));
+        }
+        let fault = error.downcast_ref::<Fault>();
+        let log = fault.map_or(self.logs().join(EVENTS), |fault| self.log(&fault.node, fault.log));
+        Failure {
+            node: fault.map(|fault| fault.node.clone()),
+            log_tail: files::tail(&files::read_log(&log), TAIL_LINES),
+            log: Some(log),
+            ..Failure::bare(error)
+        }
+    }
+
     /// Saves journals, container logs, events and pods. What cannot be had is noted in its file.
     pub(crate) async fn collect_evidence(&self) -> Result<()> {
         self.progress.activity("collecting evidence");
@@ -32,7 +51,7 @@ impl Cluster {
             Ok(())
         });
         let from_api = async {
-            self.keep(&self.logs().join("events.log"), self.events()).await?;
+            self.keep(&self.logs().join(EVENTS), self.events()).await?;
             self.keep(&self.logs().join("pods.log"), self.pod_table()).await
         };
         let (from_nodes, from_api) = tokio::join!(join_all(from_nodes), from_api);
@@ -60,7 +79,7 @@ impl Cluster {
         };
         let mut lines: Vec<String> = events.into_iter().map(line).collect();
         lines.sort();
-        Ok(self.keys.secrets.redact(&lines.concat()))
+        Ok(self.redact(&lines.concat()))
     }
 
     async fn pod_table(&self) -> Result<String> {

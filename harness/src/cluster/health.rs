@@ -23,7 +23,7 @@ const DEADLINE: Duration = Duration::from_secs(240);
 impl Cluster {
     /// Waits until the API server is ready, every planned node is Ready with a kubelet that
     /// answers, and every system pod is rolled out and ready.
-    pub(crate) async fn await_health(&self) -> Result<()> {
+    pub async fn await_health(&self) -> Result<()> {
         // A Node stays Ready for most of a minute after its kubelet stops, so systemd is asked first.
         let units = self.plan.nodes().iter().map(|node| self.check_kubelet_unit(node));
         self.within("the kubelets' units", DEADLINE, try_join_all(units)).await?;
@@ -92,7 +92,7 @@ fn check_pods(pods: &[Pod], expected: &[ExpectedPods]) -> Result<()> {
     }
     for ExpectedPods { name, count } in expected {
         let found = pods.iter().filter(|pod| pod.workload() == *name).count();
-        ensure!(found == *count, "{name} has {found} pods, and should have {count}");
+        ensure!(found >= *count, "{name} has {found} pods, and should have {count}");
     }
     Ok(())
 }

@@ -4,7 +4,9 @@ mod boot;
 mod drain;
 mod evidence;
 mod health;
+mod scale;
 mod state;
+mod steps;
 mod upgrade;
 mod wait;
 
@@ -19,9 +21,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use nodekiln_bootstrap::{Assignments, Node, Plan, Secrets, Software, SshKey};
+use nodekiln_bootstrap::{Assignments, Node, Plan, Secrets, Software, SshKey, addons::Addon};
 use nodekiln_images::Progress;
-use nodekiln_profiles::{ClusterFile, Name};
+use nodekiln_profiles::{ClusterFile, Name, cluster::Inputs};
 pub use state::{ClusterFolder, NodeImage};
 use state::{Keys, Lock, Ports, State};
 pub(crate) use upgrade::GateRefusal;
@@ -35,6 +37,17 @@ use crate::{
     ssh::{Output, Ssh},
     supervisor::Supervisor,
 };
+
+/// All that a cluster is made from.
+#[derive(Clone)]
+pub struct Blueprint {
+    pub file: ClusterFile,
+    pub inputs: Inputs,
+    pub addons: Vec<Addon>,
+    /// The addresses that the cluster's nodes have elsewhere, if any.
+    pub assignments: Assignments,
+    pub image: NodeImage,
+}
 
 pub struct Cluster {
     folder: ClusterFolder,
@@ -52,14 +65,15 @@ pub struct Cluster {
 impl Cluster {
     /// Makes a cluster with a new identity and no node powered on. It ends with this process,
     /// unless it is detached.
-    pub(crate) async fn create(
+    pub async fn create(
         home: &Home,
-        file: &ClusterFile,
-        image: NodeImage,
+        blueprint: Blueprint,
         accelerator: Accelerator,
         logs: PathBuf,
         progress: Arc<dyn Progress>,
     ) -> Result<Self> {
+        let Blueprint { file, inputs, addons, mut assignments, image } = blueprint;
+        assignments.founded = false;
         let folder = ClusterFolder::new(home, &file.spec.name);
         let (lock, sockets) = folder.create().await?;
         let supervisor =
@@ -67,7 +81,9 @@ impl Cluster {
         let state = State {
             cluster_file: file.text.as_str().to_owned(),
             counts: BTreeMap::new(),
-            assignments: Assignments::default(),
+            environment: file.environment,
+            assignments,
+            profile: image.profile.clone(),
             software: image.software.clone(),
             image,
             accelerator,
@@ -75,9 +91,19 @@ impl Cluster {
             logs,
             ports: BTreeMap::new(),
         };
-        let keys =
-            Keys { secrets: Secrets::generate(SystemTime::now())?, identity: SshKey::generate()? };
+        let keys = Keys {
+            secrets: Secrets::generate(SystemTime::now())?,
+            identity: SshKey::generate()?,
+            inputs,
+            addons,
+        };
         Self::assemble(folder, state, keys, supervisor, progress, Some(lock))
+    }
+
+    /// Opens a running cluster in order to change it.
+    pub async fn open(folder: ClusterFolder, progress: Arc<dyn Progress>) -> Result<Self> {
+        let lock = folder.lock()?;
+        Ok(Self { _lock: Some(lock), ..Self::inspect(folder, progress).await? })
     }
 
     /// Opens a running cluster without taking its lock, so that it can be looked at mid-run.
@@ -85,7 +111,7 @@ impl Cluster {
         let (state, keys) = folder.load()?;
         let supervisor = Supervisor::at(&state.sockets);
         ensure!(
-            supervisor.status().await?.is_some(),
+            folder.is_running().await?,
             "cluster `{0}` is no longer running\nhint: clear it away with `nodekiln destroy {0}`",
             folder.name
         );
@@ -100,7 +126,7 @@ impl Cluster {
         progress: Arc<dyn Progress>,
         lock: Option<Lock>,
     ) -> Result<Self> {
-        let plan = state.plan()?;
+        let plan = state.plan(&keys.inputs)?;
         let (sessions, client) = Default::default();
         Ok(Self { folder, state, keys, plan, supervisor, progress, sessions, client, _lock: lock })
     }
@@ -109,23 +135,16 @@ impl Cluster {
         &self.plan
     }
 
-    pub(crate) fn software(&self) -> &Software {
+    pub fn profile(&self) -> &str {
+        &self.state.profile
+    }
+
+    pub fn software(&self) -> &Software {
         &self.state.software
     }
 
-    /// Sets a pool's size, and boots the nodes that it gains.
-    pub(crate) async fn grow(&mut self, pool: &Name, count: u16) -> Result<()> {
-        ensure!(
-            self.state.software == self.state.image.software,
-            "the cluster was upgraded in place, so it is newer than the image that new nodes boot"
-        );
-        self.state.counts.insert(pool.clone(), count);
-        self.plan = self.state.plan()?;
-        self.boot().await
-    }
-
     /// Lets the cluster outlive this process.
-    pub(crate) async fn detach(&self) -> Result<()> {
+    pub async fn detach(&self) -> Result<()> {
         self.supervisor.detach().await
     }
 
@@ -141,7 +160,7 @@ impl Cluster {
 
     pub fn kubeconfig(&self) -> Result<String> {
         let port = self.ports(&self.plan.first_server().name)?.api;
-        api::kubeconfig(&self.plan.name, port, &self.keys.secrets.api_access())
+        self.keys.secrets.kubeconfig(&self.plan, &format!("127.0.0.1:{port}"))
     }
 
     /// OpenSSH's client, set to log in to `node` as root and to accept only that node's host key.
@@ -193,7 +212,11 @@ impl Cluster {
                     format!("{node} does not answer on SSH: {error:#}"),
                 )
             })?;
-        Ok(Output { text: self.keys.secrets.redact(&output.text), ..output })
+        Ok(Output { text: self.redact(&output.text), ..output })
+    }
+
+    fn redact(&self, text: &str) -> String {
+        self.keys.secrets.redact(&self.keys.inputs, text)
     }
 
     /// Logging in is costly under emulation, so each node's connection is kept.
@@ -227,7 +250,7 @@ impl Cluster {
         self.plan.nodes().iter().filter(|node| self.state.ports.contains_key(&node.name))
     }
 
-    pub(crate) fn logs(&self) -> &Path {
+    fn logs(&self) -> &Path {
         &self.state.logs
     }
 

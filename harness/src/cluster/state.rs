@@ -9,9 +9,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use nodekiln_bootstrap::{Assignments, Plan, Secrets, Software, SshKey};
+use nodekiln_bootstrap::{Assignments, Plan, Secrets, Software, SshKey, addons::Addon};
 use nodekiln_images::Image;
-use nodekiln_profiles::{ClusterFile, Name, read::Text};
+use nodekiln_profiles::{ClusterFile, Name, cluster::Inputs, read::Text};
 use serde::{Deserialize, Serialize};
 
 use crate::{Accelerator, Home, files, supervisor::Supervisor};
@@ -36,16 +36,18 @@ pub struct NodeImage {
     pub image: Image,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct State {
     /// The text of the cluster file that the cluster was made from.
     pub(super) cluster_file: String,
+    pub(super) environment: Option<String>,
     /// The pools that have been scaled since.
     pub(super) counts: BTreeMap<Name, u16>,
     pub(super) assignments: Assignments,
     /// What new nodes boot.
     pub(super) image: NodeImage,
     /// What the nodes run, which an in-place upgrade moves ahead of the image.
+    pub(super) profile: String,
     pub(super) software: Software,
     pub(super) accelerator: Accelerator,
     pub(super) sockets: PathBuf,
@@ -65,6 +67,9 @@ pub(super) struct Keys {
     pub(super) secrets: Secrets,
     /// What the harness logs in with.
     pub(super) identity: SshKey,
+    pub(super) inputs: Inputs,
+    /// Their values may be secret.
+    pub(super) addons: Vec<Addon>,
 }
 
 /// The right to change a cluster, held until it is dropped or the process ends.
@@ -73,14 +78,19 @@ pub(super) struct Lock {
 }
 
 impl State {
-    pub(super) fn plan(&mut self) -> Result<Plan> {
-        let mut file = ClusterFile::parse(Text::new("the saved cluster file", &self.cluster_file))?;
+    pub(super) fn file(&self) -> Result<ClusterFile> {
+        let text = Text::new("the saved cluster file", &self.cluster_file);
+        Ok(ClusterFile::parse(text, self.environment.as_deref())?)
+    }
+
+    pub(super) fn plan(&mut self, inputs: &Inputs) -> Result<Plan> {
+        let mut file = self.file()?;
         for (name, pool) in &mut file.spec.pools {
             if let Some(count) = self.counts.get(name) {
-                pool.get_mut().count = *count;
+                pool.get_mut().count = Some(*count);
             }
         }
-        Ok(Plan::new(&file, &mut self.assignments)?)
+        Ok(Plan::new(&file, &self.software.as_request(), inputs, &mut self.assignments)?)
     }
 }
 
@@ -100,9 +110,14 @@ impl ClusterFolder {
             entries.map(|entry| entry.file_name().display().to_string()).collect();
         names.sort();
         match names.as_slice() {
-            [] => bail!("there is no cluster `{name}`\nhint: `nodekiln e2e --keep` leaves one up"),
+            [] => bail!("there is no cluster `{name}`\nhint: `nodekiln up FILE` makes one"),
             _ => bail!("there is no cluster `{name}`\nhint: these exist: {}", names.join(", ")),
         }
+    }
+
+    pub async fn is_running(&self) -> Result<bool> {
+        let Some(sockets) = self.sockets() else { return Ok(false) };
+        Ok(Supervisor::at(&sockets).status().await?.is_some())
     }
 
     /// Ends the cluster's processes, and deletes its sockets, disks and secrets. Logs that were
@@ -125,13 +140,11 @@ impl ClusterFolder {
     pub(super) async fn create(&self) -> Result<(Lock, PathBuf)> {
         if self.path.exists() {
             let _lock = self.lock()?;
-            if let Some(sockets) = self.sockets() {
-                ensure!(
-                    Supervisor::at(&sockets).status().await?.is_none(),
-                    "a cluster `{0}` is already running\nhint: end it with `nodekiln destroy {0}`",
-                    self.name
-                );
-            }
+            ensure!(
+                !self.is_running().await?,
+                "a cluster `{0}` is already running\nhint: end it with `nodekiln destroy {0}`",
+                self.name
+            );
             self.destroy_locked().await?;
         }
         (DirBuilder::new().recursive(true).mode(0o700).create(&self.path))

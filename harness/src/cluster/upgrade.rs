@@ -1,33 +1,17 @@
 //! Upgrades a cluster in place, once the deprecated-API gate lets it.
 
-use std::{
-    io::Write,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use futures_util::future::try_join_all;
 use nodekiln_apicheck::{GateOptions, Report, Table};
-use nodekiln_bootstrap::{
-    Software,
-    lifecycle::{self, BUNDLE_VARIABLE, UpgradeStep},
-};
+use nodekiln_bootstrap::{Software, lifecycle};
 use nodekiln_profiles::{Minor, Name};
 
-use super::{Cluster, health::check_node};
-use crate::{
-    api,
-    fault::{Fault, Log},
-    files,
-};
+use super::{Cluster, NodeImage, steps::SHORT_DEADLINE};
 
 /// The id of the disk on which a node sees the bundle.
 const BUNDLE_DISK: &str = "nodekiln-bundle";
-
-const SHORT_DEADLINE: Duration = Duration::from_secs(120);
-/// kubeadm allows each of four static pods five minutes, and takes a fraction of that.
-const SCRIPT_DEADLINE: Duration = Duration::from_secs(900);
 
 /// What an in-place upgrade needs of the profile that it leads to.
 #[derive(Debug, Clone)]
@@ -36,6 +20,8 @@ pub struct UpgradeTarget {
     pub software: Software,
     /// The profile's programs and OCI images, as a tar archive.
     pub bundle: PathBuf,
+    /// For the nodes that are added afterwards. Without it, none can be.
+    pub image: Option<NodeImage>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -46,7 +32,7 @@ pub(crate) struct GateRefusal {
 }
 
 impl Cluster {
-    pub(crate) async fn upgrade(&mut self, target: &UpgradeTarget) -> Result<()> {
+    pub async fn upgrade(&mut self, target: &UpgradeTarget) -> Result<()> {
         let steps = lifecycle::upgrade(&self.plan, &self.state.software, &target.software)?;
         let minor = target.software.kubernetes.minor;
         let report = self.gate(minor).await?;
@@ -55,13 +41,15 @@ impl Cluster {
         }
         self.progress.note(&format!("nothing blocks {minor}"));
 
-        let nodes = || self.plan.nodes().iter().map(|node| &node.name);
-        try_join_all(nodes().map(|node| self.plug_bundle(node, &target.bundle))).await?;
-        for step in &steps {
-            self.upgrade_step(step, &target.software).await?;
+        let nodes: Vec<Name> = self.plan.nodes().iter().map(|node| node.name.clone()).collect();
+        try_join_all(nodes.iter().map(|node| self.plug_bundle(node, &target.bundle))).await?;
+        self.perform(&steps, target.software.kubernetes).await?;
+        try_join_all(nodes.iter().map(|node| self.unplug_bundle(node))).await?;
+        (self.state.profile, self.state.software) =
+            (target.profile.clone(), target.software.clone());
+        if let Some(image) = &target.image {
+            self.state.image = image.clone();
         }
-        try_join_all(nodes().map(|node| self.unplug_bundle(node))).await?;
-        self.state.software = target.software.clone();
         self.save()
     }
 
@@ -71,51 +59,6 @@ impl Cluster {
         let target = nodekiln_apicheck::Minor::new(target.major.into(), target.minor.into());
         let scan = nodekiln_apicheck::gate(self.api().await?, &table, target, &options);
         self.within("the scan for deprecated APIs", SHORT_DEADLINE, scan).await
-    }
-
-    async fn upgrade_step(&self, step: &UpgradeStep, target: &Software) -> Result<()> {
-        match step {
-            UpgradeStep::Run { what, scripts } => {
-                let runs = scripts.iter().map(|(node, script)| self.run_script(what, node, script));
-                try_join_all(runs).await.map(drop)
-            }
-            UpgradeStep::Drain(node) => {
-                self.drain(node).await?;
-                self.progress.note(&format!("{node} is drained"));
-                Ok(())
-            }
-            UpgradeStep::Uncordon(node) => self.set_schedulable(node, true).await,
-            UpgradeStep::AwaitHealth => self.await_health().await,
-            UpgradeStep::AwaitKubelet(node) => self.await_kubelet(node, target).await,
-        }
-    }
-
-    async fn run_script(&self, what: &str, node: &Name, script: &str) -> Result<()> {
-        let script = format!("{BUNDLE_VARIABLE}={}\n{script}", bundle_device());
-        let run = self.try_run(node, &script);
-        let output = self.within(&format!("{node} to {what}"), SCRIPT_DEADLINE, run).await?;
-        let log = self.log(node, Log::Upgrade);
-        let mut log = fs_err::File::options().create(true).append(true).open(log)?;
-        write!(log, "== {what}\n{}", output.text)?;
-        if !output.succeeded {
-            let cause = format!("{node} failed to {what}: {}", files::tail(&output.text, 1));
-            return Err(Fault::fatal(node, Log::Upgrade, cause));
-        }
-        self.progress.note(&format!("{node}: {what}: done"));
-        Ok(())
-    }
-
-    async fn await_kubelet(&self, name: &Name, target: &Software) -> Result<()> {
-        let wanted = target.kubernetes.to_string();
-        self.until(&format!("{name} to run {wanted}"), SHORT_DEADLINE, async || {
-            let nodes = api::nodes(self.api().await?).await?;
-            let reported = api::kubelet_version(check_node(name, &nodes)?);
-            if reported == wanted {
-                return Ok(());
-            }
-            Err(Fault::pending(name, Log::Journal, format!("its kubelet reports {reported}")))
-        })
-        .await
     }
 
     /// A disk moves the bundle without the cost of emulating SSH's cryptography.
@@ -139,6 +82,6 @@ impl Cluster {
     }
 }
 
-fn bundle_device() -> String {
+pub(super) fn bundle_device() -> String {
     format!("/dev/disk/by-id/virtio-{BUNDLE_DISK}")
 }

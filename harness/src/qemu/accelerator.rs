@@ -22,8 +22,8 @@ pub enum Accelerator {
 }
 
 impl Accelerator {
-    /// Follows `NODEKILN_ACCEL` and `NODEKILN_CLOCK_FACTOR`. Also returns why KVM is not used.
-    pub fn choose() -> Result<(Self, Option<String>)> {
+    /// Follows `NODEKILN_ACCEL` and `NODEKILN_CLOCK_FACTOR`. Also says which it is, and why.
+    pub fn choose() -> Result<(Self, String)> {
         let cpuinfo = fs_err::read_to_string("/proc/cpuinfo")?;
         let reason = match env::var("NODEKILN_ACCEL").unwrap_or_default().trim() {
             "" | "auto" => kvm_obstacle(&cpuinfo),
@@ -34,9 +34,7 @@ impl Accelerator {
             },
             other => bail!("NODEKILN_ACCEL is `{other}`\nhint: use auto, kvm or tcg"),
         };
-        if reason.is_none() {
-            return Ok((Self::Kvm, None));
-        }
+        let Some(reason) = reason else { return Ok((Self::Kvm, Self::Kvm.to_string())) };
         let clock_factor = match env::var("NODEKILN_CLOCK_FACTOR").unwrap_or_default().trim() {
             "" => DEFAULT_CLOCK_FACTOR,
             text => {
@@ -48,7 +46,8 @@ impl Accelerator {
             }
         };
         let host_tsc_khz = tsc_khz(&cpuinfo).context("nodes can be run only on x86-64 hosts")?;
-        Ok((Self::Tcg { clock_factor, host_tsc_khz }, reason))
+        let tcg = Self::Tcg { clock_factor, host_tsc_khz };
+        Ok((tcg, format!("{tcg}, since {reason}")))
     }
 
     /// How long `guest_time` takes on the host's clock.

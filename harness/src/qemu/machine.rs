@@ -4,8 +4,9 @@ use std::{net::Ipv4Addr, path::Path};
 
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
-use nodekiln_bootstrap::{MacAddress, Node, lifecycle::API_PORT};
+use nodekiln_bootstrap::{Node, cloud_init::DATA_DISK_SERIAL, lifecycle::API_PORT};
 use nodekiln_images::Image;
+use nodekiln_profiles::cluster::MacAddress;
 use qemu_command_builder::{
     QemuInstanceForX86_64,
     args::{
@@ -50,6 +51,7 @@ pub(crate) struct Machine<'a> {
     pub(crate) clock: Timestamp,
     pub(crate) overlay: &'a Path,
     pub(crate) seed: &'a Path,
+    pub(crate) data: Option<&'a Path>,
     pub(crate) console: &'a Path,
     pub(crate) monitor: &'a Path,
 }
@@ -71,7 +73,7 @@ impl Machine<'_> {
         };
         let q35 = machine::Machine::builder().machine_type(MachineTypeX86_64::Q35).build();
         let kernel_arguments = format!(
-            "{} console=ttyS0 loglevel=5 ds=nocloud {}",
+            "{} loglevel=5 module_blacklist=ahci ds=nocloud {}",
             self.image.cmdline,
             self.accelerator.kernel_arguments()
         );
@@ -80,6 +82,9 @@ impl Machine<'_> {
             clock.parse().map_err(|()| anyhow!("QEMU cannot start its clock at {clock}"))?;
         let monitor =
             Unix::builder().path(self.monitor.into()).server(OnOff::On).wait(OnOff::Off).build();
+        let mut drives =
+            vec![drive("root", self.overlay, "qcow2")?, drive("seed", self.seed, "raw")?];
+        drives.extend(self.data.map(|path| drive("data", path, "raw")).transpose()?);
         let qemu = QemuInstanceForX86_64::builder()
             .qemu_binary(PROGRAM.into())
             .machine(MachineX86_64::builder().m(q35).build())
@@ -94,13 +99,17 @@ impl Machine<'_> {
             .kernel(self.image.kernel.clone())
             .initrd(self.image.initrd.clone())
             .append(ShellString::new(kernel_arguments.trim_end()))
-            .drive(vec![drive("root", self.overlay, "qcow2")?, drive("seed", self.seed, "raw")?])
-            .netdev(networks()?)
+            .drive(drives)
+            .netdev(networks(self.macs().count())?)
             .device(self.devices())
             .serial(vec![SpecialDevice::File(self.console.into())])
             .qmp(vec![SpecialDevice::Unix(monitor)])
             .build();
         Ok(qemu.to_command())
+    }
+
+    fn macs(&self) -> impl Iterator<Item = &MacAddress> {
+        self.node.nics.iter().flat_map(|nic| &nic.macs)
     }
 
     fn devices(&self) -> Vec<Device> {
@@ -111,18 +120,25 @@ impl Machine<'_> {
             }
             device
         };
-        let nic = |network, mac: MacAddress| {
+        let nic = |network: &str, mac: MacAddress| {
             let mac = mac.to_string();
             device("virtio-net-pci", &[("netdev", network), ("mac", &mac), ("romfile", "")])
         };
-        vec![
+        let mut devices = vec![
             device("virtio-blk-pci", &[("drive", "root")]),
             device("virtio-blk-pci", &[("drive", "seed")]),
             nic("control", CONTROL_MAC),
-            nic("cluster", self.node.mac),
             device("virtio-rng-pci", &[]),
             device("pcie-root-port", &[("id", SPARE_PORT), ("chassis", "1")]),
-        ]
+        ];
+        devices
+            .extend(self.macs().enumerate().map(|(index, mac)| nic(&format!("nic{index}"), *mac)));
+        devices.extend(
+            self.data.map(|_| {
+                device("virtio-blk-pci", &[("drive", "data"), ("serial", DATA_DISK_SERIAL)])
+            }),
+        );
+        devices
     }
 }
 
@@ -139,18 +155,26 @@ fn drive(id: &str, path: &Path, format: &str) -> Result<Drive> {
 }
 
 /// The control network is sealed. Its forwards ask for port 0, so the kernel picks free ones.
-fn networks() -> Result<Vec<NetDev>> {
+/// A node has one cable to the switch, so several NICs share it through a hub.
+fn networks(nics: usize) -> Result<Vec<NetDev>> {
     let forward = |port| format!("hostfwd=tcp:127.0.0.1:0-{CONTROL_ADDRESS}:{port}");
     let control = format!(
         "user,id=control,net=192.0.2.0/24,ipv6=off,restrict=on,{},{}",
         forward(22),
         forward(API_PORT)
     );
-    let cluster = SocketRegular::builder().id("cluster".into()).fd("0".into()).build();
-    Ok(vec![
-        control.parse().map_err(|error| anyhow!("cannot describe the control network: {error}"))?,
-        NetDev::Socket(Socket::SocketRegular(cluster)),
-    ])
+    let mut networks = vec![control];
+    let cable = if nics == 1 { "nic0" } else { "cable" };
+    if nics > 1 {
+        networks.push(format!("hubport,id=uplink,hubid=0,netdev={cable}"));
+        networks.extend((0..nics).map(|index| format!("hubport,id=nic{index},hubid=0")));
+    }
+    let cable = SocketRegular::builder().id(cable.into()).fd("0".into()).build();
+    let parse =
+        |text: &String| text.parse().map_err(|error| anyhow!("cannot describe `{text}`: {error}"));
+    std::iter::once(Ok(NetDev::Socket(Socket::SocketRegular(cable))))
+        .chain(networks.iter().map(parse))
+        .collect()
 }
 
 #[cfg(test)]
@@ -168,6 +192,7 @@ mod tests {
             clock: "2026-01-02T03:04:05Z".parse().unwrap(),
             overlay: Path::new("/state, old/disk.qcow2"),
             seed: Path::new("/state, old/seed.img"),
+            data: None,
             console: Path::new("/logs/console.log"),
             monitor: Path::new("/run/node.qmp"),
         };

@@ -53,6 +53,9 @@ pub(super) enum Step {
     Scale {
         add: NonZeroU16,
     },
+    Replace {
+        node: NodeChoice,
+    },
     PlantApi {},
     ExpectRefusal {},
     MigrateApi {},

@@ -3,11 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
-use k8s_openapi::api::{
-    core::v1::{Node, Pod},
-    discovery::v1::EndpointSlice,
-};
-use kube::{Api, ResourceExt, api::ListParams};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::ResourceExt;
 use nodekiln_apicheck::Finding;
 use nodekiln_bootstrap::text::yaml;
 use serde::Serialize;
@@ -17,7 +14,7 @@ use super::{
     Runner,
     markers::{Found, Markers},
     planted::Planted,
-    workload::{self, NAMESPACE, WEB},
+    workload::{self, NAMESPACE},
 };
 use crate::{
     Cluster,
@@ -68,7 +65,7 @@ pub(super) async fn describe(
     cluster.until("the web replicas", workload::DEADLINE, settled).await?;
 
     let version = cluster.software().kubernetes;
-    let upgraded = *cluster.software() != run.image.software;
+    let upgraded = *cluster.software() != run.blueprint.image.software;
     let (version_text, label) = (version.to_string(), if upgraded { "[to]" } else { "[from]" });
     let checked = |what: &str, reported: &str| {
         ensure!(reported == version_text, "{what} reports {reported}, and should be {version}");
@@ -89,7 +86,7 @@ pub(super) async fn describe(
         nodes,
         system_pods: pod_groups(&pods, SYSTEM_NAMESPACE, &version_text, label),
         workload: pod_groups(&pods, NAMESPACE, &version_text, label),
-        service_endpoints: ready_endpoints(client).await?,
+        service_endpoints: workload::ready_endpoints(cluster).await?,
         markers: match markers {
             Some(markers) => Some(markers.find(cluster).await?),
             None => None,
@@ -123,8 +120,9 @@ fn pod_groups(
     label: &str,
 ) -> BTreeMap<String, PodGroup> {
     let mut groups: BTreeMap<String, PodGroup> = BTreeMap::new();
-    for pod in pods.iter().filter(|pod| pod.namespace().as_deref() == Some(namespace)) {
-        let group = groups.entry(pod.workload()).or_default();
+    let in_namespace = pods.iter().filter(|pod| pod.namespace().as_deref() == Some(namespace));
+    for pod in in_namespace.filter(|pod| pod.phase() != "Succeeded") {
+        let group = groups.entry(without_hash(&pod.workload()).to_owned()).or_default();
         group.pods += 1;
         group.ready += usize::from(pod.is_ready());
         let images = pod.spec.iter().flat_map(|spec| &spec.containers).flat_map(|one| &one.image);
@@ -140,12 +138,10 @@ fn pod_groups(
     groups
 }
 
-async fn ready_endpoints(client: &kube::Client) -> Result<usize> {
-    let of_web = ListParams::default().labels(&format!("kubernetes.io/service-name={WEB}"));
-    let slices = Api::<EndpointSlice>::namespaced(client.clone(), NAMESPACE).list(&of_web).await?;
-    let conditions =
-        slices.iter().flat_map(|slice| &slice.endpoints).flat_map(|one| &one.conditions);
-    Ok(conditions.filter(|conditions| conditions.ready == Some(true)).count())
+/// K3s names some DaemonSets after the first eight digits of their Service's uid.
+fn without_hash(name: &str) -> &str {
+    let is_hash = |end: &str| end.len() == 8 && end.chars().all(|c| c.is_ascii_hexdigit());
+    name.rsplit_once('-').filter(|(_, end)| is_hash(end)).map_or(name, |(start, _)| start)
 }
 
 fn finding(finding: &Finding) -> Value {

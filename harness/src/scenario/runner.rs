@@ -5,7 +5,7 @@ use std::{path::PathBuf, pin::Pin, sync::Arc, time::Instant};
 use anyhow::{Result, anyhow};
 use nodekiln_bootstrap::{Assignments, Plan};
 use nodekiln_images::Progress;
-use nodekiln_profiles::ClusterFile;
+use nodekiln_profiles::{ClusterFile, Kubernetes};
 
 use super::{
     Scenario, Snapshots,
@@ -14,19 +14,14 @@ use super::{
     steps::{self, Story},
 };
 use crate::{
-    Accelerator, Home, NodeImage, UpgradeTarget,
-    fault::Fault,
-    files,
+    Accelerator, Blueprint, Home, UpgradeTarget, files,
     report::{self, Failure, Outcome, Report, ScenarioReport, StepReport},
 };
-
-const TAIL_LINES: usize = 15;
 
 /// The fixed inputs of a run.
 pub struct Runner {
     pub home: Home,
-    pub cluster_file: ClusterFile,
-    pub image: NodeImage,
+    pub blueprint: Blueprint,
     /// Without one, scenarios that upgrade are skipped.
     pub upgrade_to: Option<UpgradeTarget>,
     pub accelerator: Accelerator,
@@ -38,16 +33,23 @@ pub struct Runner {
 }
 
 /// The cluster as it is when `scenarios` have grown it, to size the host by.
-pub fn largest_plan(file: &ClusterFile, scenarios: &[Scenario]) -> Result<Plan> {
+pub fn largest_plan(
+    file: &ClusterFile,
+    kubernetes: &Kubernetes,
+    scenarios: &[Scenario],
+) -> Result<Plan> {
+    let expand = |file: &ClusterFile| {
+        Plan::new(file, kubernetes, &Default::default(), &mut Assignments::default())
+    };
     let mut file = file.clone();
-    let mut plan = Plan::new(&file, &mut Assignments::default())?;
+    let mut plan = expand(&file)?;
     for step in scenarios.iter().flat_map(|scenario| &scenario.steps) {
         if let Step::Scale { add } = step {
             let (name, count) = steps::grown_pool(&plan, *add);
             if let Some(pool) = file.spec.pools.get_mut(&name) {
-                pool.get_mut().count = count;
+                pool.get_mut().count = Some(count);
             }
-            plan = Plan::new(&file, &mut Assignments::default())?;
+            plan = expand(&file)?;
         }
     }
     Ok(plan)
@@ -61,7 +63,7 @@ impl Runner {
         mut interrupt: Pin<&mut dyn Future<Output = ()>>,
     ) -> Result<Report> {
         let mut report = Report {
-            profile: self.image.profile.clone(),
+            profile: self.blueprint.image.profile.clone(),
             upgrade_to: self.upgrade_to.as_ref().map(|target| target.profile.clone()),
             accelerator: self.accelerator,
             evidence: self.evidence.clone(),
@@ -79,7 +81,7 @@ impl Runner {
                 None if runnable(&scenario) => None,
                 None => Some(format!(
                     "no built-in profile follows {}; name one with --upgrade-to",
-                    self.image.profile
+                    self.blueprint.image.profile
                 )),
             };
             let mut steps = Vec::new();
@@ -132,31 +134,13 @@ impl Runner {
             Ok(outcome) => (outcome, true),
             Err(error) => match error.downcast::<Mismatch>() {
                 Ok(mismatch) => (Outcome::Failed(mismatch.into()), true),
-                Err(error) => {
-                    (Outcome::Failed(self.explain(story, &error, interrupted).await), false)
-                }
+                Err(error) => match story.cluster.as_ref().filter(|_| !interrupted) {
+                    Some(cluster) => (Outcome::Failed(cluster.explain(&error).await), false),
+                    None => (Outcome::Failed(Failure::bare(&error)), false),
+                },
             },
         };
         (StepReport { name: step.to_string(), time, outcome }, can_go_on)
-    }
-
-    /// Gathers the evidence, and points at the part of it that bears on `error`.
-    async fn explain(&self, story: &Story, error: &anyhow::Error, in_a_hurry: bool) -> Failure {
-        let mut failure =
-            Failure { cause: format!("{error:#}"), node: None, log: None, log_tail: String::new() };
-        let Some(cluster) = story.cluster.as_ref().filter(|_| !in_a_hurry) else { return failure };
-        if let Err(error) = cluster.collect_evidence().await {
-            self.progress.note(&format!("some evidence was lost: {error:#}"));
-        }
-        let fault = error.downcast_ref::<Fault>();
-        let log = match fault {
-            Some(fault) => cluster.log(&fault.node, fault.log),
-            None => cluster.logs().join("events.log"),
-        };
-        failure.node = fault.map(|fault| fault.node.clone());
-        failure.log_tail = files::tail(&files::read_log(&log), TAIL_LINES);
-        failure.log = Some(log);
-        failure
     }
 
     fn save(&self, report: &Report) -> Result<()> {

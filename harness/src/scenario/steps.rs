@@ -35,6 +35,11 @@ impl Story {
             Step::Up {} => self.up(run).await?,
             Step::Destroy {} => self.destroy().await?,
             Step::Scale { add } => self.scale(*add).await?,
+            Step::Replace { node } => {
+                let node = self.node(*node)?.clone();
+                self.cluster.as_mut().context(NO_CLUSTER)?.replace(&node).await?;
+                format!("{} left, and a new machine joined under its name", node.name)
+            }
             Step::Health { expect_failure } => self.health(expect_failure.as_deref()).await?,
             Step::StopKubelet { node } => self.kubelet("stop", *node).await?,
             Step::StartKubelet { node } => self.kubelet("start", *node).await?,
@@ -106,9 +111,8 @@ impl Story {
         ensure!(self.cluster.is_none(), "the cluster is already up");
         self.clusters_made += 1;
         let logs = run.evidence.join(format!("cluster-{}", self.clusters_made));
-        let (image, progress) = (run.image.clone(), run.progress.clone());
-        let cluster =
-            Cluster::create(&run.home, &run.cluster_file, image, run.accelerator, logs, progress);
+        let (blueprint, progress) = (run.blueprint.clone(), run.progress.clone());
+        let cluster = Cluster::create(&run.home, blueprint, run.accelerator, logs, progress);
         let cluster = self.cluster.insert(cluster.await?);
         cluster.boot().await?;
         Ok(format!("{} nodes formed a cluster", cluster.plan().nodes().len()))
@@ -132,7 +136,7 @@ impl Story {
         let cluster = self.cluster.as_mut().context(NO_CLUSTER)?;
         let before = cluster.plan().nodes().len();
         let (pool, count) = grown_pool(cluster.plan(), add);
-        cluster.grow(&pool, count).await?;
+        cluster.scale(&pool, count).await?;
         let nodes = cluster.plan().nodes();
         self.newest = nodes.iter().rfind(|node| node.pool == pool).map(|node| node.name.clone());
         Ok(format!("from {before} to {} nodes", nodes.len()))
@@ -208,7 +212,7 @@ fn target(run: &Runner) -> Result<&UpgradeTarget> {
 }
 
 fn nothing_planted(run: &Runner) -> Result<Outcome> {
-    let (from, to) = (run.image.software.kubernetes, target(run)?.software.kubernetes);
+    let (from, to) = (run.blueprint.image.software.kubernetes, target(run)?.software.kubernetes);
     let reason = format!("{from} to {to} removes no served API that an object can be stored in");
     Ok(Outcome::NotApplicable { reason })
 }

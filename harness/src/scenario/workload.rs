@@ -9,7 +9,7 @@ use kube::{
     api::{DeleteParams, ListParams, LogParams},
 };
 use nodekiln_bootstrap::recipe::TOOLBOX_IMAGE;
-use nodekiln_profiles::Name;
+use nodekiln_profiles::{Minor, Name};
 use serde_json::{Value, json};
 
 use crate::{
@@ -20,7 +20,7 @@ use crate::{
 };
 
 pub(super) const NAMESPACE: &str = "nodekiln-e2e";
-pub(super) const WEB: &str = "web";
+const WEB: &str = "web";
 const POLLER: &str = "poller";
 const REPLICAS: usize = 2;
 const NOBODY: u32 = 65534;
@@ -48,10 +48,25 @@ done"#;
 
 pub(super) async fn start(cluster: &Cluster) -> Result<String> {
     let client = cluster.api().await?;
-    for object in web_objects() {
+    for object in web_objects(&format!("policy/{}", stable_since_1_21(cluster))) {
         api::apply(client, &object).await?;
     }
     cluster.until("the web replicas", DEADLINE, async || ready_replicas(cluster).await).await
+}
+
+/// The version under which the cluster serves disruption budgets and endpoint slices.
+fn stable_since_1_21(cluster: &Cluster) -> &'static str {
+    if cluster.software().kubernetes.minor < Minor::new(1, 21) { "v1beta1" } else { "v1" }
+}
+
+pub(super) async fn ready_endpoints(cluster: &Cluster) -> Result<usize> {
+    let api_version = format!("discovery.k8s.io/{}", stable_since_1_21(cluster));
+    let kind =
+        json!({"apiVersion": api_version, "kind": "EndpointSlice", "metadata": metadata(WEB)});
+    let of_web = ListParams::default().labels(&format!("kubernetes.io/service-name={WEB}"));
+    let slices = api::endpoint(cluster.api().await?, &kind)?.list(&of_web).await?;
+    let endpoints = slices.iter().filter_map(|slice| slice.data["endpoints"].as_array()).flatten();
+    Ok(endpoints.filter(|endpoint| endpoint["conditions"]["ready"] == true).count())
 }
 
 /// Says where the replicas run, if all of them are ready.
@@ -146,7 +161,10 @@ pub(super) fn pod_spec(script: &str, env: &[(&str, &str)]) -> Value {
     json!({
         "automountServiceAccountToken": false,
         "enableServiceLinks": false,
-        "tolerations": [{"key": "node-role.kubernetes.io/control-plane", "operator": "Exists"}],
+        "tolerations": [
+            {"key": "node-role.kubernetes.io/control-plane", "operator": "Exists"},
+            {"key": "CriticalAddonsOnly", "operator": "Exists"},
+        ],
         "securityContext": {"runAsUser": NOBODY},
         "containers": [{
             "name": "main",
@@ -163,7 +181,12 @@ async fn create_pod(cluster: &Cluster, name: &str, node: &Name, mut spec: Value)
     spec["nodeSelector"] = json!({"kubernetes.io/hostname": node});
     spec["restartPolicy"] = json!("Never");
     let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata(name), "spec": spec});
-    api::apply(cluster.api().await?, &pod).await
+    // A new namespace's service account, which every pod needs, comes a moment after it.
+    cluster
+        .until(&format!("pod {name} to be admitted"), DEADLINE, async || {
+            api::apply(cluster.api().await?, &pod).await
+        })
+        .await
 }
 
 async fn delete_pod(cluster: &Cluster, name: &str) -> Result<()> {
@@ -179,38 +202,32 @@ pub(super) fn metadata(name: &str) -> Value {
     json!({"name": name, "namespace": NAMESPACE})
 }
 
-fn web_objects() -> [Value; 4] {
+fn web_objects(policy: &str) -> [Value; 4] {
     let labels = json!({"app": WEB});
     let selector = json!({"matchLabels": labels});
     let mut pod = pod_spec(SERVE, &[]);
     pod["volumes"] = json!([{"name": "www", "emptyDir": {}}]);
     // One replica to a node, except while a drain leaves only one node to run on.
-    pod["topologySpreadConstraints"] = json!([{
-        "maxSkew": 1,
-        "topologyKey": "kubernetes.io/hostname",
-        "whenUnsatisfiable": "DoNotSchedule",
-        "nodeTaintsPolicy": "Honor",
-        "labelSelector": selector,
-    }]);
+    let apart = json!({"topologyKey": "kubernetes.io/hostname", "labelSelector": selector});
+    pod["affinity"]["podAntiAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"] =
+        json!([{"weight": 100, "podAffinityTerm": apart}]);
     let container = &mut pod["containers"][0];
     container["volumeMounts"] = json!([{"name": "www", "mountPath": "/www"}]);
     container["readinessProbe"] = json!({"tcpSocket": {"port": 8080}, "periodSeconds": 1, "timeoutSeconds": 3, "failureThreshold": 10});
     // An evicted replica keeps answering until every kube-proxy has dropped it.
     container["lifecycle"] = json!({"preStop": {"exec": {"command": ["sleep", "5"]}}});
     let object = |api_version, kind, spec| json!({"apiVersion": api_version, "kind": kind, "metadata": metadata(WEB), "spec": spec});
+    // A marker is written to a node's disk, which the CIS profile forbids by default.
+    let host_paths = json!({"pod-security.kubernetes.io/enforce": "privileged"});
     let template = json!({"metadata": {"labels": labels}, "spec": pod});
     [
-        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}}),
+        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE, "labels": host_paths}}),
         object(
             "v1",
             "Service",
             json!({"selector": labels, "ports": [{"port": 80, "targetPort": 8080}]}),
         ),
-        object(
-            "policy/v1",
-            "PodDisruptionBudget",
-            json!({"minAvailable": 1, "selector": selector}),
-        ),
+        object(policy, "PodDisruptionBudget", json!({"minAvailable": 1, "selector": selector})),
         object(
             "apps/v1",
             "Deployment",

@@ -71,6 +71,11 @@ impl Supervisor {
         self.order(&Request::Start { node: node.clone(), command, log }).await
     }
 
+    /// Cuts the node's power, and returns once its QEMU has ended.
+    pub async fn stop(&self, node: &Name) -> Result<()> {
+        self.order(&Request::Stop { node: node.clone() }).await
+    }
+
     /// Lets the cluster outlive this process.
     pub async fn detach(&self) -> Result<()> {
         self.order(&Request::Detach).await

@@ -25,6 +25,7 @@ const SOCKET: &str = "supervisor.sock";
 enum Request {
     Status,
     Start { node: Name, command: Vec<String>, log: PathBuf },
+    Stop { node: Name },
     Detach,
     Shutdown,
 }

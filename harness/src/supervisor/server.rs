@@ -79,14 +79,20 @@ impl Server {
         let mut connection = BufReader::new(connection);
         let mut line = String::new();
         connection.read_line(&mut line).await?;
-        let reply = self.handle(serde_json::from_str(&line)?).map_err(|error| format!("{error:#}"));
+        let reply =
+            self.handle(serde_json::from_str(&line)?).await.map_err(|error| format!("{error:#}"));
         Ok(connection.write_all(&serde_json::to_vec(&reply)?).await?)
     }
 
-    fn handle(&mut self, request: Request) -> Result<Status> {
+    async fn handle(&mut self, request: Request) -> Result<Status> {
         match request {
             Request::Status => {}
             Request::Start { node, command, log } => self.start(node, &command, &log)?,
+            Request::Stop { node } => {
+                if let Some(mut child) = self.nodes.remove(&node) {
+                    child.kill().await?;
+                }
+            }
             Request::Detach => self.detached = true,
             Request::Shutdown => self.shutting_down = true,
         }

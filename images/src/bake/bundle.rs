@@ -11,14 +11,17 @@ const ARCHIVE: &str = "bundle.tar";
 
 pub(super) fn bake(kiln: &Kiln) -> Result<PathBuf> {
     let (files, pins) = (&kiln.recipe.files, kiln.locked.pins());
-    let entry =
-        super::entry("bundle", (files, content::entries(kiln, files)?, oci::entries(kiln)?))?;
+    let entry = super::entry(
+        "bundle",
+        (files, content::entries(kiln, files)?, oci::entries(kiln)?, &kiln.recipe.image_prefix),
+    )?;
     let folder = kiln.stage(&entry, "the upgrade bundle", |work| {
         kiln.fetch(&[&pins.tools, &pins.conda])?;
-        let images = oci::bake_all(kiln)?;
         let mut bundle = content::node_files(kiln, "files")?;
-        for (name, image) in images {
-            bundle.add_file(&name, Data::File(image))?;
+        if kiln.recipe.image_prefix.is_none() {
+            for (name, image) in oci::bake_all(kiln)? {
+                bundle.add_file(&format!("images/{name}"), Data::File(image))?;
+            }
         }
         kiln.store.require_space(unpacked_size(&pins.conda), "it")?;
         bundle.write(&work.out().join(ARCHIVE))

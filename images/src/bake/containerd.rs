@@ -22,7 +22,7 @@ pub(super) fn bake(kiln: &Kiln) -> Result<PathBuf> {
         let sandbox = system.sandbox(&tools, work)?;
         let mut size = 0;
         for (name, image) in &images {
-            sandbox.link(name, image)?;
+            sandbox.link(&format!("images/{name}"), image)?;
             size += fs::metadata(image)?.len();
         }
         kiln.store.require_space(size, "it")?;

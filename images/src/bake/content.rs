@@ -1,46 +1,77 @@
-//! Finds the bytes of a recipe's files, in the recipe, a conda package or the tools tree.
+//! Finds the bytes of a recipe's files, in the recipe, a conda package, a release or the tools tree.
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use nodekiln_bootstrap::recipe::{Content, File};
 
-use super::{Kiln, tools};
+use nodekiln_profiles::release::AssetRole;
+
+use super::{Kiln, oci, tools};
 use crate::{
     archive::{Archive, Data, Member},
-    conda, libraries,
+    conda, libraries, release,
     store::Entry,
 };
 
 /// The entries that `files` are read from. With `files` themselves, they fix every byte.
 pub(super) fn entries(kiln: &Kiln, files: &[File]) -> Result<Vec<Entry>> {
     let entry = |file: &File| match &file.content {
-        Content::Text(_) => None,
+        Content::Text(_) | Content::Link(_) => None,
+        Content::Asset { role, .. } => Some(asset_entry(kiln, *role)),
         Content::Conda { package, .. } => Some(conda_entry(kiln, package)),
         Content::Tool(_) => Some(tools::entry(kiln)),
     };
     files.iter().filter_map(entry).collect()
 }
 
-pub(super) fn data(kiln: &Kiln, file: &File) -> Result<Data> {
+pub(super) fn member(kiln: &Kiln, file: &File) -> Result<Member> {
+    let mode = file.mode;
     let path = match &file.content {
-        Content::Text(text) => return Ok(Data::Bytes(text.clone().into_bytes())),
+        Content::Text(text) => {
+            return Ok(Member::File { mode, data: Data::Bytes(text.clone().into_bytes()) });
+        }
+        Content::Link(target) => return Ok(Member::Link { target: target.into() }),
+        Content::Asset { role, member: None } => kiln.asset(*role)?,
+        Content::Asset { role, member: Some(path) } => {
+            libraries::resolve(&unpack_asset(kiln, *role)?, path)
+                .with_context(|| format!("the release's archive has no {path}"))?
+        }
         Content::Conda { package, path } => libraries::resolve(&unpack_conda(kiln, package)?, path)
             .with_context(|| format!("the conda package {package} has no {path}"))?,
         Content::Tool(path) => libraries::resolve(&tools::bake(kiln)?, path)
             .with_context(|| format!("the tools tree has no {path}"))?,
     };
-    Ok(Data::File(path))
+    Ok(Member::File { mode, data: Data::File(path) })
 }
 
-/// The recipe's own files, under `prefix`.
+/// The recipe's own files under `prefix`, with its OCI images if those are to be files too.
 pub(super) fn node_files(kiln: &Kiln, prefix: &str) -> Result<Archive> {
     let mut archive = Archive::default();
     for file in &kiln.recipe.files {
-        let member = Member::File { mode: file.mode, data: data(kiln, file)? };
-        archive.add(&format!("{prefix}{}", file.path), member)?;
+        archive.add(&format!("{prefix}{}", file.path), member(kiln, file)?)?;
+    }
+    if let Some(image_prefix) = &kiln.recipe.image_prefix {
+        for (name, image) in oci::bake_all(kiln)? {
+            archive.add_file(&format!("{prefix}{image_prefix}{name}"), Data::File(image))?;
+        }
     }
     Ok(archive)
+}
+
+fn asset_entry(kiln: &Kiln, role: AssetRole) -> Result<Entry> {
+    super::entry("asset", release::asset(kiln.release_pins()?, role)?.sha256)
+}
+
+fn unpack_asset(kiln: &Kiln, role: AssetRole) -> Result<PathBuf> {
+    let file = kiln.asset(role)?;
+    kiln.store.stage(&asset_entry(kiln, role)?, |work| {
+        let mut archive =
+            tar::Archive::new(flate2::read::MultiGzDecoder::new(fs_err::File::open(&file)?));
+        archive
+            .unpack(work.out())
+            .with_context(|| format!("the asset `{role}` is not a gzipped tar archive"))
+    })
 }
 
 fn conda_entry(kiln: &Kiln, name: &str) -> Result<Entry> {

@@ -49,15 +49,16 @@ pub(super) fn entry(kiln: &Kiln, format: DiskFormat) -> Result<Entry> {
 
 pub(super) fn bake(kiln: &Kiln, format: DiskFormat) -> Result<PathBuf> {
     let (entry, seed) = (entry(kiln, format)?, contents(kiln)?.key());
-    let (tools, system, images) = (tools::bake(kiln)?, os::bake(kiln)?, containerd::bake(kiln)?);
+    let (tools, system) = (tools::bake(kiln)?, os::bake(kiln)?);
+    let images = kiln.recipe.image_prefix.is_none().then(|| containerd::bake(kiln)).transpose()?;
     let files = content::node_files(kiln, "")?;
     kiln.stage(&entry, "the disk", |work| {
         let mut sandbox = system.sandbox(&tools, work)?;
-        sandbox.link("containerd.tar", &images)?;
+        images.iter().try_for_each(|images| sandbox.link("containerd.tar", images))?;
         let files_layer = sandbox.input("files.tar")?;
         files.write(&files_layer)?;
         let mut size = 0;
-        for layer in [&system.layer(), &images, &files_layer] {
+        for layer in [&system.layer(), &files_layer].into_iter().chain(&images) {
             size += fs::metadata(layer)?.len();
         }
         // The raw disk and its conversion exist side by side.
@@ -67,6 +68,7 @@ pub(super) fn bake(kiln: &Kiln, format: DiskFormat) -> Result<PathBuf> {
             sandbox.set(name, uuid(seed, name));
         }
         sandbox.set("UNITS", kiln.recipe.enabled_units.join(" "));
+        sandbox.set("USERS", kiln.recipe.users.join(" "));
         sandbox.set("FORMAT", format);
         sandbox.run(&script(&[SCRIPT]), &kiln.store.log(&entry))?;
 
@@ -104,7 +106,14 @@ fn contents(kiln: &Kiln) -> Result<Entry> {
     let files = (&recipe.files, content::entries(kiln, &recipe.files)?);
     super::entry(
         "disk",
-        (containerd::entry(kiln)?, files, &recipe.enabled_units, script(&[SCRIPT])),
+        (
+            containerd::entry(kiln)?,
+            files,
+            &recipe.enabled_units,
+            &recipe.users,
+            &recipe.image_prefix,
+            script(&[SCRIPT]),
+        ),
     )
 }
 

@@ -1,12 +1,15 @@
 # Joins the layers and writes /out/disk.$FORMAT, with a copy of its kernel and initramfs.
 
 unpack /in/os.tar
-unpack /in/containerd.tar
+[ ! -e /in/containerd.tar ] || unpack /in/containerd.tar
 unpack /in/files.tar
 
 mount_system
 for unit in $UNITS; do
     in_root systemctl enable "$unit"
+done
+for user in $USERS; do
+    in_root useradd --system --user-group --no-create-home --shell /usr/sbin/nologin "$user"
 done
 unmount_system
 echo "UUID=$ROOT_UUID / ext4 defaults,errors=remount-ro 0 1" >"$root/etc/fstab"

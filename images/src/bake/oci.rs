@@ -3,28 +3,36 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use nodekiln_bootstrap::recipe::OciImage;
+use nodekiln_bootstrap::recipe::{OciImage, pulled_id};
 
 use super::{Kiln, content, tools};
 use crate::{
     archive::{Archive, Data, Member},
-    libraries, oci, parallel,
+    libraries, oci, parallel, registry,
     store::Entry,
 };
 
 const ARCHIVE: &str = "image.tar";
 
 pub(super) fn entries(kiln: &Kiln) -> Result<Vec<Entry>> {
-    kiln.recipe.oci_images.iter().map(|image| entry(kiln, image)).collect()
+    let pulled = kiln.recipe.pulled_images.iter().map(|image| super::entry("pulled", image));
+    kiln.recipe.oci_images.iter().map(|image| entry(kiln, image)).chain(pulled).collect()
 }
 
-/// Each image's place in a bundle or a sandbox, and its archive.
+/// Each image's file name, and its archive.
 pub(super) fn bake_all(kiln: &Kiln) -> Result<Vec<(String, PathBuf)>> {
-    parallel::map(&kiln.recipe.oci_images, parallel::cores(), |image| {
+    let mut images = parallel::map(&kiln.recipe.oci_images, parallel::cores(), |image| {
         let archive = bake(kiln, image)
             .with_context(|| format!("cannot assemble the OCI image {}", image.reference))?;
-        Ok((format!("images/{}.tar", image.id), archive))
-    })
+        Ok((format!("{}.tar", image.id), archive))
+    })?;
+    for image in &kiln.recipe.pulled_images {
+        images.push((
+            format!("{}.tar", pulled_id(image)),
+            registry::pull(image, kiln.store, kiln.progress)?,
+        ));
+    }
+    Ok(images)
 }
 
 fn entry(kiln: &Kiln, image: &OciImage) -> Result<Entry> {
@@ -45,13 +53,13 @@ fn layer(kiln: &Kiln, image: &OciImage) -> Result<Archive> {
     let mut layer = Archive::default();
     layer.add("/tmp", Member::Folder { mode: 0o1777 })?;
     for file in &image.files {
-        let data = content::data(kiln, file)?;
-        if let Data::File(program) = &data {
+        let member = content::member(kiln, file)?;
+        if let Member::File { data: Data::File(program), .. } = &member {
             for (path, library) in libraries::closure(program, &tools)? {
                 layer.add(&path, Member::File { mode: 0o755, data: Data::File(library) })?;
             }
         }
-        layer.add(&file.path, Member::File { mode: file.mode, data })?;
+        layer.add(&file.path, member)?;
     }
     for (path, target) in &image.links {
         layer.add(path, Member::Link { target: target.into() })?;

@@ -147,7 +147,64 @@ fn satisfies(version: &PackageVersion, request: Option<VersionRequest>) -> bool 
         (None, _) => true,
         (Some(VersionRequest::Exact(wanted)), Ok(version)) => version == wanted,
         (Some(VersionRequest::Minor(wanted)), Ok(version)) => version.minor == wanted,
-        (Some(_), Err(_)) => false,
+        (Some(_), _) => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::repodata_of;
+
+    fn chosen(requests: &[(&'static str, Option<&str>)]) -> String {
+        let json = repodata_of(&[
+            "dns-1.9.0-0.tar.bz2",
+            "dns-1.10.0-0.tar.bz2",
+            "dns-tools-9.0.0-0.conda",
+            "node-1.31.4-0.conda",
+            "node-1.31.4-1.conda",
+            "node-1.31.4-1.tar.bz2",
+            "node-1.31.10-0.conda",
+            "node-1.32.0-0.conda",
+            "server-1.31.4-0.conda",
+            "server-1.32.1-0.conda",
+        ]);
+        let request = |&(name, version): &(_, Option<&str>)| CondaRequest {
+            name,
+            version: version.map(|it| it.parse().unwrap()),
+        };
+        let requests = Vec::from_iter(requests.iter().map(request));
+        match choose(&serde_json::from_str(&json).unwrap(), &requests) {
+            Ok(packages) => Vec::from_iter(packages.iter().map(|it| it.path.file_name())).join(" "),
+            Err(error) => error.to_string(),
+        }
+    }
+
+    #[test]
+    fn the_newest_version_that_peers_share_is_chosen() {
+        assert_eq!(chosen(&[("dns", None)]), "dns-1.10.0-0.tar.bz2");
+        assert_eq!(chosen(&[("node", Some("1.31"))]), "node-1.31.10-0.conda");
+        assert_eq!(chosen(&[("node", Some("1.31.4"))]), "node-1.31.4-1.conda");
+        assert_eq!(
+            chosen(&[("node", Some("1.31")), ("server", Some("1.31"))]),
+            "node-1.31.4-1.conda server-1.31.4-0.conda"
+        );
+    }
+
+    #[test]
+    fn what_cannot_be_had_is_explained() {
+        let errors = [
+            chosen(&[("proxy", None)]),
+            chosen(&[("node", Some("1.33"))]),
+            chosen(&[("node", Some("1.32")), ("server", Some("1.32"))]),
+        ];
+        insta::assert_snapshot!(errors.join("\n"), @r"
+    conda-forge has no package proxy
+    conda-forge has no node=1.33
+    hint: it has 1.32.0, 1.31.10, 1.31.4
+    conda-forge has no one version for node=1.32, server=1.32
+    hint: change `kubernetes.version`
+    ");
     }
 }
 

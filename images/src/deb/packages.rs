@@ -53,6 +53,8 @@ pub(crate) fn for_node(components: &[NodeComponent]) -> impl Iterator<Item = &'s
         NodeComponent::CniPlugins => "containernetworking-plugins",
         NodeComponent::Conntrack => "conntrack",
         NodeComponent::Containerd => "containerd",
+        NodeComponent::Curl => "curl",
+        NodeComponent::Zstd => "zstd",
         NodeComponent::Ethtool => "ethtool",
         NodeComponent::Iptables => "iptables",
     });

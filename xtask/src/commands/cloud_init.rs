@@ -1,26 +1,29 @@
-//! `cloud-init`: writes each node's NoCloud files and seed disk.
+//! `cloud-init`: writes each node's NoCloud files and seed disk, and what delivers them.
 
-use std::path::PathBuf;
+use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::Result;
-use nodekiln_bootstrap::{cloud_init::Payload, seed_disk};
+use nodekiln_bootstrap::{cloud_init::Payloads, lifecycle::API_PORT, platform, seed_disk};
 use nodekiln_harness::{Home, files};
 use serde_json::json;
 
 use crate::{
-    fleet::Fleet,
+    fleet::{FileArgs, NeedsSecrets},
     output::Output,
-    profile::{self, LockArgs, Workshop},
+    profile::{LockArgs, Workshop},
 };
 
 #[derive(clap::Args)]
-#[command(after_help = "Example: nodekiln cloud-init edge.toml --out seeds")]
+#[command(after_help = "Example: nodekiln cloud-init edge.toml --env prod --out seeds")]
 pub(crate) struct Args {
-    /// A cluster file
-    file: PathBuf,
+    #[command(flatten)]
+    file: FileArgs,
     /// Gets a folder for each node. The files in them hold secrets
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
+    /// The cluster runs already: from now on, no payload may found it, even if no server answers
+    #[arg(long)]
+    existing: bool,
     #[command(flatten)]
     lock: LockArgs,
     #[command(flatten)]
@@ -28,22 +31,51 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let home = Home::from_env()?;
-    let fleet = Fleet::load(&args.file)?;
-    let locked = Workshop::open(&home, args.lock)?.locked(&fleet.file.profile()?)?;
-    let software = profile::software(&locked)?;
-    let secrets = fleet.commit(&home)?;
+    let (mut fleet, home) = (args.file.load(NeedsSecrets::Yes)?, Home::from_env()?);
+    if args.existing {
+        fleet.mark_founded();
+    }
+    let workshop = Workshop::open(&home, args.lock)?;
+    let (contents, addons) = (workshop.contents(&fleet.profile)?, fleet.addons(&workshop)?);
+    drop(workshop);
+    let (plan, secrets) = (&fleet.plan, fleet.commit(&home)?);
+    let payloads = Payloads {
+        plan,
+        contents: &contents,
+        secrets: &secrets,
+        inputs: &fleet.inputs,
+        addons: &addons,
+    };
 
-    let (mut text, mut nodes) = (String::new(), Vec::new());
-    for node in fleet.plan.nodes() {
-        let folder = args.out.join(node.name.as_str());
-        let payload = Payload::new(&fleet.plan, node, &software, &secrets)?;
+    let (mut text, mut nodes, mut too_large) =
+        (String::new(), Vec::new(), BTreeMap::<_, Vec<_>>::new());
+    for node in plan.nodes() {
+        let (folder, payload) = (args.out.join(node.name.as_str()), payloads.of(node)?);
         for (name, content) in payload.files() {
             files::write_private(&folder.join(name), content)?;
         }
         files::write_private(&folder.join("seed.img"), seed_disk(&payload.files())?)?;
+        for limit in platform::exceeded_limits(&payload) {
+            too_large.entry(limit).or_default().push(node.name.as_str());
+        }
         text += &format!("{}\n", folder.display());
-        nodes.push(json!({"name": node.name, "folder": folder}));
+        nodes.push(json!({"name": node.name, "folder": folder, "user_data_bytes": payload.user_data.len()}));
     }
-    args.output.print(text, &json!({"nodes": nodes}))
+    let [kubeconfig, proxmox, terraform] =
+        ["kubeconfig", "proxmox.sh", "nodekiln.tfvars.json"].map(|name| args.out.join(name));
+    files::write_private(
+        &kubeconfig,
+        secrets.kubeconfig(plan, &format!("{}:{API_PORT}", plan.admin_host()))?,
+    )?;
+    files::write_script(&proxmox, platform::proxmox_script(plan)?)?;
+    files::write(&terraform, platform::terraform_variables(plan)?)?;
+    text.extend([&kubeconfig, &proxmox, &terraform].map(|path| format!("{}\n", path.display())));
+
+    for ((platform, limit), nodes) in too_large {
+        eprintln!(
+            "warning: user-data is over {platform}'s limit of {limit} bytes for: {}",
+            nodes.join(", ")
+        );
+    }
+    args.output.print(text, &json!({"nodes": nodes, "kubeconfig": kubeconfig, "proxmox": proxmox, "terraform": terraform}))
 }

@@ -9,7 +9,6 @@ use nodekiln_harness::{
     host::Resources,
     scenario::{self, Catalogue},
 };
-use nodekiln_profiles::{ClusterFile, read::Text};
 use serde::Serialize;
 use serde_json::json;
 
@@ -43,10 +42,7 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         })
         .collect();
     let sandbox = nodekiln_images::check_sandbox().map(|()| "user namespaces work".to_owned());
-    let accelerator = Accelerator::choose().map(|(accelerator, why_not_kvm)| match why_not_kvm {
-        Some(reason) => format!("{accelerator}, since {reason}"),
-        None => accelerator.to_string(),
-    });
+    let accelerator = Accelerator::choose().map(|(_, explanation)| explanation);
     for (name, result) in
         [("sandbox", sandbox), ("accelerator", accelerator), ("resources", resources())]
     {
@@ -77,9 +73,9 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
 fn resources() -> Result<String> {
     let scenarios =
         Catalogue::parse(nodekiln_tests::SCENARIOS)?.select(nodekiln_tests::DEFAULT_SCENARIOS)?;
-    let cluster =
-        ClusterFile::parse(Text::new("the built-in cluster file", nodekiln_tests::CLUSTER))?;
-    let needed = Resources::needed(&scenario::largest_plan(&cluster, &scenarios)?);
+    let cluster = super::e2e::builtin_cluster()?;
+    let kubernetes = cluster.profile()?.load()?.kubernetes;
+    let needed = Resources::needed(&scenario::largest_plan(&cluster, &kubernetes, &scenarios)?);
     let free = Resources::free(&Home::from_env()?)?;
     free.must_cover(needed)?;
     Ok(format!(

@@ -13,11 +13,12 @@ use nodekiln_harness::{
     host::Resources,
     scenario::{self, Catalogue, Runner, Scenario, Snapshots},
 };
-use nodekiln_images::{DiskFormat, Locked};
+use nodekiln_images::Locked;
 use nodekiln_profiles::{ClusterFile, ProfileSource, read::Text};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
+    fleet::{EnvArgs, Fleet, NeedsSecrets},
     host_packages,
     output::Output,
     profile::{self, LockArgs, Workshop},
@@ -38,6 +39,8 @@ pub(crate) struct Args {
     /// The cluster file [default: one server and one agent, on debian13-kubeadm-1.31]
     #[arg(long, value_name = "FILE")]
     cluster: Option<PathBuf>,
+    #[command(flatten)]
+    env: EnvArgs,
     /// Also write the result to this file as JUnit XML
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
@@ -60,18 +63,16 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     // Everything that can be wrong with the request is found before anything slow starts.
     let scenarios = Catalogue::parse(nodekiln_tests::SCENARIOS)?.select(&args.scenarios)?;
     let cluster_file = match &args.cluster {
-        Some(path) => ClusterFile::load(path)?,
-        None => {
-            ClusterFile::parse(Text::new("the built-in cluster file", nodekiln_tests::CLUSTER))?
-        }
+        Some(path) => ClusterFile::load(path, args.env.env.as_deref())?,
+        None => builtin_cluster()?,
     };
-    let from = match &args.profile {
-        Some(reference) => profile::find(reference)?,
-        None => cluster_file.profile()?,
-    };
+    let profile = args.profile.as_deref().map(profile::find).transpose()?;
+    let fleet = Fleet::new(cluster_file, profile, NeedsSecrets::Yes)?;
+    fleet.must_run_sealed()?;
+    let (from, profile) = (&fleet.profile, fleet.profile.load()?);
     let to = match &args.upgrade_to {
         Some(reference) => Some(profile::find(reference)?),
-        None => ProfileSource::next_builtin(&from.load()?),
+        None => ProfileSource::next_builtin(&profile),
     };
     let to = to.filter(|_| scenarios.iter().any(Scenario::upgrades));
     ensure!(
@@ -79,35 +80,25 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
         "CI never accepts a snapshot\nhint: run with --update-snapshots by hand, and read the result"
     );
     let home = Home::from_env()?;
-    let needed = Resources::needed(&scenario::largest_plan(&cluster_file, &scenarios)?);
+    let needed =
+        Resources::needed(&scenario::largest_plan(&fleet.file, &profile.kubernetes, &scenarios)?);
     Resources::free(&home)?.must_cover(needed)?;
-    let (accelerator, why_not_kvm) = Accelerator::choose()?;
+    let (accelerator, explanation) = Accelerator::choose()?;
     host_packages::ensure_installed(&host_packages::for_e2e())?;
 
-    let evidence = evidence_folder(&home, args.out.as_deref())?;
+    let evidence = std::path::absolute(args.out.unwrap_or_else(|| home.new_run()))?;
     let workshop = Workshop::open(&home, args.lock)?;
-    let (image, upgrade_to) = bake(&workshop, &from, to.as_ref(), &evidence)?;
+    let (image, upgrade_to) = bake(&workshop, from, to.as_ref(), &evidence)?;
     Resources::free(&home)?.must_cover(needed)?;
+    let snapshots = snapshots(&fleet.file, args.update_snapshots);
+    let blueprint = fleet.blueprint(image, &workshop)?;
     let progress = workshop.progress;
-    progress.note(&match why_not_kvm {
-        Some(reason) => format!("running on {accelerator}, since {reason}"),
-        None => format!("running on {accelerator}"),
-    });
+    progress.note(&format!("running on {explanation}"));
     progress.note(&format!("evidence goes to {}", evidence.display()));
 
-    let snapshots = snapshots(&cluster_file, args.update_snapshots);
     let keep = args.keep;
-    let runner = Runner {
-        home,
-        cluster_file,
-        image,
-        upgrade_to,
-        accelerator,
-        snapshots,
-        evidence,
-        keep,
-        progress,
-    };
+    let runner =
+        Runner { home, blueprint, upgrade_to, accelerator, snapshots, evidence, keep, progress };
     let report = runner.run(scenarios, pin!(interruption()?)).await?;
     drop(runner);
     args.output.print(&report, &report)?;
@@ -132,31 +123,22 @@ fn bake(
     let file_lock =
         |name: &str, locked: &Locked| files::write(&evidence.join(name), locked.lock_text());
 
-    let (locked, image) = workshop.bake_or_relock(from, from_lock, |locked, store, progress| {
-        nodekiln_images::build(locked, store, DiskFormat::Qcow2, progress)
-    })?;
+    let (locked, image) = workshop.node_image(from, from_lock)?;
     file_lock("from.lock", &locked)?;
-    let image =
-        NodeImage { profile: from.to_string(), software: profile::software(&locked)?, image };
-
     let Some((to, to_lock)) = to.zip(to_lock) else { return Ok((image, None)) };
-    let (locked, bundle) = workshop.bake_or_relock(to, to_lock, nodekiln_images::bundle)?;
+    let (locked, target) = workshop.upgrade_target(to, to_lock)?;
     file_lock("to.lock", &locked)?;
-    let target =
-        UpgradeTarget { profile: to.to_string(), software: profile::software(&locked)?, bundle };
     Ok((image, Some(target)))
 }
 
-fn evidence_folder(home: &Home, chosen: Option<&Path>) -> Result<PathBuf> {
-    let stamp = jiff::Timestamp::now().strftime("%Y%m%dT%H%M%SZ");
-    let default = || home.runs().join(format!("{stamp}-{}", std::process::id()));
-    Ok(std::path::absolute(chosen.map_or_else(default, Path::to_owned))?)
+pub(super) fn builtin_cluster() -> Result<ClusterFile> {
+    Ok(ClusterFile::parse(Text::new("the built-in cluster file", nodekiln_tests::CLUSTER), None)?)
 }
 
 /// A cluster file of one's own has other nodes, so it keeps its own snapshots beside it.
 fn snapshots(cluster_file: &ClusterFile, update: bool) -> Snapshots {
-    if let Some(path) = &cluster_file.path {
-        return Snapshots { folder: path.with_extension("snapshots"), embedded: &[], update };
+    if let Some(folder) = cluster_file.companion("snapshots") {
+        return Snapshots { folder, embedded: &[], update };
     }
     let folder = super::checkout().map_or("snapshots".into(), |root| root.join("tests/snapshots"));
     Snapshots { folder, embedded: nodekiln_tests::SNAPSHOTS, update }

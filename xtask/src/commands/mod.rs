@@ -11,14 +11,18 @@ mod lock;
 mod plan;
 mod profiles;
 mod refresh_api_data;
+mod scale;
 mod ssh;
 mod test;
+mod up;
+mod upgrade;
 mod validate;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{path::PathBuf, process::ExitCode, sync::Arc};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use nodekiln_harness::{Cluster, ClusterFolder, Home, supervisor};
+use nodekiln_images::Progress;
 use nodekiln_profiles::Name;
 
 #[derive(clap::Subcommand)]
@@ -39,6 +43,12 @@ pub(crate) enum Command {
     Plan(plan::Args),
     /// Write each node's cloud-init payload and seed disk
     CloudInit(cloud_init::Args),
+    /// Boot a cluster in QEMU, and leave it running
+    Up(up::Args),
+    /// Set the size of a pool of a running cluster
+    Scale(scale::Args),
+    /// Upgrade a running cluster in place, or write Plans for one that runs elsewhere
+    Upgrade(upgrade::Args),
     /// Open a root shell on a node of a running cluster, or run a command there
     Ssh(ssh::Args),
     /// Print an administrator's kubeconfig for a running cluster
@@ -66,8 +76,11 @@ impl Command {
             Self::Lock(args) => succeeded(lock::run(args)),
             Self::Build(args) => succeeded(build::run(args)),
             Self::Validate(args) => succeeded(validate::run(args)),
-            Self::Plan(args) => succeeded(plan::run(args)),
+            Self::Plan(args) => succeeded(plan::run(args).await),
             Self::CloudInit(args) => succeeded(cloud_init::run(args)),
+            Self::Up(args) => succeeded(up::run(args).await),
+            Self::Scale(args) => succeeded(scale::run(args).await),
+            Self::Upgrade(args) => succeeded(upgrade::run(args).await),
             Self::Ssh(args) => ssh::run(args).await,
             Self::Kubeconfig(args) => succeeded(kubeconfig::run(args).await),
             Self::Destroy(args) => succeeded(destroy::run(args).await),
@@ -94,4 +107,22 @@ fn checkout() -> Option<PathBuf> {
 async fn inspect(name: &Name) -> Result<Cluster> {
     Cluster::inspect(ClusterFolder::existing(&Home::from_env()?, name)?, crate::progress::start())
         .await
+}
+
+async fn open(name: &Name, progress: Arc<dyn Progress>) -> Result<Cluster> {
+    Cluster::open(ClusterFolder::existing(&Home::from_env()?, name)?, progress).await
+}
+
+/// Ends a change to a cluster: waits for its health, or says where to look for what went wrong.
+async fn settle(cluster: &Cluster, change: Result<()>) -> Result<()> {
+    if let Err(error) = async {
+        change?;
+        cluster.await_health().await
+    }
+    .await
+    {
+        bail!("{}", cluster.explain(&error).await.to_string().trim_end());
+    }
+    let (plan, version) = (cluster.plan(), cluster.software().kubernetes);
+    crate::output::line(&format!("{} is up: {} nodes at {version}", plan.name, plan.nodes().len()))
 }

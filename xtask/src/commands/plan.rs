@@ -1,46 +1,129 @@
-//! `plan`: shows what a cluster file expands to, and changes nothing.
+//! `plan`: shows what a cluster file expands to.
 
-use std::path::PathBuf;
+use std::collections::BTreeSet;
 
 use anyhow::Result;
+use nodekiln_bootstrap::{Contents, Plan, firewall::Rule};
+use nodekiln_harness::{Cluster, ClusterFolder, Home};
+use serde::Serialize;
 
 use crate::{
-    fleet::Fleet,
+    fleet::{FileArgs, Fleet, NeedsSecrets},
     output::{self, Output},
+    profile::{LockArgs, Workshop},
 };
 
 #[derive(clap::Args)]
-#[command(after_help = "Example: nodekiln plan edge.toml --output json")]
+#[command(after_help = "Example: nodekiln plan edge.toml --env prod --output json")]
 pub(crate) struct Args {
-    /// A cluster file
-    file: PathBuf,
+    #[command(flatten)]
+    file: FileArgs,
+    #[command(flatten)]
+    lock: LockArgs,
     #[command(flatten)]
     output: Output,
 }
 
-pub(crate) fn run(args: Args) -> Result<()> {
-    let Fleet { file, plan, .. } = Fleet::load(&args.file)?;
-    let header = ["NODE", "ROLE", "ADDRESS", "MAC", "CPUS", "MEMORY", "DISK"].map(String::from);
-    let rows = plan.nodes().iter().map(|node| {
-        let cells: [&dyn ToString; 7] = [
-            &node.name,
-            &node.role,
-            &node.address,
-            &node.mac,
-            &node.cpus,
-            &node.memory,
-            &node.disk,
-        ];
-        cells.map(ToString::to_string)
-    });
-    let text = format!(
-        "cluster {} from {}\nnodes {}, pods {}, services {}\n\n{}",
+#[derive(Serialize)]
+struct Shown<'a> {
+    profile: String,
+    #[serde(flatten)]
+    plan: &'a Plan,
+    addons: Vec<String>,
+    not_baked: BTreeSet<String>,
+    /// `None` unless a cluster of this name runs on this host.
+    differences: Option<Vec<String>>,
+}
+
+pub(crate) async fn run(args: Args) -> Result<()> {
+    let (fleet, home) = (args.file.load(NeedsSecrets::No)?, Home::from_env()?);
+    let addons = match fleet.plan.addons().is_empty() {
+        true => Vec::new(),
+        false => fleet.addons(&Workshop::open(&home, args.lock)?)?,
+    };
+    let profile = fleet.profile.load()?;
+    let running = ClusterFolder::new(&home, &fleet.plan.name);
+    let differences = match running.is_running().await? {
+        true => {
+            Some(differences(&fleet, &Cluster::inspect(running, crate::progress::start()).await?))
+        }
+        false => None,
+    };
+    let shown = Shown {
+        profile: fleet.profile.to_string(),
+        plan: &fleet.plan,
+        addons: addons.iter().map(|addon| addon.name.to_string()).collect(),
+        not_baked: fleet.plan.unbaked(&Contents::of_profile(&profile), &addons),
+        differences,
+    };
+    args.output.print(text(&shown), &shown)
+}
+
+fn differences(fleet: &Fleet, running: &Cluster) -> Vec<String> {
+    let profile = fleet.profile.to_string();
+    let upgrade = (profile != running.profile())
+        .then(|| format!("~ profile: {} to {profile}", running.profile()));
+    upgrade.into_iter().chain(fleet.plan.differences_from(running.plan())).collect()
+}
+
+fn text(Shown { profile, plan, addons, not_baked, differences }: &Shown) -> String {
+    let mut text = format!(
+        "cluster {} from {profile}, with CNI {}\nAPI at {}, pods {}, services {}\n\n",
         plan.name,
-        file.profile()?,
-        plan.network.cidr,
+        plan.cni,
+        plan.admin_host(),
         plan.pod_cidr,
         plan.service_cidr,
-        output::table(std::iter::once(header).chain(rows)),
     );
-    args.output.print(text, &plan)
+    let header =
+        ["NODE", "ROLE", "CPUS", "MEMORY", "DISK", "NETWORK", "ADDRESS", "MAC"].map(String::from);
+    let nics = plan.nodes().iter().flat_map(|node| {
+        node.nics.iter().enumerate().map(move |(index, nic)| {
+            let macs = nic.macs.iter().map(ToString::to_string).collect::<Vec<_>>().join(" ");
+            let cells: [&dyn ToString; 8] = [
+                &node.name,
+                &node.role,
+                &node.cpus,
+                &node.memory,
+                &node.disk,
+                &nic.network,
+                &nic.address,
+                &macs,
+            ];
+            let mut cells = cells.map(ToString::to_string);
+            if index > 0 {
+                cells[..5].fill(String::new());
+            }
+            cells
+        })
+    });
+    text += &output::table(std::iter::once(header).chain(nics));
+    let header = ["FROM", "TO", "PORTS", "FOR"].map(String::from);
+    text += &format!(
+        "\n{}",
+        output::table(std::iter::once(header).chain(plan.firewall.iter().map(rule)))
+    );
+
+    let mut list = |title: &str, items: Vec<&String>| {
+        if !items.is_empty() {
+            text += &format!("\n{title}\n");
+            text.extend(items.iter().map(|item| format!("  {item}\n")));
+        }
+    };
+    list("add-ons:", addons.iter().collect());
+    list("not baked into the image, so nodes must pull them:", not_baked.iter().collect());
+    list("differs from the running cluster:", differences.iter().flatten().collect());
+    if differences.as_ref().is_some_and(Vec::is_empty) {
+        text += "\nthe running cluster is as planned\n";
+    }
+    text
+}
+
+fn rule(rule: &Rule) -> [String; 4] {
+    let ports = match (rule.first_port, rule.last_port) {
+        (0, _) => rule.protocol.to_string(),
+        (first, last) if first == last => format!("{first}/{}", rule.protocol),
+        (first, last) => format!("{first}-{last}/{}", rule.protocol),
+    };
+    [rule.from.to_string(), rule.to.to_string(), ports, rule.purpose.to_owned()]
 }

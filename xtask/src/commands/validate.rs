@@ -6,21 +6,28 @@ use anyhow::Result;
 use nodekiln_bootstrap::recipe;
 use nodekiln_profiles::{ClusterFile, ProfileSource, read::Text};
 
-use crate::{fleet::Fleet, output};
+use crate::{
+    fleet::{EnvArgs, FileArgs, NeedsSecrets},
+    output,
+};
 
 #[derive(clap::Args)]
-#[command(after_help = "Example: nodekiln validate edge.toml")]
+#[command(after_help = "Example: nodekiln validate edge.toml --env prod")]
 pub(crate) struct Args {
     /// A profile or a cluster file
     file: PathBuf,
+    #[command(flatten)]
+    env: EnvArgs,
 }
 
-pub(crate) fn run(args: Args) -> Result<()> {
-    let (kind, source) = if ClusterFile::is_one(&Text::load(&args.file)?) {
-        ("cluster file", Fleet::load(&args.file)?.file.profile()?)
+pub(crate) fn run(Args { file, env }: Args) -> Result<()> {
+    let name = file.display().to_string();
+    let kind = if ClusterFile::is_one(&Text::load(&file)?) {
+        FileArgs { file, env }.load(NeedsSecrets::No)?;
+        "cluster file"
     } else {
-        ("profile", ProfileSource::File(args.file.clone()))
+        recipe::requirements(&ProfileSource::File(file).load()?)?;
+        "profile"
     };
-    recipe::requirements(&source.load()?)?;
-    output::line(&format!("{} is a valid {kind}", args.file.display()))
+    output::line(&format!("{name} is a valid {kind}"))
 }

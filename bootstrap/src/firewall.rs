@@ -1,0 +1,90 @@
+//! The traffic that a firewall around the nodes must let through.
+
+use std::ops::RangeInclusive;
+
+use nodekiln_profiles::{Cni, Distribution, keyword_enum};
+use serde::Serialize;
+
+use crate::{Plan, lifecycle::API_PORT};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Rule {
+    pub from: Party,
+    pub to: Party,
+    pub protocol: Protocol,
+    /// Zero where the protocol has no ports.
+    pub first_port: u16,
+    pub last_port: u16,
+    pub purpose: &'static str,
+}
+
+keyword_enum! {
+    pub enum Party {
+        /// Whoever uses the cluster.
+        Clients = "clients",
+        Nodes = "nodes",
+        Servers = "servers",
+        Pods = "pods",
+    }
+}
+
+keyword_enum! {
+    pub enum Protocol {
+        Tcp = "tcp",
+        Udp = "udp",
+        Icmp = "icmp",
+        Any = "any",
+    }
+}
+
+impl Rule {
+    pub(crate) fn new(
+        from: Party,
+        to: Party,
+        protocol: Protocol,
+        ports: RangeInclusive<u16>,
+        purpose: &'static str,
+    ) -> Self {
+        Self { from, to, protocol, first_port: *ports.start(), last_port: *ports.end(), purpose }
+    }
+}
+
+/// The rules of Kubernetes itself and of the plan's CNI.
+pub(crate) fn rules(plan: &Plan) -> Vec<Rule> {
+    use {Party::*, Protocol::*};
+    let mut rules = vec![
+        Rule::new(Clients, Nodes, Tcp, 22..=22, "SSH"),
+        Rule::new(Clients, Servers, Tcp, API_PORT..=API_PORT, "Kubernetes API"),
+        Rule::new(Clients, Nodes, Tcp, 30000..=32767, "NodePort services"),
+        Rule::new(Nodes, Servers, Tcp, API_PORT..=API_PORT, "Kubernetes API"),
+        Rule::new(Servers, Servers, Tcp, 2379..=2381, "etcd"),
+        Rule::new(Nodes, Nodes, Tcp, 10250..=10250, "kubelet"),
+    ];
+    let between_nodes: &[_] = match (plan.cni, plan.distribution) {
+        (Cni::Flannel, Distribution::Rke2) => &[(Udp, 4789..=4789, "flannel VXLAN")],
+        (Cni::Flannel, _) => &[(Udp, 8472..=8472, "flannel VXLAN")],
+        (Cni::Canal, _) => &[(Udp, 8472..=8472, "Canal VXLAN"), (Tcp, 9099..=9099, "Canal health")],
+        (Cni::Cilium, _) => &[
+            (Udp, 8472..=8472, "Cilium VXLAN"),
+            (Tcp, 4240..=4240, "Cilium health"),
+            (Icmp, 0..=0, "Cilium health"),
+        ],
+        (Cni::Calico, _) => &[
+            (Udp, 4789..=4789, "Calico VXLAN"),
+            (Tcp, 179..=179, "Calico BGP"),
+            (Tcp, 5473..=5473, "Calico Typha"),
+            (Tcp, 9098..=9099, "Calico health"),
+        ],
+        (Cni::Bridge | Cni::None, _) => &[],
+    };
+    rules.extend(
+        between_nodes
+            .iter()
+            .cloned()
+            .map(|(protocol, ports, purpose)| Rule::new(Nodes, Nodes, protocol, ports, purpose)),
+    );
+    if plan.cni == Cni::Bridge {
+        rules.push(Rule::new(Pods, Pods, Any, 0..=0, "pod traffic, which is not encapsulated"));
+    }
+    rules
+}

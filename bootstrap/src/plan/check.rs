@@ -1,0 +1,114 @@
+//! Collects a cluster file's problems, and finds those that are the same for every distribution.
+
+use std::ops::Range;
+
+use nodekiln_profiles::{ClusterFile, ClusterSpec, FileError, FileErrors, cluster::Host};
+use toml::Spanned;
+
+use super::Plan;
+use crate::distribution;
+
+pub(crate) struct Check<'a> {
+    file: &'a ClusterFile,
+    errors: Vec<FileError>,
+    warnings: Vec<FileError>,
+}
+
+pub(crate) fn span<T>(value: &Option<Spanned<T>>) -> Option<Range<usize>> {
+    value.as_ref().map(Spanned::span)
+}
+
+impl<'a> Check<'a> {
+    pub(super) fn new(file: &'a ClusterFile) -> Self {
+        Self { file, errors: Vec::new(), warnings: Vec::new() }
+    }
+
+    pub(crate) fn spec(&self) -> &'a ClusterSpec {
+        &self.file.spec
+    }
+
+    pub(crate) fn fail(
+        &mut self,
+        at: impl Into<Option<Range<usize>>>,
+        cause: impl Into<String>,
+        hint: impl Into<String>,
+    ) {
+        let error = self.problem(at.into(), cause.into()).with_hint(hint);
+        self.errors.push(error);
+    }
+
+    pub(crate) fn warn(&mut self, at: impl Into<Option<Range<usize>>>, cause: String, hint: &str) {
+        let warning = self.problem(at.into(), cause).with_hint(hint);
+        self.warnings.push(warning);
+    }
+
+    /// The warnings, if there is no error.
+    pub(super) fn finish(mut self) -> Result<Vec<FileError>, FileErrors> {
+        self.errors.sort_by_key(|error| error.line);
+        self.errors.dedup();
+        if self.errors.is_empty() { Ok(self.warnings) } else { Err(FileErrors(self.errors)) }
+    }
+
+    pub(super) fn general(&mut self, plan: &Plan) {
+        let spec = self.spec();
+        for key in &spec.ssh_keys {
+            let text = key.get_ref().trim();
+            // Only the outline is checked, since sshd knows more key types than we could list.
+            if text.contains('\n')
+                || !text.split_whitespace().skip(1).any(|word| word.starts_with("AAAA"))
+            {
+                let hint = "paste the line from a `.pub` file, such as `ssh-ed25519 AAAA… name`";
+                self.fail(key.span(), "this is not an OpenSSH public key", hint);
+            }
+        }
+        let cnis = distribution::of(plan.distribution).cnis();
+        if !cnis.contains(&plan.cni) {
+            let names: Vec<String> = cnis.iter().map(ToString::to_string).collect();
+            let cause = format!("{} has no CNI `{}`", plan.distribution, plan.cni);
+            self.fail(span(&spec.cni), cause, format!("use one of: {}", names.join(", ")));
+        }
+        for addon in spec.addons.values() {
+            for (cause, hint) in addon.get_ref().problems() {
+                self.fail(addon.span(), cause, hint);
+            }
+        }
+        if plan.kube_vip && plan.kube_vip_network().is_none() {
+            let hint = "give a free address on a network that every server is on";
+            self.fail(span(&spec.api), "the servers cannot hold this API address", hint);
+        }
+        self.servers(plan);
+    }
+
+    fn servers(&mut self, plan: &Plan) {
+        let pool = plan.servers().next().and_then(|node| self.spec().pools.get(&node.pool));
+        match plan.servers().count() {
+            0 => self.fail(
+                None,
+                "the cluster has no server",
+                "add a pool with `role = \"server\"` and a count of at least 1",
+            ),
+            count if count % 2 == 0 => self.warn(
+                pool.map(Spanned::span),
+                format!("{count} etcd servers survive no more failures than {}", count - 1),
+                "use an odd number of servers",
+            ),
+            _ => {}
+        }
+    }
+
+    fn problem(&self, at: Option<Range<usize>>, cause: String) -> FileError {
+        match at {
+            Some(span) => self.file.text.error_at(span, cause),
+            None => self.file.text.error(cause),
+        }
+    }
+}
+
+impl Plan {
+    /// The network that the API address lies on, if every server is on it.
+    pub(crate) fn kube_vip_network(&self) -> Option<&super::Network> {
+        let Some(Host::Address(address)) = self.api_address else { return None };
+        let network = self.networks.iter().find(|network| network.cidr.contains(&address))?;
+        self.servers().all(|server| server.nic(&network.name).is_some()).then_some(network)
+    }
+}

@@ -1,0 +1,78 @@
+//! How one plan differs from another.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use super::{Node, Plan};
+
+impl Plan {
+    /// A line for each node added (`+`), removed (`-`) or changed (`~`), and each changed setting.
+    pub fn differences_from(&self, old: &Plan) -> Vec<String> {
+        let derived = ["firewall", "founded", "nodes"];
+        let mut settings = changed_keys(old, self);
+        settings.retain(|key| !derived.contains(&key.as_str()));
+        let (before, after) = (&old.spec, &self.spec);
+        // These pass into payloads as written, and may hold secrets, so only their names are shown.
+        let as_written = [
+            ("addons", before.addons.keys().ne(after.addons.keys())),
+            ("config", before.config != after.config),
+            ("disable", before.disable != after.disable),
+            ("proxy", before.proxy != after.proxy),
+            ("registries", before.registries != after.registries),
+            ("ssh_keys", before.ssh_keys != after.ssh_keys),
+            ("tls_names", before.tls_names != after.tls_names),
+            ("trusted_cas", before.trusted_cas != after.trusted_cas),
+        ];
+        settings.extend(
+            as_written.iter().filter(|(_, differs)| *differs).map(|(key, _)| key.to_string()),
+        );
+        let mut lines: Vec<String> = settings.iter().map(|key| format!("~ {key}")).collect();
+
+        let mut gone: BTreeMap<_, &Node> =
+            old.nodes.iter().map(|node| (&node.name, node)).collect();
+        for node in &self.nodes {
+            match gone.remove(&node.name) {
+                None => lines.push(format!("+ {}", node.name)),
+                Some(was) if was != node => {
+                    lines.push(format!("~ {}: {}", node.name, changed_keys(was, node).join(", ")))
+                }
+                Some(_) => {}
+            }
+        }
+        lines.extend(gone.keys().map(|name| format!("- {name}")));
+        lines
+    }
+}
+
+fn changed_keys<T: Serialize>(old: &T, new: &T) -> Vec<String> {
+    let fields = |value| match serde_json::to_value(value) {
+        Ok(Value::Object(fields)) => fields,
+        _ => Map::new(),
+    };
+    let old = fields(old);
+    fields(new)
+        .into_iter()
+        .filter(|(key, value)| old.get(key) != Some(value))
+        .map(|(key, _)| key)
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::testing::{Fixture, SMALL};
+
+    #[test]
+    fn nodes_and_settings_that_differ_are_named() {
+        let old = Fixture::new("k3s", &format!("{SMALL}count = 2")).plan;
+        assert_eq!(old.differences_from(&old), [""; 0]);
+        let text = format!(
+            "cni = 'none'\ndisable = ['traefik']\n{SMALL}cpus = 4\n[pools.x]\nrole = 'agent'"
+        );
+        assert_eq!(
+            Fixture::new("k3s", &text).plan.differences_from(&old),
+            ["~ cni", "~ disable", "~ edge-work-1: cpus", "+ edge-x-1", "- edge-work-2"]
+        );
+    }
+}

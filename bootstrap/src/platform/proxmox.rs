@@ -1,0 +1,47 @@
+//! A script that makes the cluster's VMs on a Proxmox VE host.
+
+use anyhow::Result;
+
+use crate::{Network, Node, Plan, cloud_init::DATA_DISK_SERIAL, text::quote};
+
+pub fn script(plan: &Plan) -> Result<String> {
+    let cabled = plan.networks().iter().filter(|network| network.links() > 0);
+    let bridges = cabled
+        .enumerate()
+        .map(|(index, network)| format!(": \"${{{}:=vmbr{index}}}\"\n", bridge(network)));
+    let mut script = format!(
+        include_str!("proxmox.sh"),
+        cluster = plan.name,
+        bridges = bridges.collect::<String>()
+    );
+    for node in plan.nodes() {
+        script += &format!(
+            "node {} {} {}\n",
+            quote(&node.name)?,
+            quote(format!("{}M", node.disk.as_mib()))?,
+            hardware(plan, node).join(" ")
+        );
+    }
+    Ok(script)
+}
+
+fn bridge(network: &Network) -> String {
+    format!("BRIDGE_{}", network.name.as_str().to_ascii_uppercase().replace('-', "_"))
+}
+
+/// Options of `qm set`. The guest tags its own VLANs, so no NIC is given a tag.
+fn hardware(plan: &Plan, node: &Node) -> Vec<String> {
+    let mut options = vec![format!("--cores {} --memory {}", node.cpus, node.memory.as_mib())];
+    let cables = plan
+        .attachments(node)
+        .flat_map(|(network, nic)| nic.macs.iter().map(move |mac| (network, mac)));
+    for (index, (network, mac)) in cables.enumerate() {
+        let mtu = network.mtu.map(|mtu| format!(",mtu={mtu}")).unwrap_or_default();
+        options.push(format!("--net{index} \"virtio={mac},bridge=${}{mtu}\"", bridge(network)));
+    }
+    if let Some(disk) = &node.data_disk {
+        let gib = disk.size.as_mib().div_ceil(1024);
+        options.push(format!("--virtio1 \"$STORAGE:{gib},serial={DATA_DISK_SERIAL}\""));
+    }
+    options
+}

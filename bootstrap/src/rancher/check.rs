@@ -1,0 +1,140 @@
+//! The mistakes in a cluster file that K3s or RKE2 would take silently, or fail on only at boot.
+
+use nodekiln_profiles::{
+    Cni, Role,
+    cluster::{Inputs, PassThrough},
+    read,
+};
+
+use super::{Rancher, keys};
+use crate::{
+    Plan,
+    plan::{Check, span},
+    secrets::is_bootstrap_token,
+};
+
+pub(super) fn all(rancher: Rancher, check: &mut Check, plan: &Plan, inputs: &Inputs) {
+    let spec = check.spec();
+    pass_through(rancher, check, &spec.config, None);
+    for pool in spec.pools.values().map(|pool| pool.get_ref()) {
+        pass_through(rancher, check, &pool.config, Some(pool.role));
+    }
+    tokens(check, inputs);
+    cni(check, plan);
+    for component in &spec.disable {
+        let (name, known) = (component.get_ref().trim(), keys::components(rancher));
+        if !known.contains(&name) {
+            let cause = format!("{} packages no component `{name}`", plan.distribution);
+            check.warn(component.span(), cause, &read::suggestion(name, known));
+        }
+    }
+    for (name, registry) in &spec.registries {
+        let stated = registry.get_ref();
+        if stated.username.is_some() != stated.password.is_some() {
+            check.fail(
+                registry.span(),
+                format!("`{name}` has half a login"),
+                "give both `username` and `password`",
+            );
+        }
+        if !stated.mirrors.iter().all(|url| is_url(url)) {
+            check.fail(
+                registry.span(),
+                format!("a mirror of `{name}` is not a URL"),
+                "start it with https:// or http://",
+            );
+        }
+    }
+    if let Some(proxy) = spec.proxy.as_ref().map(|proxy| proxy.get_ref())
+        && !proxy.http.iter().chain(&proxy.https).all(|url| is_url(url))
+    {
+        check.fail(
+            span(&spec.proxy),
+            "the proxy is not a URL",
+            "start it with http:// or https://",
+        );
+    }
+}
+
+fn is_url(text: &str) -> bool {
+    ["http://", "https://"].iter().any(|scheme| text.trim().starts_with(scheme))
+}
+
+/// `pool` is the role of the pool that the keys are for, or `None` for the table of all servers.
+fn pass_through(rancher: Rancher, check: &mut Check, config: &PassThrough, pool: Option<Role>) {
+    let role = pool.unwrap_or(Role::Server);
+    let takes = |role, key: &str| keys::known(rancher, role).any(|known| known == key);
+    for (spanned, value) in config {
+        let (key, at) = (spanned.get_ref().as_str(), spanned.span());
+        if let Some(setter) = keys::set_by(key) {
+            check.fail(
+                at,
+                format!("`{key}` cannot be passed through"),
+                format!("it is set by {setter}"),
+            );
+        } else if role == Role::Agent && !takes(role, key) && takes(Role::Server, key) {
+            check.fail(
+                at,
+                format!("`{key}` is a server key, which an agent ignores"),
+                "move it to `[config]`",
+            );
+        } else if pool.is_some() && keys::must_match(key) {
+            check.fail(
+                at,
+                format!("`{key}` must be the same on all servers"),
+                "move it to `[config]`",
+            );
+        } else if !takes(role, key)
+            && !check.spec().allow_unknown_keys.iter().any(|allowed| allowed == key)
+        {
+            let hint = match read::closest(key, keys::known(rancher, role)) {
+                Some(known) => format!("did you mean `{known}`?"),
+                None => "if it is a newer key, list it in `allow_unknown_keys`".to_owned(),
+            };
+            check.fail(at, format!("a {} {role} has no key `{key}`", rancher.name()), hint);
+        } else if value.is_table()
+            || value.as_array().is_some_and(|items| items.iter().any(toml::Value::is_table))
+        {
+            check.fail(
+                at,
+                format!("`{key}` cannot be a table"),
+                "give a value, or a list of `name=value` texts",
+            );
+        }
+    }
+}
+
+fn tokens(check: &mut Check, inputs: &Inputs) {
+    let spec = check.spec();
+    for (source, for_servers) in [(&spec.token, true), (&spec.agent_token, false)] {
+        let Some(token) = source.as_ref().and_then(|source| inputs.secret(source.get_ref())) else {
+            continue;
+        };
+        if for_servers && is_bootstrap_token(token) {
+            let hint = "use the cluster's own token, or any other password";
+            check.fail(span(source), "this is a bootstrap token, which cannot join a server", hint);
+        } else if token.starts_with("K10") {
+            let hint = "give only the password, which follows `::server:` or `::node:`";
+            check.fail(
+                span(source),
+                "this token pins a CA, and the cluster gets its own from nodekiln",
+                hint,
+            );
+        }
+    }
+}
+
+fn cni(check: &mut Check, plan: &Plan) {
+    let spec = check.spec();
+    if plan.cni == Cni::Cilium && plan.api_address.is_none() {
+        let cause = "Cilium replaces kube-proxy, so it needs an API address that is not a Service";
+        check.fail(span(&spec.cni), cause, "add `[api]` with an `address`");
+    }
+    if plan.cni != Cni::Cilium && spec.gateway_api.as_ref().is_some_and(|on| *on.get_ref()) {
+        check.fail(
+            span(&spec.gateway_api),
+            "`gateway_api` is a feature of Cilium",
+            "set `cni = \"cilium\"`",
+        );
+    }
+}

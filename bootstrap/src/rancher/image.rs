@@ -1,0 +1,201 @@
+//! What a K3s or RKE2 node image holds. No unit is enabled: a node has no role until it boots.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use nodekiln_profiles::{Cni, Profile, Role, VersionRequest, release::AssetRole};
+
+use super::Rancher;
+use crate::{
+    Software,
+    common_image::{BUSYBOX_PACKAGE, kernel_settings, toolbox_image},
+    distribution::Bootstrap,
+    recipe::{Content, File, NodeComponent, Recipe, ReleaseRequest, Requirements},
+};
+
+/// The endings by which the importer knows an archive.
+const ARCHIVE_ENDINGS: [&str; 8] =
+    [".tar", ".tar.gz", ".tgz", ".tar.zst", ".tzst", ".tar.bz2", ".tbz", ".tar.lz4"];
+
+pub(super) fn requirements(rancher: Rancher, profile: &Profile) -> Result<Requirements> {
+    let (kubernetes, name) = (&profile.kubernetes, &profile.name);
+    let distribution = kubernetes.distribution;
+    if let VersionRequest::Exact(version) = kubernetes.version
+        && version.build.is_none_or(|(packager, _)| packager != distribution)
+    {
+        let example = if rancher == Rancher::K3s { "v1.36.5+k3s1" } else { "v1.36.4+rke2r1" };
+        bail!(
+            "profile {name}: {version} is not a release of {distribution}\n\
+             hint: give the whole version, such as {example}, or only the minor"
+        );
+    }
+    ensure!(
+        !kubernetes.cis || rancher == Rancher::Rke2,
+        "profile {name}: only RKE2 has a CIS profile\nhint: remove `kubernetes.cis`"
+    );
+    let release = release(rancher, kubernetes.cni.unwrap_or(rancher.cnis()[0]));
+    if let Some(role) =
+        profile.release.assets.keys().find(|role| !release.assets.contains_key(role))
+    {
+        bail!("profile {name}: this image has no asset `{role}`\nhint: remove it");
+    }
+    Ok(Requirements {
+        // Canal, Calico and host ports need iptables, which RKE2 does not bundle.
+        components: vec![NodeComponent::Curl, NodeComponent::Iptables, NodeComponent::Zstd],
+        conda_packages: Vec::new(),
+        tool_packages: vec![BUSYBOX_PACKAGE],
+        release: Some(release),
+    })
+}
+
+fn release(rancher: Rancher, cni: Cni) -> ReleaseRequest {
+    let images =
+        |set: &dyn ToString| format!("rke2-images-{}.linux-amd64.tar.zst", set.to_string());
+    let (downloads, channels, program, core) = match rancher {
+        Rancher::K3s => (
+            "https://github.com/k3s-io/k3s/releases/download",
+            "https://update.k3s.io/v1-release/channels",
+            "k3s",
+            "k3s-airgap-images-amd64.tar.zst".to_owned(),
+        ),
+        Rancher::Rke2 => (
+            "https://github.com/rancher/rke2/releases/download",
+            "https://update.rke2.io/v1-release/channels",
+            "rke2.linux-amd64.tar.gz",
+            images(&"core"),
+        ),
+    };
+    let mut assets =
+        BTreeMap::from([(AssetRole::Program, program.to_owned()), (AssetRole::Images, core)]);
+    if rancher == Rancher::Rke2 && cni != Cni::None {
+        assets.insert(AssetRole::CniImages, images(&cni));
+    }
+    ReleaseRequest { downloads, channels, checksums: "sha256sum-amd64.txt", assets }
+}
+
+pub(super) fn recipe(rancher: Rancher, software: &Software) -> Result<Recipe> {
+    let mut files = match rancher {
+        Rancher::K3s => k3s_files(),
+        Rancher::Rke2 => rke2_files(software.cis),
+    };
+    files.extend(kernel_settings());
+    files.push(File::text(
+        "/etc/sysctl.d/90-inotify.conf",
+        "fs.inotify.max_user_instances = 8192\nfs.inotify.max_user_watches = 524288\n",
+    ));
+    // Where NetworkManager has this helper, it breaks pod routing, and older releases refuse to start.
+    files.extend(
+        ["service", "timer"].map(|kind| {
+            File::link(format!("/etc/systemd/system/nm-cloud-setup.{kind}"), "/dev/null")
+        }),
+    );
+
+    let release = software.versions.release.as_ref().context("the lock pins no release")?;
+    for (role, asset) in release.assets.iter().filter(|(role, _)| **role != AssetRole::Program) {
+        let ending = ARCHIVE_ENDINGS
+            .iter()
+            .find(|ending| asset.name.ends_with(*ending))
+            .with_context(|| {
+                format!(
+                    "{} would not be imported\nhint: its name must end in one of: {}",
+                    asset.name,
+                    ARCHIVE_ENDINGS.join(" ")
+                )
+            })?;
+        let content = Content::Asset { role: *role, member: None };
+        files.push(File {
+            path: format!("{}{role}{ending}", image_prefix(rancher)),
+            mode: 0o644,
+            content,
+        });
+    }
+    Ok(Recipe {
+        kubernetes: software.kubernetes,
+        files,
+        enabled_units: Vec::new(),
+        users: Vec::from_iter(software.cis.then_some("etcd")),
+        oci_images: vec![toolbox_image()],
+        pulled_images: software.versions.images.clone(),
+        image_prefix: Some(image_prefix(rancher)),
+    })
+}
+
+/// Our archives are told from the user's own by this, so that an upgrade replaces only ours.
+pub(super) fn image_prefix(rancher: Rancher) -> String {
+    rancher.data_path("agent/images/nodekiln-")
+}
+
+fn k3s_files() -> Vec<File> {
+    let program = Content::Asset { role: AssetRole::Program, member: None };
+    let mut files = vec![File::program("/usr/local/bin/k3s", program)];
+    files.extend(
+        ["kubectl", "crictl", "ctr"]
+            .map(|name| File::link(format!("/usr/local/bin/{name}"), "k3s")),
+    );
+    // Not every release's agent tells systemd when it is ready.
+    for (role, kind) in [(Role::Server, "notify"), (Role::Agent, "exec")] {
+        let unit = format!(include_str!("files/k3s.service"), role = role, kind = kind);
+        files.push(File::text(format!("/etc/systemd/system/{}", Rancher::K3s.unit(role)), unit));
+    }
+    files
+}
+
+fn rke2_files(cis: bool) -> Vec<File> {
+    let file = |path: String, member: &str, mode| File {
+        path,
+        mode,
+        content: Content::Asset { role: AssetRole::Program, member: Some(member.to_owned()) },
+    };
+    let in_place = |member: &str| {
+        file(
+            format!("/usr/local/{member}"),
+            member,
+            if member.starts_with("bin/") { 0o755 } else { 0o644 },
+        )
+    };
+    let mut files = Vec::from(
+        [
+            "bin/rke2",
+            "bin/rke2-killall.sh",
+            "bin/rke2-uninstall.sh",
+            "lib/systemd/system/rke2-agent.env",
+            "lib/systemd/system/rke2-agent.service",
+            "lib/systemd/system/rke2-server.env",
+            "lib/systemd/system/rke2-server.service",
+            "share/rke2/LICENSE.txt",
+        ]
+        .map(in_place),
+    );
+    if cis {
+        files.push(file(
+            "/etc/sysctl.d/60-rke2-cis.conf".into(),
+            "share/rke2/rke2-cis-sysctl.conf",
+            0o644,
+        ));
+    }
+    files
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::software;
+
+    #[test]
+    fn files_of_each_image() {
+        let cis = Software { cis: true, ..software("1.36.4+rke2r1") };
+        for (rancher, software) in [(Rancher::K3s, software("1.36.5+k3s1")), (Rancher::Rke2, cis)] {
+            let Recipe { files, users, enabled_units, .. } = recipe(rancher, &software).unwrap();
+            assert!(enabled_units.is_empty(), "an enabled unit would hold cloud-init back");
+            let line = |file: &File| match &file.content {
+                Content::Text(text) => format!("{:o} {}\n{text}\n", file.mode, file.path),
+                other => format!("{:o} {} {other:?}\n", file.mode, file.path),
+            };
+            let files: String = files.iter().map(line).collect();
+            insta::assert_snapshot!(
+                format!("image-{}", rancher.name()),
+                format!("users: {users:?}\n{files}")
+            );
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! What servers apply when they start: the CNI's settings, kube-vip and the add-ons.
+
+use anyhow::{Context, Result};
+use nodekiln_profiles::{Cni, Name, OciReference, addon::AddonSpec};
+use serde_json::{Value, json};
+
+use super::Rancher;
+use crate::{
+    Contents, Plan, Secret,
+    cloud_init::{Payloads, WriteFile},
+    lifecycle::API_PORT,
+    text::{yaml, yaml_documents},
+};
+
+/// Used where the profile bakes no kube-vip image.
+pub(super) const KUBE_VIP_IMAGE: &str = "ghcr.io/kube-vip/kube-vip:v0.8.9";
+
+/// K3s packages neither. An add-on of the same name replaces one, to take another version.
+const CALICO_VERSION: &str = "v3.29.3";
+const CILIUM_VERSION: &str = "1.17.3";
+
+/// Every server has them all, since servers do not share this folder.
+pub(super) fn files(rancher: Rancher, payloads: &Payloads) -> Result<Vec<WriteFile>> {
+    let plan = payloads.plan;
+    let mut manifests = Vec::new();
+    if let Some(values) = rke2_cni_values(plan).filter(|_| rancher == Rancher::Rke2) {
+        let config = json!({
+            "apiVersion": "helm.cattle.io/v1",
+            "kind": "HelmChartConfig",
+            "metadata": {"name": format!("rke2-{}", plan.cni), "namespace": "kube-system"},
+            "spec": {"valuesContent": yaml(&values)?},
+        });
+        manifests.push(("cni".to_owned(), yaml(&config)?));
+    }
+    if plan.kube_vip {
+        manifests.push(("kube-vip".to_owned(), kube_vip(plan, payloads.contents)?));
+    }
+    let context = plan.addon_context();
+    for addon in payloads.addons {
+        manifests.push((format!("addon-{}", addon.name), addon.manifest(&context)?));
+    }
+    // The prefix keeps clear of the packaged manifests' names. An add-on may hold a Secret.
+    let file = |(name, text)| {
+        WriteFile::private(
+            rancher.data_path(&format!("server/manifests/nodekiln-{name}.yaml")),
+            &Secret::new(text),
+        )
+    };
+    Ok(manifests.into_iter().map(file).collect())
+}
+
+/// Each CNI is told the cluster NIC, which it would otherwise guess from the default route.
+fn rke2_cni_values(plan: &Plan) -> Option<toml::Table> {
+    let interface = plan.cluster_network().interface();
+    match plan.cni {
+        Cni::Canal => Some(toml::toml! { flannel.iface = interface }),
+        Cni::Flannel => {
+            let interface = format!("--iface={interface}");
+            Some(toml::toml! { flannel.args = ["--ip-masq", "--kube-subnet-mgr", interface] })
+        }
+        Cni::Calico => Some(toml::toml! {
+            installation.calicoNetwork.nodeAddressAutodetectionV4.kubernetes = "NodeInternalIP"
+        }),
+        Cni::Cilium => Some(cilium_values(plan)),
+        Cni::Bridge | Cni::None => None,
+    }
+}
+
+pub(super) fn cni_chart(plan: &Plan) -> Option<(Name, AddonSpec)> {
+    let pods = plan.pod_cidr.to_string();
+    let (name, repo, chart, version, namespace, values) = match plan.cni {
+        Cni::Calico => {
+            let values = toml::toml! {
+                [installation.calicoNetwork]
+                containerIPForwarding = "Enabled"
+                nodeAddressAutodetectionV4.kubernetes = "NodeInternalIP"
+                ipPools = [{ cidr = pods, encapsulation = "VXLAN" }]
+            };
+            (
+                "calico",
+                "https://docs.tigera.io/calico/charts",
+                "tigera-operator",
+                CALICO_VERSION,
+                "tigera-operator",
+                values,
+            )
+        }
+        Cni::Cilium => {
+            let mut values = cilium_values(plan);
+            values.extend(toml::toml! { ipam.operator.clusterPoolIPv4PodCIDRList = [pods] });
+            ("cilium", "https://helm.cilium.io", "cilium", CILIUM_VERSION, "kube-system", values)
+        }
+        _ => return None,
+    };
+    Some((
+        Name::known(name),
+        AddonSpec::chart(repo, chart, version, Name::known(namespace), values, true),
+    ))
+}
+
+fn cilium_values(plan: &Plan) -> toml::Table {
+    let host = plan.addon_context().api_host;
+    let gateway_api = plan.spec.gateway_api.as_ref().is_some_and(|on| *on.get_ref());
+    // Two operators never share a node.
+    let operators = if plan.nodes().len() > 1 { 2 } else { 1 };
+    let port = i64::from(API_PORT);
+    toml::toml! {
+        kubeProxyReplacement = true
+        k8sServiceHost = host
+        k8sServicePort = port
+        gatewayAPI.enabled = gateway_api
+        operator.replicas = operators
+    }
+}
+
+pub(super) fn baked_kube_vip(contents: &Contents) -> Option<&OciReference> {
+    contents.images.iter().find(|image| image.name().rsplit('/').next() == Some("kube-vip"))
+}
+
+fn kube_vip(plan: &Plan, contents: &Contents) -> Result<String> {
+    let network = plan.kube_vip_network().context("the servers cannot hold the API address")?;
+    let image = baked_kube_vip(contents).map_or(KUBE_VIP_IMAGE.to_owned(), ToString::to_string);
+    let settings = [
+        ("address", plan.addon_context().api_host),
+        ("port", API_PORT.to_string()),
+        ("vip_interface", network.interface()),
+        ("vip_arp", "true".into()),
+        ("vip_cidr", "32".into()),
+        ("vip_subnet", "32".into()),
+        ("vip_leaderelection", "true".into()),
+        ("cp_enable", "true".into()),
+        ("cp_namespace", "kube-system".into()),
+        // It asks its own server, since the API's Service may work only once Cilium has this address.
+        ("KUBERNETES_SERVICE_HOST", "127.0.0.1".into()),
+        ("KUBERNETES_SERVICE_PORT", API_PORT.to_string()),
+    ];
+    let env = settings.map(|(name, value)| json!({"name": name, "value": value}));
+    let (rbac, labels) =
+        ("rbac.authorization.k8s.io", json!({"app.kubernetes.io/name": "kube-vip"}));
+    let object = |api_version: &str, kind: &str, mut rest: Value| {
+        rest["apiVersion"] = json!(api_version);
+        rest["kind"] = json!(kind);
+        rest["metadata"] = json!({"name": "kube-vip", "namespace": "kube-system"});
+        rest
+    };
+    let pod = json!({
+        "serviceAccountName": "kube-vip",
+        "priorityClassName": "system-node-critical",
+        "hostNetwork": true,
+        "nodeSelector": {"node-role.kubernetes.io/control-plane": "true"},
+        "tolerations": [{"operator": "Exists"}],
+        "containers": [{
+            "name": "kube-vip",
+            "image": image,
+            "args": ["manager"],
+            "env": env,
+            "securityContext": {"capabilities": {"add": ["NET_ADMIN", "NET_RAW"]}},
+        }],
+    });
+    let leases = json!({"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["create", "get", "list", "update", "watch"]});
+    let binding = json!({
+        "roleRef": {"apiGroup": rbac, "kind": "Role", "name": "kube-vip"},
+        "subjects": [{"kind": "ServiceAccount", "name": "kube-vip", "namespace": "kube-system"}],
+    });
+    let set = json!({"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}});
+    yaml_documents(&[
+        object("v1", "ServiceAccount", json!({})),
+        object(&format!("{rbac}/v1"), "Role", json!({"rules": [leases]})),
+        object(&format!("{rbac}/v1"), "RoleBinding", binding),
+        object("apps/v1", "DaemonSet", json!({"spec": set})),
+    ])
+}

@@ -1,0 +1,226 @@
+//! K3s, and RKE2, which is built on K3s's code and so differs mostly in names.
+
+mod check;
+mod config;
+mod image;
+mod keys;
+mod manifests;
+mod node;
+mod upgrade;
+
+use anyhow::{Context, Result};
+use nodekiln_profiles::{
+    ByteSize, Cni, KubernetesVersion, Name, Profile, Role,
+    addon::AddonSpec,
+    cluster::{Inputs, Taint, TaintEffect},
+};
+
+use crate::{
+    Contents, Node, Plan, Software,
+    cloud_init::{NodeSetup, Payloads},
+    distribution::Bootstrap,
+    firewall::{self, Party, Protocol, Rule},
+    join_unit,
+    lifecycle::{API_PORT, ExpectedPods, Step, Units},
+    pki::{Certified, Pki},
+    plan::Check,
+    recipe::{Recipe, Requirements, Versions},
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Rancher {
+    K3s,
+    Rke2,
+}
+
+impl Rancher {
+    /// The program, and the word in its paths, annotations and Secrets.
+    fn name(self) -> &'static str {
+        match self {
+            Self::K3s => "k3s",
+            Self::Rke2 => "rke2",
+        }
+    }
+
+    fn unit(self, role: Role) -> &'static str {
+        match (self, role) {
+            (Self::K3s, Role::Server) => "k3s.service",
+            (Self::K3s, Role::Agent) => "k3s-agent.service",
+            (Self::Rke2, Role::Server) => "rke2-server.service",
+            (Self::Rke2, Role::Agent) => "rke2-agent.service",
+        }
+    }
+
+    fn join_port(self) -> u16 {
+        match self {
+            Self::K3s => API_PORT,
+            Self::Rke2 => 9345,
+        }
+    }
+
+    fn config_path(self, name: &str) -> String {
+        format!("/etc/rancher/{}/{name}", self.name())
+    }
+
+    fn data_path(self, name: &str) -> String {
+        format!("/var/lib/rancher/{}/{name}", self.name())
+    }
+
+    fn kubectl(self) -> &'static str {
+        match self {
+            Self::K3s => "k3s kubectl",
+            Self::Rke2 => {
+                "/var/lib/rancher/rke2/bin/kubectl --kubeconfig /etc/rancher/rke2/rke2.yaml"
+            }
+        }
+    }
+
+    fn ctr(self) -> &'static str {
+        match self {
+            Self::K3s => "k3s ctr",
+            Self::Rke2 => {
+                "/var/lib/rancher/rke2/bin/ctr --address /run/k3s/containerd/containerd.sock"
+            }
+        }
+    }
+}
+
+impl Bootstrap for Rancher {
+    fn requirements(&self, profile: &Profile) -> Result<Requirements> {
+        image::requirements(*self, profile)
+    }
+
+    fn recipe(&self, software: &Software) -> Result<Recipe> {
+        image::recipe(*self, software)
+    }
+
+    fn kubernetes_version(&self, versions: &Versions) -> Result<KubernetesVersion> {
+        Ok(versions.release.as_ref().context("the lock pins no release")?.version)
+    }
+
+    fn cnis(&self) -> &'static [Cni] {
+        match self {
+            Self::K3s => &[Cni::Flannel, Cni::Calico, Cni::Cilium, Cni::None],
+            Self::Rke2 => &[Cni::Canal, Cni::Calico, Cni::Cilium, Cni::Flannel, Cni::None],
+        }
+    }
+
+    fn least_size(&self, role: Role) -> (u16, ByteSize) {
+        match (self, role) {
+            (Self::K3s, Role::Server) => (2, ByteSize::gib(2)),
+            (Self::K3s, Role::Agent) => (1, ByteSize::gib(1)),
+            (Self::Rke2, Role::Server) => (2, ByteSize::gib(4)),
+            (Self::Rke2, Role::Agent) => (1, ByteSize::gib(2)),
+        }
+    }
+
+    fn server_taint(&self, schedulable: Option<bool>) -> Option<Taint> {
+        (schedulable == Some(false)).then(|| Taint {
+            key: "CriticalAddonsOnly".into(),
+            value: Some("true".into()),
+            effect: TaintEffect::NoExecute,
+        })
+    }
+
+    fn check(&self, check: &mut Check, plan: &Plan, inputs: &Inputs) {
+        check::all(*self, check, plan, inputs);
+    }
+
+    fn firewall(&self, plan: &Plan) -> Vec<Rule> {
+        let (mut rules, port) = (firewall::rules(plan), self.join_port());
+        if port != API_PORT {
+            rules.push(Rule::new(
+                Party::Nodes,
+                Party::Servers,
+                Protocol::Tcp,
+                port..=port,
+                "joining",
+            ));
+        }
+        rules
+    }
+
+    fn cni_addon(&self, plan: &Plan) -> Option<(Name, AddonSpec)> {
+        manifests::cni_chart(plan).filter(|_| *self == Self::K3s)
+    }
+
+    fn unbaked(&self, plan: &Plan, contents: &Contents) -> Vec<String> {
+        let mut unbaked = Vec::new();
+        let baked = contents.cni.unwrap_or(self.cnis()[0]);
+        if *self == Self::Rke2 && ![baked, Cni::None].contains(&plan.cni) {
+            unbaked.push(format!(
+                "rke2-images-{0} (set `kubernetes.cni = \"{0}\"` in the profile)",
+                plan.cni
+            ));
+        }
+        if plan.kube_vip && manifests::baked_kube_vip(contents).is_none() {
+            unbaked.push(manifests::KUBE_VIP_IMAGE.to_owned());
+        }
+        unbaked
+    }
+
+    fn payloads_name_versions(&self) -> bool {
+        false
+    }
+
+    fn node_setup(&self, payloads: &Payloads, node: &Node) -> Result<NodeSetup> {
+        node::setup(*self, payloads, node)
+    }
+
+    fn serving_ca<'a>(&self, pki: &'a Pki) -> &'a Certified {
+        &pki.server_ca
+    }
+
+    fn units(&self, role: Role) -> Units {
+        Units { join: join_unit::NAME, kubelet: self.unit(role) }
+    }
+
+    fn expected_pods(&self, plan: &Plan) -> Vec<ExpectedPods> {
+        let servers = plan.servers().count();
+        // Each is the word that `disable` knows it by, if any, then its pods' name and count.
+        let pods: &[_] = match self {
+            Self::K3s => &[
+                ("coredns", "coredns", 1),
+                ("local-storage", "local-path-provisioner", 1),
+                ("metrics-server", "metrics-server", 1),
+                ("traefik", "traefik", 1),
+            ],
+            Self::Rke2 => &[
+                ("", "etcd", servers),
+                ("", "kube-apiserver", servers),
+                ("", "kube-controller-manager", servers),
+                ("", "kube-scheduler", servers),
+                ("rke2-coredns", "rke2-coredns-rke2-coredns", 1),
+                ("rke2-metrics-server", "rke2-metrics-server", 1),
+            ],
+        };
+        let enabled = pods
+            .iter()
+            .filter(|(word, ..)| plan.spec.disable.iter().all(|off| off.get_ref().trim() != *word));
+        enabled.map(|&(_, name, count)| ExpectedPods { name, count }).collect()
+    }
+
+    fn upgrade(&self, plan: &Plan, _: &Software, to: &Software) -> Result<Vec<Step>> {
+        Ok(upgrade::steps(*self, plan, to))
+    }
+
+    fn upgrade_plans(&self, to: &Software) -> Result<String> {
+        upgrade::controller_plans(*self, to)
+    }
+
+    fn leave(&self, node: &Node, helper: &Node) -> Vec<Step> {
+        let (kubectl, name) = (self.kubectl(), &node.name);
+        let annotation = format!("etcd.{}.cattle.io", self.name());
+        let script = format!(
+            "{kubectl} annotate --overwrite node {name} {annotation}/remove=true\n\
+             until {kubectl} get node {name} -o yaml | grep -F {annotation}/removed-node-name; do sleep 2; done\n"
+        );
+        Vec::from_iter(
+            (node.role == Role::Server).then(|| Step::run("remove an etcd member", helper, script)),
+        )
+    }
+
+    fn node_secret(&self, node: &Node) -> Option<String> {
+        Some(format!("{}.node-password.{}", node.name, self.name()))
+    }
+}

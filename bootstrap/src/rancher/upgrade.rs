@@ -1,0 +1,84 @@
+//! Upgrades: offline and in place from the target's bundle, or through system-upgrade-controller.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::{Rancher, image::image_prefix};
+use crate::{
+    Node, Plan, Software,
+    lifecycle::{BUNDLE_VARIABLE, Step},
+    text::yaml_documents,
+};
+
+pub(super) fn steps(rancher: Rancher, plan: &Plan, to: &Software) -> Vec<Step> {
+    let everywhere = |what, script: String| Step::Run {
+        what,
+        scripts: plan.nodes().iter().map(|node| (node.name.clone(), script.clone())).collect(),
+    };
+    let extract = format!("tar -xf \"${BUNDLE_VARIABLE}\" -C / --touch --strip-components=1");
+    let (prefix, images) =
+        (image_prefix(rancher), format!("files{}", rancher.data_path("agent/images")));
+    let templates = format!(
+        include_str!("files/check-templates.sh"),
+        templates = rancher.data_path("agent/etc/containerd"),
+    );
+    let backup =
+        format!("{} etcd-snapshot save --name before-{}\n", rancher.name(), to.kubernetes.minor);
+    // The first upgraded server updates the add-ons everywhere, so every node needs their images.
+    let load = format!(
+        "rm -f {prefix}*\n{extract} {images}\n\
+         for archive in {prefix}*; do zstd -dcf \"$archive\" | {} -n k8s.io images import -; done\n",
+        rancher.ctr()
+    );
+    let mut steps = vec![
+        everywhere("check containerd's template", templates),
+        Step::run("back up the datastore", plan.first_server(), backup),
+        everywhere("load images", load),
+    ];
+    let upgrade = |node: &Node| {
+        let unit = rancher.unit(node.role);
+        let script = format!(
+            "{extract} --exclude {images} files\nsystemctl daemon-reload\nsystemctl restart {unit}\n"
+        );
+        [Step::run("upgrade", node, script), Step::AwaitKubelet(node.name.clone())]
+    };
+    for server in plan.servers() {
+        steps.extend(upgrade(server));
+        steps.push(Step::AwaitHealth);
+    }
+    for agent in plan.agents() {
+        steps.push(Step::Drain(agent.name.clone()));
+        steps.extend(upgrade(agent));
+        steps.extend([Step::Uncordon(agent.name.clone()), Step::AwaitHealth]);
+    }
+    steps
+}
+
+pub(super) fn controller_plans(rancher: Rancher, to: &Software) -> Result<String> {
+    let image = format!("rancher/{}-upgrade", rancher.name());
+    let plan = |role: &str, mut selector: Value, mut spec: Value| {
+        selector["key"] = json!("node-role.kubernetes.io/control-plane");
+        spec["nodeSelector"] = json!({"matchExpressions": [selector]});
+        spec["concurrency"] = json!(1);
+        spec["serviceAccountName"] = json!("system-upgrade");
+        spec["tolerations"] = json!([{"operator": "Exists"}]);
+        spec["upgrade"] = json!({"image": image});
+        spec["version"] = json!(to.kubernetes);
+        json!({
+            "apiVersion": "upgrade.cattle.io/v1",
+            "kind": "Plan",
+            "metadata": {"name": format!("{}-{role}", rancher.name()), "namespace": "system-upgrade"},
+            "spec": spec,
+        })
+    };
+    let after_servers =
+        json!({"image": image, "args": ["prepare", format!("{}-server", rancher.name())]});
+    yaml_documents(&[
+        plan("server", json!({"operator": "In", "values": ["true"]}), json!({"cordon": true})),
+        plan(
+            "agent",
+            json!({"operator": "DoesNotExist"}),
+            json!({"prepare": after_servers, "drain": {"force": true}}),
+        ),
+    ])
+}

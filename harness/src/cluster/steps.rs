@@ -1,0 +1,98 @@
+//! Carries out the steps that a distribution gives for an upgrade or for a node's leaving.
+
+use std::{io::Write, time::Duration};
+
+use anyhow::Result;
+use futures_util::future::try_join_all;
+use k8s_openapi::api::core::v1::{Node, Secret};
+use kube::{Api, api::DeleteParams};
+use nodekiln_bootstrap::lifecycle::{BUNDLE_VARIABLE, Step};
+use nodekiln_profiles::{KubernetesVersion, Name};
+
+use super::{Cluster, health::check_node, upgrade::bundle_device};
+use crate::{
+    api::{self, SYSTEM_NAMESPACE},
+    fault::{Fault, Log},
+    files,
+};
+
+pub(super) const SHORT_DEADLINE: Duration = Duration::from_secs(120);
+/// kubeadm allows each of four static pods five minutes, and takes a fraction of that.
+const SCRIPT_DEADLINE: Duration = Duration::from_secs(900);
+
+impl Cluster {
+    /// `version` is what kubelets are to run once the steps are done.
+    pub(super) async fn perform(
+        &mut self,
+        steps: &[Step],
+        version: KubernetesVersion,
+    ) -> Result<()> {
+        for step in steps {
+            match step {
+                Step::Run { what, scripts } => {
+                    try_join_all(
+                        scripts.iter().map(|(node, script)| self.run_script(what, node, script)),
+                    )
+                    .await?;
+                }
+                Step::Drain(node) => {
+                    self.drain(node).await?;
+                    self.progress.note(&format!("{node} is drained"));
+                }
+                Step::Uncordon(node) => self.set_schedulable(node, true).await?,
+                Step::AwaitHealth => self.await_health().await?,
+                Step::AwaitKubelet(node) => self.await_kubelet(node, version).await?,
+                Step::PowerOff(node) => self.power_off(node).await?,
+                Step::Forget { node, secret } => self.forget(node, secret.as_deref()).await?,
+            }
+        }
+        Ok(())
+    }
+
+    async fn run_script(&self, what: &str, node: &Name, script: &str) -> Result<()> {
+        let script = format!("{BUNDLE_VARIABLE}={}\n{script}", bundle_device());
+        let run = self.try_run(node, &script);
+        let output = self.within(&format!("{node} to {what}"), SCRIPT_DEADLINE, run).await?;
+        let mut log =
+            fs_err::File::options().create(true).append(true).open(self.log(node, Log::Scripts))?;
+        write!(log, "== {what}\n{}", output.text)?;
+        if !output.succeeded {
+            let cause = format!("{node} failed to {what}: {}", files::tail(&output.text, 1));
+            return Err(Fault::fatal(node, Log::Scripts, cause));
+        }
+        self.progress.note(&format!("{node}: {what}: done"));
+        Ok(())
+    }
+
+    async fn await_kubelet(&self, name: &Name, version: KubernetesVersion) -> Result<()> {
+        let wanted = version.to_string();
+        self.until(&format!("{name} to run {wanted}"), 2 * SHORT_DEADLINE, async || {
+            let nodes = api::nodes(self.api().await?).await?;
+            let reported = api::kubelet_version(check_node(name, &nodes)?);
+            if reported == wanted {
+                return Ok(());
+            }
+            Err(Fault::pending(name, Log::Journal, format!("its kubelet reports {reported}")))
+        })
+        .await
+    }
+
+    async fn forget(&self, node: &Name, secret: Option<&str>) -> Result<()> {
+        let gone = |result: kube::Result<()>| match result {
+            Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
+            other => other,
+        };
+        self.until(&format!("the cluster to forget {node}"), SHORT_DEADLINE, async || {
+            let (client, now) = (self.api().await?, DeleteParams::default());
+            gone(Api::<Node>::all(client.clone()).delete(node.as_str(), &now).await.map(drop))?;
+            if let Some(secret) = secret {
+                let secrets = Api::<Secret>::namespaced(client.clone(), SYSTEM_NAMESPACE);
+                gone(secrets.delete(secret, &now).await.map(drop))?;
+            }
+            Ok(())
+        })
+        .await?;
+        self.progress.note(&format!("{node} has left"));
+        Ok(())
+    }
+}

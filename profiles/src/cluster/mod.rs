@@ -1,0 +1,60 @@
+//! The cluster file.
+
+mod environments;
+mod inputs;
+mod spec;
+mod values;
+
+use std::path::{Path, PathBuf};
+
+pub use inputs::Inputs;
+pub use spec::*;
+pub use values::*;
+
+use crate::{
+    FileError, ProfileSource,
+    read::{self, Text},
+};
+
+const FORMAT: u32 = 1;
+
+/// A parsed cluster file, with its text so that later checks can name lines.
+#[derive(Debug, Clone)]
+pub struct ClusterFile {
+    pub spec: ClusterSpec,
+    pub text: Text,
+    /// The `[env.…]` table that was laid over the rest.
+    pub environment: Option<String>,
+    /// `None` for a file that is embedded, or read back from a cluster's state.
+    pub path: Option<PathBuf>,
+}
+
+impl ClusterFile {
+    pub fn load(path: &Path, environment: Option<&str>) -> Result<Self, FileError> {
+        Ok(Self { path: Some(path.to_owned()), ..Self::parse(Text::load(path)?, environment)? })
+    }
+
+    pub fn parse(text: Text, environment: Option<&str>) -> Result<Self, FileError> {
+        let spec = read::parse_edited(&text, FORMAT, |table| {
+            environments::apply(table, environment, &text)
+        })?;
+        Ok(Self { spec, text, environment: environment.map(str::to_owned), path: None })
+    }
+
+    /// Tells a cluster file, even a faulty one, from a profile.
+    pub fn is_one(text: &Text) -> bool {
+        let table: toml::Table = text.as_str().parse().unwrap_or_default();
+        ["name", "profile", "pools", "networks"].iter().any(|key| table.contains_key(*key))
+    }
+
+    /// The profile that the file names. A path is relative to the file.
+    pub fn profile(&self) -> Result<ProfileSource, FileError> {
+        ProfileSource::find_in_file(&self.spec.profile, &self.text, self.path.as_deref())
+    }
+
+    /// The file of the given kind that belongs to this one: `edge.lock`, or `edge.prod.lock`.
+    pub fn companion(&self, extension: &str) -> Option<PathBuf> {
+        let environment = self.environment.iter().map(|name| format!("{name}."));
+        Some(self.path.as_ref()?.with_extension(environment.collect::<String>() + extension))
+    }
+}
