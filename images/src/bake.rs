@@ -14,13 +14,18 @@ mod content;
 mod disk;
 mod oci;
 mod os;
+mod payloads;
 mod tools;
 
 use std::{path::PathBuf, time::Instant};
 
 use anyhow::{Context, Result};
-use nodekiln_bootstrap::recipe::{self, Recipe};
+use nodekiln_bootstrap::{
+    cloud_init::Payload,
+    recipe::{self, Recipe},
+};
 use nodekiln_profiles::{
+    Name,
     lock::{PackageSet, ReleasePins},
     release::AssetRole,
 };
@@ -67,6 +72,27 @@ pub fn build(
 /// files, and `images/<id>.tar` for each OCI image.
 pub fn bundle(locked: &Locked, store: &Store, progress: &dyn Progress) -> Result<PathBuf> {
     bundle::bake(&Kiln::new(locked, store, progress)?)
+}
+
+/// Runs the `cloud-init schema` of the profile's own OS on each node's payload, in the sandbox.
+pub fn check_payloads(
+    locked: &Locked,
+    store: &Store,
+    nodes: &[(Name, Payload)],
+    progress: &dyn Progress,
+) -> Result<()> {
+    check_sandbox()?;
+    payloads::check(&Kiln::new(locked, store, progress)?, nodes)
+}
+
+/// A folder of the profile's Kubernetes programs that are separate files, and so can be asked on
+/// the host which flags they take. `None` where the distribution has them all inside one.
+pub fn programs(
+    locked: &Locked,
+    store: &Store,
+    progress: &dyn Progress,
+) -> Result<Option<PathBuf>> {
+    content::conda_programs(&Kiln::new(locked, store, progress)?)
 }
 
 /// What every stage works from.

@@ -25,7 +25,7 @@ mod store;
 #[cfg(test)]
 mod testing;
 
-pub use bake::{DiskFormat, Image, build, bundle};
+pub use bake::{DiskFormat, Image, build, bundle, check_payloads, programs};
 pub use fetch::DroppedFile;
 pub use host::{HostNeed, host_needs};
 pub use locked::{LockMode, Locked, lock, open, relock_scratch};

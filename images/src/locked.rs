@@ -236,7 +236,10 @@ mod tests {
             let locked =
                 open(&ProfileSource::Builtin(builtin), &store, LockMode::Locked, &Quiet).unwrap();
             let recipe = recipe::recipe(locked.profile(), &locked.versions().unwrap()).unwrap();
-            assert_eq!(recipe.kubernetes.minor, locked.profile().kubernetes.version.minor());
+            assert_eq!(
+                recipe.kubernetes.minor,
+                locked.profile().kubernetes.version.minor().unwrap()
+            );
             let lock = Lock::new([(ARCHITECTURE, locked.pins.clone())].into());
             assert_eq!(lock.to_toml().unwrap(), locked.lock_text());
             assert!(!locked.lock_text().contains("://"));

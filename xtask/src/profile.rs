@@ -67,7 +67,9 @@ impl Workshop {
         locked: Locked,
     ) -> Result<(Locked, UpgradeTarget)> {
         let (locked, bundle) = self.bake_or_relock(source, locked, nodekiln_images::bundle)?;
+        let programs = nodekiln_images::programs(&locked, &self.store, &*self.progress)?;
         let target = UpgradeTarget {
+            programs,
             profile: source.to_string(),
             software: software(&locked)?,
             bundle,
@@ -78,7 +80,7 @@ impl Workshop {
 
     /// Calls `bake`. If the mirror has dropped a pinned file, and `--locked` does not forbid it,
     /// calls it again with a scratch lock. Returns the lock that was used.
-    fn bake_or_relock<T>(
+    pub(crate) fn bake_or_relock<T>(
         &self,
         source: &ProfileSource,
         locked: Locked,

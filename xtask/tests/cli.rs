@@ -63,7 +63,7 @@ fn a_stale_lock_names_the_entry_and_the_command() {
         ("node.lock", lock),
         ("edge.toml", &CLUSTER.replace("debian13-kubeadm-1.31", "node.toml")),
     ]);
-    assert_snapshot!(project.run("cloud-init edge.toml --out seeds"), @"");
+    assert_snapshot!(project.run("cloud-init edge.toml --out seeds"));
     assert_eq!(project.read("node.lock"), lock);
 }
 

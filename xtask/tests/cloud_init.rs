@@ -52,3 +52,125 @@ fn lost_secrets_are_an_error_and_not_a_new_identity() {
     insta::assert_snapshot!(project.run("cloud-init edge.toml --out second"));
     assert!(!project.path("second").exists());
 }
+
+const K3S: &str = "name = 'edge'
+profile = 'debian13-k3s-1.36'
+token = { env = 'EDGE_TOKEN' }
+pools.cp.role = 'server'
+";
+
+#[test]
+fn a_token_is_needed_only_to_emit_and_is_never_shown() {
+    let project = Project::new(&[("edge.toml", K3S)]);
+    insta::assert_snapshot!(
+        project.run("validate edge.toml") + &project.run("cloud-init edge.toml --out seeds")
+    );
+    assert!(!project.path("seeds").exists() && !project.path("edge.nodes.toml").exists());
+
+    let with_token = |line| project.transcript(project.command(line).env("EDGE_TOKEN", "s3cr3t"));
+    let shown = with_token("plan edge.toml --output json")
+        + &with_token("cloud-init edge.toml --out seeds");
+    let public = ["edge.nodes.toml", "seeds/proxmox.sh", "seeds/nodekiln.tfvars.json"]
+        .map(|name| project.read(name));
+    assert!(!(shown + &public.concat()).contains("s3cr3t"));
+    assert!(project.read("seeds/edge-cp-1/user-data").contains("token: s3cr3t"));
+    assert_eq!(
+        project.path("home/secrets/edge.json").metadata().unwrap().permissions().mode() & 0o777,
+        0o600
+    );
+}
+
+#[test]
+fn a_token_written_into_the_file_is_refused_without_being_repeated() {
+    let project =
+        Project::new(&[("edge.toml", &K3S.replace("{ env = 'EDGE_TOKEN' }", "'s3cr3t'"))]);
+    let transcript = project.run("validate edge.toml");
+    assert!(
+        transcript.starts_with("exit 1\nerror: edge.toml:3: a secret is given as")
+            && !transcript.contains("s3cr3t")
+    );
+}
+
+#[test]
+fn selected_addons_are_locked_templated_and_checked_for_unbaked_images() {
+    let addons = "labels.site = 'a'\naddons.web.path = 'web.yaml'\naddons.other = { path = 'absent.yaml', selector.site = 'b' }";
+    let pod = format!(
+        "apiVersion: v1\nkind: Pod\nmetadata: {{name: web, annotations: {{big: {}}}}}\n\
+         spec: {{containers: [{{name: web, image: 'nginx:1', args: ['{{{{ cluster.pod_cidr }}}}']}}]}}",
+        "x".repeat(20_000)
+    );
+    let text = K3S.replace("token = { env = 'EDGE_TOKEN' }", addons);
+    let project = Project::new(&[("edge.toml", &text), ("web.yaml", &pod)]);
+    assert!(
+        project.run("plan edge.toml --locked").starts_with("exit 1")
+            && !project.path("edge.lock").exists()
+    );
+    let plan = project.run("plan edge.toml");
+    assert!(plan.contains("add-ons:\n  web\n\nnot baked into the image, so nodes must pull them:\n  docker.io/library/nginx:1\n"), "{plan}");
+
+    let emitted = project.run("cloud-init edge.toml --out seeds --locked");
+    assert!(
+        emitted.contains("warning: user-data is over EC2's limit of 16384 bytes for: edge-cp-1\n"),
+        "{emitted}"
+    );
+    assert!(project.read("seeds/edge-cp-1/user-data").contains("- 10.42.0.0/16"));
+}
+
+#[test]
+fn the_examples_are_valid_and_the_fleet_is_planned_as_written() {
+    let project = Project::new(&[
+        ("edge.toml", include_str!("../../examples/edge.toml")),
+        ("fleet.toml", include_str!("../../examples/fleet.toml")),
+    ]);
+    for name in ["edge.toml", "fleet.toml"] {
+        assert_eq!(
+            project.run(&format!("validate {name}")),
+            format!("exit 0\n{name} is a valid cluster file\n")
+        );
+    }
+    insta::assert_snapshot!("fleet-plan", project.run("plan fleet.toml --env prod"));
+    assert!(project.run("cloud-init fleet.toml --out seeds").starts_with("exit 0"));
+    insta::assert_snapshot!("fleet-terraform", project.read("seeds/nodekiln.tfvars.json"));
+    assert!(project.read("seeds/kubeconfig").contains("server: https://192.168.10.10:6443"));
+}
+
+/// `qm` and `pvesh` are stand-ins that record what they are asked.
+#[test]
+fn the_proxmox_script_imports_a_template_once_and_clones_each_node() {
+    let qm = "#!/bin/sh\ncase $1 in list) cat \"$VMS\";; create) echo \"$2 $4\" >>\"$VMS\";; clone) echo \"$3 $5\" >>\"$VMS\";; esac\n\
+              [ $1 = list ] || echo qm \"$@\"";
+    let project = Project::new(&[
+        ("fleet.toml", include_str!("../../examples/fleet.toml")),
+        ("bin/qm", qm),
+        ("bin/pvesh", "#!/bin/sh\necho $((100 + $(wc -l <\"$VMS\")))"),
+        ("vms", ""),
+        ("my disk.qcow2", "image"),
+    ]);
+    assert!(project.run("cloud-init fleet.toml --out seeds").starts_with("exit 0"));
+    let mut script = std::process::Command::new("sh");
+    script
+        .args(["-c", "chmod +x bin/*; PATH=$PWD/bin:$PATH seeds/proxmox.sh 'my disk.qcow2'"])
+        .current_dir(project.path(""));
+    script.env("VMS", project.path("vms")).env("SNIPPET_FOLDER", project.path("snippets"));
+    insta::assert_snapshot!(project.transcript(&mut script));
+    assert_eq!(project.transcript(&mut script), "exit 0\n");
+    assert_eq!(
+        project.read("snippets/fleet-cp-1-user-data.yaml"),
+        project.read("seeds/fleet-cp-1/user-data")
+    );
+}
+
+#[test]
+fn plans_are_emitted_only_for_the_next_minor() {
+    let project = Project::new(&[("edge.toml", &K3S.replace("1.36", "1.35"))]);
+    let plans = project.run("upgrade edge.toml --to debian13-k3s-1.36 --emit-plans");
+    assert!(
+        plans.starts_with("exit 0") && plans.matches("version: v1.36.5+k3s1").count() == 2,
+        "{plans}"
+    );
+    insta::assert_snapshot!(project.run("upgrade edge.toml --to debian13-k3s-1.37 --emit-plans"), @r"
+    exit 1
+    error: v1.35.9+k3s1 to v1.37.1+k3s1 skips a minor
+    hint: upgrade to 1.36 first
+    ");
+}

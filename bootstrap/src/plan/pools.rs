@@ -41,10 +41,14 @@ pub(super) fn expand(check: &mut Check, plan: &Plan, assignments: &mut Assignmen
     }
     drafts.sort_by_key(|draft| draft.node.role);
     let mut names = HashSet::new();
-    for draft in drafts.iter().filter(|draft| !names.insert(&draft.node.name)) {
-        let cause = format!("two nodes are named `{}`", draft.node.name);
-        check.fail(draft.at.clone(), cause, "rename one: only the first would register");
-    }
+    drafts.retain(|draft| {
+        let is_first = names.insert(draft.node.name.clone());
+        if !is_first {
+            let cause = format!("two nodes are named `{}`", draft.node.name);
+            check.fail(draft.at.clone(), cause, "rename one: only the first would register");
+        }
+        is_first
+    });
     for network in plan.networks() {
         let mut members: Vec<&mut Draft> =
             drafts.iter_mut().filter(|draft| draft.networks.contains(&&network.name)).collect();

@@ -92,7 +92,7 @@ fn faults_of_networks_and_pools_are_reported_in_one_pass() {
          on = 'cluster'
          [pools.work]
          role = 'agent'
-         count = 3
+         count = 4
          memory = '256M'
          networks = ['storge']
          labels.'node-role.kubernetes.io/worker' = 'true'

@@ -91,7 +91,7 @@ fn pass_through(rancher: Rancher, check: &mut Check, config: &PassThrough, pool:
                 Some(known) => format!("did you mean `{known}`?"),
                 None => "if it is a newer key, list it in `allow_unknown_keys`".to_owned(),
             };
-            check.fail(at, format!("a {} {role} has no key `{key}`", rancher.name()), hint);
+            check.fail(at, format!("{} {role}s have no key `{key}`", rancher.name()), hint);
         } else if value.is_table()
             || value.as_array().is_some_and(|items| items.iter().any(toml::Value::is_table))
         {

@@ -20,6 +20,8 @@ pub struct UpgradeTarget {
     pub software: Software,
     /// The profile's programs and OCI images, as a tar archive.
     pub bundle: PathBuf,
+    /// Its components, which the gate asks about the cluster's flags and feature gates.
+    pub programs: Option<PathBuf>,
     /// For the nodes that are added afterwards. Without it, none can be.
     pub image: Option<NodeImage>,
 }
@@ -35,7 +37,7 @@ impl Cluster {
     pub async fn upgrade(&mut self, target: &UpgradeTarget) -> Result<()> {
         let steps = lifecycle::upgrade(&self.plan, &self.state.software, &target.software)?;
         let minor = target.software.kubernetes.minor;
-        let report = self.gate(minor).await?;
+        let report = self.gate(minor, target.programs.clone()).await?;
         if report.blocks() {
             return Err(GateRefusal { target: minor, report }.into());
         }
@@ -54,8 +56,12 @@ impl Cluster {
     }
 
     /// What stands between this cluster and `target`.
-    pub(crate) async fn gate(&self, target: Minor) -> Result<Report> {
-        let (table, options) = (Table::builtin()?, GateOptions::default());
+    pub(crate) async fn gate(
+        &self,
+        target: Minor,
+        target_binaries: Option<PathBuf>,
+    ) -> Result<Report> {
+        let (table, options) = (Table::builtin()?, GateOptions { target_binaries });
         let target = nodekiln_apicheck::Minor::new(target.major.into(), target.minor.into());
         let scan = nodekiln_apicheck::gate(self.api().await?, &table, target, &options);
         self.within("the scan for deprecated APIs", SHORT_DEADLINE, scan).await

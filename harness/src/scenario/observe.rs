@@ -79,7 +79,7 @@ pub(super) async fn describe(
         nodes.insert(node.name_any(), node_state(&node, kubelet));
     }
     let pods = api::pods(client).await?;
-    let report = cluster.gate(version.minor.next()).await?;
+    let report = cluster.gate(version.minor.next(), None).await?;
     let blocking = report.findings.iter().filter(|finding| finding.blocks());
     let text = yaml(&Observation {
         api_server: checked("the API server", &client.apiserver_version().await?.git_version)?,

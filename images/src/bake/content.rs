@@ -1,6 +1,6 @@
 //! Finds the bytes of a recipe's files, in the recipe, a conda package, a release or the tools tree.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nodekiln_bootstrap::recipe::{Content, File};
@@ -11,7 +11,7 @@ use super::{Kiln, oci, tools};
 use crate::{
     archive::{Archive, Data, Member},
     conda, libraries, release,
-    store::Entry,
+    store::{Entry, Work},
 };
 
 /// The entries that `files` are read from. With `files` themselves, they fix every byte.
@@ -57,6 +57,28 @@ pub(super) fn node_files(kiln: &Kiln, prefix: &str) -> Result<Archive> {
         }
     }
     Ok(archive)
+}
+
+/// A folder with a hard link to each file that the recipe takes from conda packages.
+pub(super) fn conda_programs(kiln: &Kiln) -> Result<Option<PathBuf>> {
+    let in_images = kiln.recipe.oci_images.iter().flat_map(|image| &image.files);
+    let is_conda = |file: &&File| matches!(file.content, Content::Conda { .. });
+    let files: Vec<File> =
+        kiln.recipe.files.iter().chain(in_images).filter(is_conda).cloned().collect();
+    if files.is_empty() {
+        return Ok(None);
+    }
+    let entry = super::entry("programs", (&files, entries(kiln, &files)?))?;
+    let link_all = |work: &Work| {
+        for file in &files {
+            if let Member::File { data: Data::File(program), .. } = member(kiln, file)? {
+                let name = Path::new(&file.path).file_name().context("a program has no name")?;
+                fs_err::hard_link(program, work.out().join(name))?;
+            }
+        }
+        Ok(())
+    };
+    kiln.store.stage(&entry, link_all).map(Some)
 }
 
 fn asset_entry(kiln: &Kiln, role: AssetRole) -> Result<Entry> {

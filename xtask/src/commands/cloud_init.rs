@@ -3,12 +3,13 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::Result;
-use nodekiln_bootstrap::{cloud_init::Payloads, lifecycle::API_PORT, platform, seed_disk};
+use nodekiln_bootstrap::{Node, cloud_init::Payloads, lifecycle::API_PORT, platform, seed_disk};
 use nodekiln_harness::{Home, files};
 use serde_json::json;
 
 use crate::{
     fleet::{FileArgs, NeedsSecrets},
+    host_packages,
     output::Output,
     profile::{LockArgs, Workshop},
 };
@@ -24,6 +25,9 @@ pub(crate) struct Args {
     /// The cluster runs already: from now on, no payload may found it, even if no server answers
     #[arg(long)]
     existing: bool,
+    /// Have the image's own cloud-init check each payload first. This bakes the image's OS
+    #[arg(long)]
+    verify: bool,
     #[command(flatten)]
     lock: LockArgs,
     #[command(flatten)]
@@ -37,7 +41,6 @@ pub(crate) fn run(args: Args) -> Result<()> {
     }
     let workshop = Workshop::open(&home, args.lock)?;
     let (contents, addons) = (workshop.contents(&fleet.profile)?, fleet.addons(&workshop)?);
-    drop(workshop);
     let (plan, secrets) = (&fleet.plan, fleet.commit(&home)?);
     let payloads = Payloads {
         plan,
@@ -47,19 +50,35 @@ pub(crate) fn run(args: Args) -> Result<()> {
         addons: &addons,
     };
 
+    let of_node = |node: &Node| Ok((node.name.clone(), payloads.of(node)?));
+    let payloads: Vec<_> = plan.nodes().iter().map(of_node).collect::<Result<_>>()?;
+    if args.verify {
+        host_packages::ensure_installed(&nodekiln_images::host_needs())?;
+        workshop.bake_or_relock(
+            &fleet.profile,
+            workshop.locked(&fleet.profile)?,
+            |locked, store, progress| {
+                nodekiln_images::check_payloads(locked, store, &payloads, progress)
+            },
+        )?;
+    }
+    drop(workshop);
+
     let (mut text, mut nodes, mut too_large) =
         (String::new(), Vec::new(), BTreeMap::<_, Vec<_>>::new());
-    for node in plan.nodes() {
-        let (folder, payload) = (args.out.join(node.name.as_str()), payloads.of(node)?);
+    for (node, payload) in &payloads {
+        let folder = args.out.join(node.as_str());
         for (name, content) in payload.files() {
             files::write_private(&folder.join(name), content)?;
         }
         files::write_private(&folder.join("seed.img"), seed_disk(&payload.files())?)?;
-        for limit in platform::exceeded_limits(&payload) {
-            too_large.entry(limit).or_default().push(node.name.as_str());
+        for limit in platform::exceeded_limits(payload) {
+            too_large.entry(limit).or_default().push(node.as_str());
         }
         text += &format!("{}\n", folder.display());
-        nodes.push(json!({"name": node.name, "folder": folder, "user_data_bytes": payload.user_data.len()}));
+        nodes.push(
+            json!({"name": node, "folder": folder, "user_data_bytes": payload.user_data.len()}),
+        );
     }
     let [kubeconfig, proxmox, terraform] =
         ["kubeconfig", "proxmox.sh", "nodekiln.tfvars.json"].map(|name| args.out.join(name));

@@ -9,6 +9,8 @@ use std::{
 
 use anyhow::{Context, Result};
 
+use nodekiln_images::HostNeed;
+
 use crate::{host_packages, profile::LockArgs};
 
 #[derive(clap::Args)]
@@ -24,7 +26,9 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let root = super::checkout()
         .context("`test` needs the source\nhint: run `cargo xtask test` in a checkout")?;
-    host_packages::ensure_installed(&host_packages::for_e2e())?;
+    let git =
+        HostNeed { program: "git", debian_package: "git", purpose: "makes test repositories" };
+    host_packages::ensure_installed(&[host_packages::for_e2e(), vec![git]].concat())?;
     let mut checks = vec![
         "cargo fmt --all --check".to_owned(),
         "cargo clippy --workspace --all-targets -- -D warnings".to_owned(),
@@ -32,6 +36,14 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     ];
     if !args.quick {
         let locked = if args.lock.locked { " --locked" } else { "" };
+        checks.push("ci/payloads".to_owned());
+        if host_packages::is_installed("micromamba") {
+            checks.push("ci/apicheck 1.31".to_owned());
+        } else {
+            eprintln!(
+                "not run: ci/apicheck, which takes real API servers from conda-forge through micromamba"
+            );
+        }
         checks.push(format!("cargo xtask e2e deploy stopped-kubelet{locked}"));
     }
 

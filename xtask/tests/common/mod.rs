@@ -24,7 +24,9 @@ impl Project {
     }
 
     pub(crate) fn write(&self, name: &str, text: &str) {
-        fs::write(self.path(name), text).expect("a writable folder");
+        let path = self.path(name);
+        path.parent().map(fs::create_dir_all).transpose().expect("a writable folder");
+        fs::write(path, text).expect("a writable folder");
     }
 
     pub(crate) fn read(&self, name: &str) -> String {
@@ -33,12 +35,19 @@ impl Project {
 
     /// The mirrors point at a closed loopback port, so no test can reach the network by mistake.
     pub(crate) fn command(&self, line: &str) -> Command {
+        let mut command = self.online_command(line);
+        for mirror in ["DEBIAN", "DEBIAN_SECURITY", "CONDA_FORGE", "K3S", "RKE2"] {
+            command.env(format!("NODEKILN_{mirror}_MIRROR"), "http://127.0.0.1:9");
+        }
+        command
+    }
+
+    /// With the host's mirrors.
+    pub(crate) fn online_command(&self, line: &str) -> Command {
         let mut command = Command::new(NODEKILN);
         command.args(line.split(' ')).current_dir(self.0.path());
         command.env("NODEKILN_HOME", self.path("home")).env_remove("NODEKILN_CHECKOUT");
-        for mirror in ["DEBIAN", "DEBIAN_SECURITY", "CONDA_FORGE"] {
-            command.env(format!("NODEKILN_{mirror}_MIRROR"), "http://127.0.0.1:9");
-        }
+        command.env_remove("NODEKILN_K3S_MIRROR").env_remove("NODEKILN_RKE2_MIRROR");
         command
     }
 

@@ -1,0 +1,11 @@
+# Checks /in/payloads/<node>/ against the schemas of the system's cloud-init.
+
+unpack /in/os.tar
+mount_system
+cp -r /in/payloads "$root/run/payloads"
+cd "$root/run/payloads"
+for node in *; do
+    in_root cloud-init schema --config-file "/run/payloads/$node/user-data"
+    in_root cloud-init schema --schema-type network-config \
+        --config-file "/run/payloads/$node/network-config"
+done
