@@ -125,6 +125,13 @@ impl Text {
 
 /// Turns serde's stock messages into a cause and a fix.
 fn reword(message: &str) -> Option<(String, Option<String>)> {
+    if let Some(rest) = message.strip_prefix("invalid type: string ")
+        && let Some((text, "u8" | "u16" | "u32" | "u64" | "a boolean")) =
+            rest.rsplit_once(", expected ")
+    {
+        let cause = format!("{text} is text, where a number, `true` or `false` belongs");
+        return Some((cause, Some("write the value without quotes".into())));
+    }
     let mut quoted = message.split('`').skip(1).step_by(2);
     let first = quoted.next()?;
     if message.starts_with("missing field") {
@@ -206,12 +213,16 @@ mod tests {
 
     #[test]
     fn errors_name_line_cause_and_fix() {
-        let cases: [(&[u8], &str); 6] = [
+        let cases: [(&[u8], &str); 7] = [
             (
                 b"name = 'a'\ncuont = 1",
                 "x.toml:2: unknown key `cuont`\nhint: did you mean `count`?",
             ),
             (b"zebra = 1", "x.toml:1: unknown key `zebra`\nhint: use one of: name, count"),
+            (
+                b"count = '1'",
+                "x.toml:1: \"1\" is text, where a number, `true` or `false` belongs\nhint: write the value without quotes",
+            ),
             (b"count = 1", "x.toml:1: the key `name` is missing\nhint: add `name = …`"),
             (b"\nname = 1.5", "x.toml:2: `1.5` must be text\nhint: put the value in quotes"),
             (b"\n# caf\xe9", "x.toml:2: this is not Unicode text\nhint: save the file as UTF-8"),

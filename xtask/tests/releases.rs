@@ -9,8 +9,10 @@ use std::{
     collections::BTreeMap,
     io::{BufRead, BufReader, Write},
     net::TcpListener,
+    path::Path,
     process::{Command, Stdio},
     thread,
+    time::SystemTime,
 };
 
 use anyhow::{Result, bail};
@@ -43,7 +45,11 @@ const SURVEY: &str = "stat -c '%a %U %N' /usr/local/bin/* /etc/rancher/$1/* /var
     ip -br -4 address | grep -v '^enp' | tr -s ' '; findmnt -no FSTYPE /var/lib/data";
 
 /// Serves `files` as `version`, with their checksums, and under `/tampered` with other bytes.
-fn serve(version: &str, files: BTreeMap<&str, Vec<u8>>) -> Result<String> {
+fn serve(version: &str, mut files: BTreeMap<&str, Vec<u8>>) -> Result<String> {
+    // The images are made new for each run, so that they are not in the store already.
+    for (_, bytes) in files.iter_mut().filter(|(name, _)| name.contains("images")) {
+        bytes.extend(format!("{:?}", SystemTime::now()).bytes());
+    }
     let folder = version.replace('+', "%2B");
     let sums: String = files
         .iter()
@@ -87,6 +93,11 @@ fn bake_and_boot(distribution: &str, settings: &str, url: &str) -> Result<String
         "extends = 'debian13-{distribution}-1.36'\n[kubernetes]\nmirror = '{url}'\n{settings}"
     );
     let project = Project::new(&[("node.toml", &profile), ("cluster.toml", CLUSTER)]);
+    // The OS is baked once for all runs.
+    let store = Path::new(env!("CARGO_TARGET_TMPDIR")).join("store");
+    std::fs::create_dir_all(&store)?;
+    std::fs::create_dir(project.path("home"))?;
+    std::os::unix::fs::symlink(store, project.path("home/store"))?;
     let command = |line: &str| project.online_command(line);
     let locked = project.transcript(&mut command("lock node.toml"));
     assert!(locked.starts_with("exit 0"), "{locked}");

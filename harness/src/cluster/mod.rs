@@ -38,6 +38,9 @@ use crate::{
     supervisor::Supervisor,
 };
 
+/// Unlike the path that this program was started by, it survives a recompile during a long run.
+const THIS_PROGRAM: &str = "/proc/self/exe";
+
 /// All that a cluster is made from.
 #[derive(Clone)]
 pub struct Blueprint {
@@ -76,8 +79,7 @@ impl Cluster {
         assignments.founded = false;
         let folder = ClusterFolder::new(home, &file.spec.name);
         let (lock, sockets) = folder.create().await?;
-        let supervisor =
-            Supervisor::spawn(&std::env::current_exe()?, &folder.path, &sockets).await?;
+        let supervisor = Supervisor::spawn(Path::new(THIS_PROGRAM), &folder.path, &sockets).await?;
         let state = State {
             cluster_file: file.text.as_str().to_owned(),
             counts: BTreeMap::new(),

@@ -34,6 +34,7 @@ impl Supervisor {
     pub async fn spawn(nodekiln: &Path, folder: &Path, sockets: &Path) -> Result<Self> {
         let log = folder.join("supervisor.log");
         let mut child = Command::new(nodekiln)
+            .arg0("nodekiln")
             .arg(COMMAND)
             .args([folder, sockets])
             .current_dir("/")
