@@ -33,6 +33,11 @@ impl Fault {
         Self { node: node.clone(), log, cause: cause.into(), fatal: false }.into()
     }
 
+    /// Pins `error` on `node`, unless it points at a node already.
+    pub(crate) fn blame(node: &Name, log: Log, error: anyhow::Error) -> anyhow::Error {
+        if error.is::<Self>() { error } else { Self::fatal(node, log, format!("{error:#}")) }
+    }
+
     pub(crate) fn is_fatal(error: &anyhow::Error) -> bool {
         error.downcast_ref::<Self>().is_some_and(|fault| fault.fatal)
     }
@@ -47,5 +52,19 @@ impl Log {
             Self::Containers => "containers.log",
             Self::Scripts => "scripts.log",
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_timeout_gains_a_node_and_a_fault_keeps_its_own() {
+        let [a, b] = ["a", "b"].map(|name| name.parse::<Name>().unwrap());
+        let blamed = |error| Fault::blame(&a, Log::Journal, error).downcast::<Fault>().unwrap();
+        let timeout = blamed(anyhow::anyhow!("gave up"));
+        assert_eq!((timeout.to_string(), timeout.node), ("gave up".to_owned(), a.clone()));
+        assert_eq!(blamed(Fault::pending(&b, Log::Console, "down").context("gave up")).node, b);
     }
 }

@@ -47,7 +47,12 @@ impl Cluster {
             self.state.ports.insert(node.name.clone(), ports);
             self.save()?;
         }
-        try_join_all(new.iter().map(|node| self.await_join(node))).await?;
+        let join = async |node: &Node| {
+            self.await_join(node)
+                .await
+                .map_err(|error| Fault::blame(&node.name, Log::Journal, error))
+        };
+        try_join_all(new.iter().map(join)).await?;
         self.state.assignments.founded = true;
         self.plan.founded = true;
         self.save()

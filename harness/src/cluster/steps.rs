@@ -52,7 +52,8 @@ impl Cluster {
     async fn run_script(&self, what: &str, node: &Name, script: &str) -> Result<()> {
         let script = format!("{BUNDLE_VARIABLE}={}\n{script}", bundle_device());
         let run = self.try_run(node, &script);
-        let output = self.within(&format!("{node} to {what}"), SCRIPT_DEADLINE, run).await?;
+        let output = self.within(&format!("{node} to {what}"), SCRIPT_DEADLINE, run).await;
+        let output = output.map_err(|error| Fault::blame(node, Log::Journal, error))?;
         let mut log =
             fs_err::File::options().create(true).append(true).open(self.log(node, Log::Scripts))?;
         write!(log, "== {what}\n{}", output.text)?;

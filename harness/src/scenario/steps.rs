@@ -157,7 +157,10 @@ impl Story {
     async fn kubelet(&self, verb: &str, choice: NodeChoice) -> Result<String> {
         let (cluster, node) = (self.cluster()?, self.node(choice)?);
         let unit = lifecycle::units(cluster.software(), node.role).kubelet;
-        cluster.run(&node.name, &format!("systemctl {verb} {unit}")).await?;
+        let script = format!("systemctl {verb} {unit}");
+        cluster
+            .within(&format!("`{script}`"), workload::DEADLINE, cluster.run(&node.name, &script))
+            .await?;
         Ok(format!("on {}", node.name))
     }
 
