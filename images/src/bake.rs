@@ -1,7 +1,7 @@
 //! Bakes a locked profile in stages, each cached under a hash of its inputs.
 //!
 //! ```text
-//! tools ─┬─ os ──────────┬─ containerd ─┬─ disk
+//! tools ─┬─ os ──────────┬─ containerd ─┬─ disk ─ format
 //! conda ─┴─ oci (each) ──┘   files ─────┘
 //! ```
 //!
@@ -11,13 +11,17 @@
 mod bundle;
 mod containerd;
 mod content;
+mod custom;
 mod disk;
+mod explain;
+mod image;
 mod oci;
 mod os;
 mod payloads;
-mod tools;
+pub(crate) mod tools;
+mod verify;
 
-use std::{path::PathBuf, time::Instant};
+use std::{collections::BTreeMap, path::PathBuf, sync::Mutex, time::Instant};
 
 use anyhow::{Context, Result};
 use nodekiln_bootstrap::{
@@ -25,25 +29,33 @@ use nodekiln_bootstrap::{
     recipe::{self, Recipe},
 };
 use nodekiln_profiles::{
-    Name,
+    Name, Sha256Digest,
+    custom::NodePath,
     lock::{PackageSet, ReleasePins},
     release::AssetRole,
 };
 use serde::Serialize;
 
-pub use self::disk::{DiskFormat, Image};
+pub(crate) use self::{disk::uuid, image::Installed};
+pub use self::{
+    explain::StageRun,
+    image::{DiskFormat, Image},
+    verify::{Verdict, verify},
+};
 use crate::{
-    Locked, Progress, Store, check_sandbox, fetch,
+    Locked, Progress, Store, check_sandbox,
+    family::{self, Family},
+    fetch,
     mirrors::Mirrors,
     parallel, registry,
     release::Release,
     sandbox,
-    store::{Entry, Work},
+    store::{Entry, Inputs, Work},
 };
 
 /// Part of every stage's key. Raise it when a change to Rust code alters what a stage writes.
 /// Scripts are hashed, so they need no such care.
-const REVISION: u32 = 1;
+const REVISION: u32 = 2;
 
 /// Bakes the node image, or finds it in the store.
 pub fn build(
@@ -52,20 +64,19 @@ pub fn build(
     format: DiskFormat,
     progress: &dyn Progress,
 ) -> Result<Image> {
+    Kiln::new(locked, store, progress)?.build(format)
+}
+
+/// As [`build`] for each format, with the stages that had to run and why.
+pub fn build_all(
+    locked: &Locked,
+    store: &Store,
+    formats: &[DiskFormat],
+    progress: &dyn Progress,
+) -> Result<(Vec<Image>, Vec<StageRun>)> {
     let kiln = Kiln::new(locked, store, progress)?;
-    if let Some(folder) = store.find(&disk::entry(&kiln, format)?) {
-        return Image::read(&folder, true);
-    }
-    check_sandbox()?;
-    let pins = locked.pins();
-    // All downloads come first, so that a dropped file is known before any long stage.
-    kiln.fetch_kubernetes()?;
-    match store.find(&os::entry(&kiln)?) {
-        Some(_) => kiln.fetch(&[&pins.tools, &pins.conda])?,
-        None => kiln.fetch(&[&pins.tools, &pins.conda, &pins.os])?,
-    }
-    parallel::join(|| os::bake(&kiln), || oci::bake_all(&kiln))?;
-    Image::read(&disk::bake(&kiln, format)?, false)
+    let images = formats.iter().map(|format| kiln.build(*format)).collect::<Result<_>>()?;
+    Ok((images, kiln.runs.into_inner().unwrap_or_default()))
 }
 
 /// An uncompressed tar of what an in-place upgrade needs: `files/<path>` for each of the recipe's
@@ -99,6 +110,9 @@ pub fn programs(
 struct Kiln<'a> {
     locked: &'a Locked,
     recipe: Recipe,
+    /// Of the profile's own files.
+    file_digests: BTreeMap<NodePath, Sha256Digest>,
+    runs: Mutex<Vec<StageRun>>,
     store: &'a Store,
     progress: &'a dyn Progress,
 }
@@ -106,7 +120,35 @@ struct Kiln<'a> {
 impl<'a> Kiln<'a> {
     fn new(locked: &'a Locked, store: &'a Store, progress: &'a dyn Progress) -> Result<Self> {
         let recipe = recipe::recipe(locked.profile(), &locked.versions()?)?;
-        Ok(Self { locked, recipe, store, progress })
+        let file_digests = custom::digests(&locked.profile().custom)?;
+        Ok(Self { locked, recipe, file_digests, runs: Mutex::default(), store, progress })
+    }
+
+    fn build(&self, format: DiskFormat) -> Result<Image> {
+        if let Some(folder) = self.store.find(&image::entry(self, format)?) {
+            return Image::read(&folder, true);
+        }
+        check_sandbox()?;
+        if self.store.find(&disk::entry(self)?).is_none() {
+            let pins = self.locked.pins();
+            // All downloads come first, so that a dropped file is known before any long stage.
+            self.fetch_kubernetes()?;
+            match self.store.find(&os::entry(self)?) {
+                Some(_) => self.fetch(&[&pins.tools, &pins.conda])?,
+                None => self.fetch(&[&pins.tools, &pins.conda, &pins.os])?,
+            }
+            parallel::join(|| os::bake(self), || oci::bake_all(self))?;
+        }
+        Image::read(&image::bake(self, format)?, false)
+    }
+
+    fn family(&self) -> &'static dyn Family {
+        family::of(self.locked.profile().os)
+    }
+
+    /// A whole script for the sandbox, which may use the conventions of the profile's OS.
+    fn script(&self, parts: &[&str]) -> String {
+        script(&[&[self.family().conventions(self.locked.profile().os).as_str()], parts].concat())
     }
 
     fn fetch(&self, sets: &[&PackageSet]) -> Result<()> {
@@ -115,7 +157,13 @@ impl<'a> Kiln<'a> {
             return Ok(());
         }
         let profile = self.locked.reference();
-        fetch::fetch(&missing, profile, &Mirrors::of_host()?, self.store, self.progress)
+        fetch::fetch(
+            &missing,
+            profile,
+            &Mirrors::of(self.locked.profile())?,
+            self.store,
+            self.progress,
+        )
     }
 
     /// Fetches the release's files and the extra OCI images.
@@ -153,6 +201,10 @@ impl<'a> Kiln<'a> {
             let start = Instant::now();
             make(work).with_context(|| format!("cannot bake {what}"))?;
             self.progress.note(&format!("baked {what} in {:.1} s", start.elapsed().as_secs_f64()));
+            let run = explain::record(entry, self.store)?;
+            if let Ok(mut runs) = self.runs.lock() {
+                runs.push(run);
+            }
             Ok(())
         })
     }
@@ -162,8 +214,13 @@ fn entry(kind: &str, inputs: impl Serialize) -> Result<Entry> {
     Entry::new(kind, &(REVISION, inputs))
 }
 
+/// As [`entry`], for a stage whose runs can be explained.
+fn entry_of(kind: &str, inputs: Inputs) -> Result<Entry> {
+    Entry::of(kind, inputs.with("nodekiln's revision", REVISION)?)
+}
+
 /// A whole script for the sandbox.
-fn script(parts: &[&str]) -> String {
+pub(crate) fn script(parts: &[&str]) -> String {
     [&[sandbox::PRELUDE], parts].concat().join("\n")
 }
 

@@ -1,20 +1,84 @@
-//! The Debian family: which packages a node needs, resolving them, and installing them.
+//! The Debian family, with Ubuntu: which packages a node needs, resolving them, and installing them.
 
 mod apt;
+mod archive;
 mod file;
 mod host_sources;
 pub(crate) mod packages;
 
-use nodekiln_profiles::lock::PackageVersion;
+use std::{collections::BTreeMap, path::Path};
 
-pub(crate) use self::{
-    apt::Resolver,
-    file::{build_time, unpack},
-    host_sources::host_mirrors,
+use anyhow::Result;
+use nodekiln_bootstrap::recipe::NodeComponent;
+use nodekiln_profiles::{
+    Os, Profile,
+    lock::{PackageSet, PackageVersion},
 };
 
-/// Installs `/in/bootstrap/*.deb` and `/in/packages/*.deb` into the sandbox's new root.
-pub(crate) const INSTALL_SCRIPT: &str = include_str!("deb/install.sh");
+use self::apt::Apt;
+pub(crate) use self::{file::unpack, host_sources::host_mirrors};
+use crate::family::{Family, Lookup, Resolver};
+
+/// The tools tree comes from this release whatever the node's OS.
+const TOOLS_RELEASE: Os = Os::Debian13;
+
+pub(crate) struct Deb;
+
+impl Family for Deb {
+    fn node_packages(
+        &self,
+        profile: &Profile,
+        components: &[NodeComponent],
+    ) -> Result<Vec<&'static str>> {
+        Ok(packages::for_node(profile, components))
+    }
+
+    fn tools(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    fn resolver(
+        &self,
+        profile: &Profile,
+        _: &PackageSet,
+        lookup: &Lookup,
+    ) -> Result<Box<dyn Resolver>> {
+        lookup.progress.activity(&format!("resolving {} packages", profile.os));
+        let sources = archive::sources(profile.os, &profile.repositories);
+        let apt = Apt::update(&sources, &lookup.scratch.join("os"), lookup.mirrors, lookup.now)?;
+        Ok(Box::new(apt.for_system(packages::bootstrap(profile.os))))
+    }
+
+    fn conventions(&self, os: Os) -> String {
+        let vendor = if archive::is_ubuntu(os) { "ubuntu" } else { "debian" };
+        format!("efi_vendor={vendor}\n{}", include_str!("deb/conventions.sh"))
+    }
+
+    fn install_script(&self) -> &'static str {
+        include_str!("deb/install.sh")
+    }
+
+    fn build_time(&self, package: &Path) -> Result<u64> {
+        file::build_time(package)
+    }
+
+    fn is_kernel(&self, package: &str) -> bool {
+        package
+            .strip_prefix("linux-image-")
+            .is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
+    }
+
+    fn purl_prefix(&self, os: Os) -> &'static str {
+        if archive::is_ubuntu(os) { "deb/ubuntu" } else { "deb/debian" }
+    }
+}
+
+/// Only Debian's own keys count here, whatever the profile says of its repositories.
+pub(crate) fn tools_resolver(lookup: &Lookup) -> Result<impl Resolver + use<>> {
+    lookup.progress.activity("resolving the tools");
+    let sources = archive::sources(TOOLS_RELEASE, &BTreeMap::new());
+    Apt::update(&sources, &lookup.scratch.join("tools"), lookup.mirrors, lookup.now)
+}
 
 /// The version without Debian's epoch, revision and repacking suffix.
 pub(crate) fn upstream_version(version: &PackageVersion) -> &str {

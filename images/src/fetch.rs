@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow, bail};
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use nodekiln_profiles::lock::{Package, PackageSet};
 
 use crate::{
@@ -19,9 +19,6 @@ use crate::{
 
 /// Enough to hide the latency of many small files, and few enough for a shared mirror.
 const CONNECTIONS: usize = 6;
-
-/// An archive of history may record a file this long after the mirrors first serve it.
-const ARCHIVE_LAG: SignedDuration = SignedDuration::from_hours(24);
 
 /// The lock pins a file that its mirror no longer serves.
 #[derive(Debug, thiserror::Error)]
@@ -91,10 +88,8 @@ impl Fetcher<'_> {
         path: &Path,
         mut progress: impl FnMut(u64),
     ) -> Result<()> {
-        let root = |time| self.mirrors.root(package.repository, time);
-        let mut roots = vec![root(pinned), root(pinned.saturating_add(ARCHIVE_LAG)?)];
-        roots.dedup();
-        let hint = format!("hint: set {} to another mirror", mirrors::setting(package.repository));
+        let roots = self.mirrors.roots(&package.repository, pinned)?;
+        let hint = format!("hint: set {} to another mirror", mirrors::setting(&package.repository));
         for root in &roots {
             let url = root.join(package.path.as_str());
             let download = (self.client.download(&url, path, package.size, &mut progress))
@@ -117,7 +112,7 @@ impl Fetcher<'_> {
         }
         bail!(DroppedFile {
             file: package.path.to_string(),
-            mirror: root(pinned).to_string(),
+            mirror: self.mirrors.root(&package.repository, pinned)?.to_string(),
             profile: self.profile.to_owned(),
         })
     }

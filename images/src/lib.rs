@@ -6,10 +6,13 @@
 pub mod addons;
 mod archive;
 mod bake;
+mod bolt;
 mod command;
 mod conda;
 mod deb;
+mod family;
 mod fetch;
+mod hold;
 mod host;
 mod http;
 mod libraries;
@@ -25,10 +28,14 @@ mod store;
 #[cfg(test)]
 mod testing;
 
-pub use bake::{DiskFormat, Image, build, bundle, check_payloads, programs};
+pub use bake::{
+    DiskFormat, Image, StageRun, Verdict, build, build_all, bundle, check_payloads, programs,
+    verify,
+};
 pub use fetch::DroppedFile;
 pub use host::{HostNeed, host_needs};
 pub use locked::{LockMode, Locked, lock, open, relock_scratch};
+pub use resolve::{Update, check_profile};
 pub use sandbox::check_sandbox;
 pub use store::Store;
 

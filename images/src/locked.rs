@@ -1,6 +1,7 @@
 //! Finds, checks and writes a profile's lock.
 
 use std::{
+    collections::BTreeSet,
     fs::Permissions,
     io::Write,
     os::unix::fs::PermissionsExt,
@@ -15,7 +16,11 @@ use nodekiln_profiles::{
     read::Text,
 };
 
-use crate::{Progress, Store, deb, mirrors::Mirrors, resolve::Request};
+use crate::{
+    Progress, Store, deb,
+    mirrors::Mirrors,
+    resolve::{Request, Update},
+};
 
 const ARCHITECTURE: Architecture = Architecture::X86_64;
 
@@ -47,7 +52,7 @@ pub fn open(
     let request = Request::of(&profile)?;
     let Some(text) = read(source, store)? else {
         return match mode {
-            LockMode::CreateMissing => Ok(lock(source, store, false, progress)?.0),
+            LockMode::CreateMissing => Ok(lock(source, store, &Update::Nothing, progress)?.0),
             LockMode::Locked => {
                 bail!("{source} has no lock\nhint: run `nodekiln lock {}`", reference(source))
             }
@@ -62,15 +67,14 @@ pub fn open(
     Ok(Locked { profile, reference: reference(source), pins, text: text.as_str().to_owned() })
 }
 
-/// Brings the profile's lock up to date and says where it is. Without `update`, only the parts
-/// that are stale move.
+/// Brings the profile's lock up to date and says where it is.
 pub fn lock(
     source: &ProfileSource,
     store: &Store,
-    update: bool,
+    update: &Update,
     progress: &dyn Progress,
 ) -> Result<(Locked, PathBuf)> {
-    lock_from(&Mirrors::of_host()?, source, store, update, progress)
+    lock_from(&Mirrors::of(&source.load()?)?, source, store, update, progress)
 }
 
 /// Resolves the profile afresh, and writes no lock.
@@ -79,7 +83,7 @@ pub fn relock_scratch(
     store: &Store,
     progress: &dyn Progress,
 ) -> Result<Locked> {
-    resolve(&Mirrors::of_host()?, source, None, store, progress)
+    resolve(&Mirrors::of(&source.load()?)?, source, None, &BTreeSet::new(), store, progress)
 }
 
 impl Locked {
@@ -132,12 +136,16 @@ fn lock_from(
     mirrors: &Mirrors,
     source: &ProfileSource,
     store: &Store,
-    update: bool,
+    update: &Update,
     progress: &dyn Progress,
 ) -> Result<(Locked, PathBuf)> {
-    let old_text = if update { None } else { read(source, store)? };
+    let (old_text, freed) = match update {
+        Update::Nothing => (read(source, store)?, BTreeSet::new()),
+        Update::Only(names) => (read(source, store)?, names.clone()),
+        Update::Everything => (None, BTreeSet::new()),
+    };
     let old = old_text.as_ref().map(|text| parse(text, source)).transpose()?;
-    let mut locked = resolve(mirrors, source, old.as_ref(), store, progress)?;
+    let mut locked = resolve(mirrors, source, old.as_ref(), &freed, store, progress)?;
     let path = lock_path(source, store);
     match old_text.filter(|_| path.exists() && old.as_ref() == Some(&locked.pins)) {
         Some(text) => locked.text = text.as_str().to_owned(),
@@ -154,11 +162,12 @@ fn resolve(
     mirrors: &Mirrors,
     source: &ProfileSource,
     old: Option<&Pins>,
+    freed: &BTreeSet<String>,
     store: &Store,
     progress: &dyn Progress,
 ) -> Result<Locked> {
     let profile = source.load()?;
-    let pins = (Request::of(&profile)?.resolve(old, mirrors, store, progress))
+    let pins = (Request::of(&profile)?.resolve(old, freed, mirrors, store, progress))
         .with_context(|| format!("cannot lock {source}"))?;
     let text = Lock::new([(ARCHITECTURE, pins.clone())].into()).to_toml()?;
     Ok(Locked { profile, reference: reference(source), pins, text })
@@ -303,8 +312,9 @@ mod tests {
         );
         let index = zstd::encode_all(repodata_of(&files).as_bytes(), 1).unwrap();
         let mirror = Mirror::serve([("linux-64/repodata.json.zst", vec![Reply::Body(index)])]);
-        let lock =
-            |lines| lock_from(&mirror.mirrors(), &extend(&folder, lines), &store, false, &Quiet);
+        let lock = |lines| {
+            lock_from(&mirror.mirrors(), &extend(&folder, lines), &store, &Update::Nothing, &Quiet)
+        };
 
         let (fresh, path) = lock("").unwrap();
         assert_eq!(fs::read_to_string(&path).unwrap(), base_lock());

@@ -1,16 +1,23 @@
-//! Where each repository is served from: a setting, else the host's own choice, else a default.
+//! Where each repository is served from: a setting, else the profile's address, else the host's
+//! own choice, else a default.
 
 use std::{collections::BTreeMap, env, fmt, path::PathBuf};
 
-use anyhow::{Result, ensure};
-use jiff::Timestamp;
-use nodekiln_profiles::lock::Repository;
+use anyhow::{Context, Result, ensure};
+use jiff::{SignedDuration, Timestamp};
+use nodekiln_profiles::{Profile, flat::without_credentials, lock::Repository};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use rattler_conda_types::ChannelConfig;
 
 use crate::deb;
 
 const DEBIAN_SNAPSHOTS: &str = "https://snapshot.debian.org/archive";
+const UBUNTU: &str = "http://archive.ubuntu.com/ubuntu";
+const UBUNTU_SNAPSHOTS: &str = "https://snapshot.ubuntu.com/ubuntu";
+const ROCKY: &str = "https://dl.rockylinux.org/pub/rocky";
+
+/// An archive of history may record a file this long after the mirrors first serve it.
+const ARCHIVE_LAG: SignedDuration = SignedDuration::from_hours(24);
 
 /// What apt escapes too. Object stores read a bare `+` as a space.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.');
@@ -23,18 +30,21 @@ pub(crate) struct Mirrors(pub(crate) BTreeMap<Repository, Url>);
 pub(crate) struct Url(String);
 
 impl Mirrors {
-    pub(crate) fn of_host() -> Result<Self> {
-        Self::choose(|name| env::var(name).ok(), deb::host_mirrors)
+    pub(crate) fn of(profile: &Profile) -> Result<Self> {
+        let own =
+            profile.repositories.iter().map(|(name, spec)| (name.clone(), Url::new(&spec.url)));
+        Self::choose(own.collect(), |name| env::var(name).ok(), deb::host_mirrors)
     }
 
+    /// `chosen` is what the profile says.
     fn choose(
+        mut chosen: BTreeMap<Repository, Url>,
         variable: impl Fn(&str) -> Option<String>,
         host_mirrors: impl FnOnce() -> Result<Self>,
     ) -> Result<Self> {
-        let mut chosen = BTreeMap::new();
-        for repository in [Repository::CondaForge, Repository::Debian, Repository::DebianSecurity] {
-            let name = setting(repository);
-            if let Some(value) = variable(name).filter(|value| !value.trim().is_empty()) {
+        for repository in Vec::from_iter(chosen.keys().cloned().chain(Repository::STOCK)) {
+            let name = setting(&repository);
+            if let Some(value) = variable(&name).filter(|value| !value.trim().is_empty()) {
                 let url = Url::new(&value);
                 ensure!(url.is_http(), "{name} must start with http:// or https://");
                 chosen.insert(repository, url);
@@ -50,26 +60,71 @@ impl Mirrors {
     }
 
     /// The repository's root. Where only an archive of its history is known, as it was at `time`.
-    pub(crate) fn root(&self, repository: Repository, time: Timestamp) -> Url {
-        self.0.get(&repository).cloned().unwrap_or_else(|| match repository {
+    pub(crate) fn root(&self, repository: &Repository, time: Timestamp) -> Result<Url> {
+        let default = || match repository {
             Repository::CondaForge => {
                 let alias = ChannelConfig::default_with_root_dir(PathBuf::new()).channel_alias;
-                Url::new(alias.as_str()).join(&repository.to_string())
+                Some(Url::new(alias.as_str()).join(&repository.to_string()))
             }
             Repository::Debian | Repository::DebianSecurity => {
-                Url(format!("{DEBIAN_SNAPSHOTS}/{repository}/{}", time.strftime("%Y%m%dT%H%M%SZ")))
+                Some(snapshot(&format!("{DEBIAN_SNAPSHOTS}/{repository}"), time))
             }
+            Repository::Rocky => Some(Url::new(ROCKY)),
+            Repository::Ubuntu => Some(Url::new(UBUNTU)),
+            Repository::Extra(_) => None,
+        };
+        self.0.get(repository).cloned().or_else(default).with_context(|| {
+            format!(
+                "the lock names the repository `{repository}`, and the profile does not\n\
+                 hint: add `[repositories.{repository}]`, or lock again with `--update`"
+            )
         })
+    }
+
+    /// Where to look, in turn, for a file that was pinned at `time`. Never empty.
+    pub(crate) fn roots(&self, repository: &Repository, time: Timestamp) -> Result<Vec<Url>> {
+        let (root, later) = (self.root(repository, time)?, time.saturating_add(ARCHIVE_LAG)?);
+        let history = match repository {
+            // A minor release moves to the vault when the next one ships.
+            Repository::Rocky => {
+                let parent = root.0.strip_suffix("/pub/rocky");
+                Vec::from_iter(parent.map(|parent| Url(format!("{parent}/vault/rocky"))))
+            }
+            Repository::Ubuntu if root.0 == UBUNTU => {
+                vec![snapshot(UBUNTU_SNAPSHOTS, time), snapshot(UBUNTU_SNAPSHOTS, later)]
+            }
+            _ => vec![self.root(repository, later)?],
+        };
+        let mut roots = [vec![root], history].concat();
+        roots.dedup();
+        Ok(roots)
+    }
+
+    /// The chosen addresses that are not a vendor's own, without their scheme or password.
+    pub(crate) fn private_addresses(&self, profile: &Profile) -> Vec<String> {
+        let vendors = [".debian.org", ".rockylinux.org", ".ubuntu.com"];
+        // An extra repository is the user's to name on the node too.
+        let is_published = |repository: &Repository, url: &Url| {
+            let own = profile.repositories.get(repository).map(|spec| Url::new(&spec.url));
+            matches!(repository, Repository::Extra(_)) && own.as_ref() == Some(url)
+        };
+        (self.0.iter().filter(|(repository, url)| !is_published(repository, url)))
+            .filter_map(|(_, url)| Some(url.to_string().split_once("://")?.1.to_owned()))
+            .filter(|address| {
+                let host = address.split('/').next().unwrap_or_default();
+                !vendors.iter().any(|vendor| host.ends_with(vendor))
+            })
+            .collect()
     }
 }
 
 /// The environment variable that names the repository's mirror.
-pub(crate) fn setting(repository: Repository) -> &'static str {
-    match repository {
-        Repository::CondaForge => "NODEKILN_CONDA_FORGE_MIRROR",
-        Repository::Debian => "NODEKILN_DEBIAN_MIRROR",
-        Repository::DebianSecurity => "NODEKILN_DEBIAN_SECURITY_MIRROR",
-    }
+pub(crate) fn setting(repository: &Repository) -> String {
+    format!("NODEKILN_{}_MIRROR", repository.to_string().to_uppercase().replace('-', "_"))
+}
+
+fn snapshot(archive: &str, time: Timestamp) -> Url {
+    Url(format!("{archive}/{}", time.strftime("%Y%m%dT%H%M%SZ")))
 }
 
 impl Url {
@@ -92,9 +147,7 @@ impl Url {
 
 impl fmt::Display for Url {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some((scheme, rest)) = self.0.split_once("://") else { return f.write_str(&self.0) };
-        let authority = &rest[..rest.find('/').unwrap_or(rest.len())];
-        write!(f, "{scheme}://{}", &rest[authority.rfind('@').map_or(0, |at| at + 1)..])
+        f.write_str(&without_credentials(&self.0))
     }
 }
 
@@ -114,9 +167,11 @@ mod tests {
             settings.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string())
         };
         let host = host.map(|url| (Repository::Debian, Url::new(url)));
-        let mirrors = Mirrors::choose(variable, || Ok(Mirrors(host.into_iter().collect())))?;
-        Ok([Repository::Debian, Repository::DebianSecurity]
-            .map(|repository| mirrors.root(repository, Timestamp::UNIX_EPOCH).to_string()))
+        let mirrors =
+            Mirrors::choose(BTreeMap::new(), variable, || Ok(Mirrors(host.into_iter().collect())))?;
+        Ok([Repository::Debian, Repository::DebianSecurity].map(|repository| {
+            mirrors.root(&repository, Timestamp::UNIX_EPOCH).unwrap().to_string()
+        }))
     }
 
     #[test]
@@ -134,6 +189,33 @@ mod tests {
             roots(&[("NODEKILN_DEBIAN_MIRROR", "")], None).unwrap(),
             ["debian", "debian-security"]
                 .map(|it| format!("{DEBIAN_SNAPSHOTS}/{it}/19700101T000000Z"))
+        );
+    }
+
+    #[test]
+    fn old_files_are_sought_in_the_vault_and_in_snapshots() {
+        let roots = |mirrors: &Mirrors, repository| {
+            Vec::from_iter(
+                mirrors
+                    .roots(&repository, Timestamp::UNIX_EPOCH)
+                    .unwrap()
+                    .iter()
+                    .map(Url::to_string),
+            )
+        };
+        let set = [
+            (Repository::Rocky, "http://set.test/pub/rocky"),
+            (Repository::Ubuntu, "http://set.test/u"),
+        ];
+        let set = Mirrors(set.map(|(repository, url)| (repository, Url::new(url))).into());
+        assert_eq!(
+            roots(&set, Repository::Rocky),
+            ["http://set.test/pub/rocky", "http://set.test/vault/rocky"]
+        );
+        assert_eq!(roots(&set, Repository::Ubuntu), ["http://set.test/u"]);
+        assert_eq!(
+            roots(&Mirrors::default(), Repository::Ubuntu)[..2],
+            [UBUNTU.to_owned(), format!("{UBUNTU_SNAPSHOTS}/19700101T000000Z")]
         );
     }
 

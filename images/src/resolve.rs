@@ -1,53 +1,75 @@
 //! Turns a profile into questions for the resolvers, and their answers into pins.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use jiff::Timestamp;
 use nodekiln_bootstrap::recipe::{self, CondaRequest};
 use nodekiln_profiles::{
-    OciReference, Os, Profile,
-    lock::{Package, PackageSet, Pins},
+    OciReference, Profile, Sha256Digest,
+    lock::{Package, PackageSet, Pins, Repository},
+    read,
 };
 
-use crate::{Progress, Store, conda, deb, mirrors::Mirrors, registry, release::Release};
+use crate::{
+    Progress, Store, conda, deb,
+    family::{self, Lookup},
+    hold,
+    mirrors::Mirrors,
+    registry,
+    release::Release,
+};
 
-/// The tools tree comes from this release whatever the node's OS.
-const TOOLS_RELEASE: Os = Os::Debian13;
+/// Stands for the Kubernetes release in [`Update::Only`].
+const KUBERNETES: &str = "kubernetes";
+
+/// Which pins to move to their newest. Others move only if they must.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Update {
+    Nothing,
+    /// Packages and images by name, and `kubernetes`.
+    Only(BTreeSet<String>),
+    Everything,
+}
 
 /// All that a profile asks of the resolvers.
 #[derive(Debug)]
-pub(crate) struct Request {
-    release: Os,
+pub(crate) struct Request<'a> {
+    profile: &'a Profile,
     os: BTreeSet<String>,
     tools: BTreeSet<String>,
     conda: Vec<CondaRequest>,
     kubernetes: Option<Release>,
-    images: BTreeSet<OciReference>,
 }
 
-impl Request {
-    pub(crate) fn of(profile: &Profile) -> Result<Self> {
-        let requirements = recipe::requirements(profile)?;
-        let node = match profile.os {
-            Os::Debian13 => deb::packages::for_node(&requirements.components),
-        };
-        let tools = deb::packages::TOOLS.iter().chain(&requirements.tool_packages);
+/// Fails if the profile asks for what its OS or its distribution cannot give.
+pub fn check_profile(profile: &Profile) -> Result<()> {
+    Request::of(profile).map(drop)
+}
+
+impl<'a> Request<'a> {
+    pub(crate) fn of(profile: &'a Profile) -> Result<Self> {
+        let (requirements, family) = (recipe::requirements(profile)?, family::of(profile.os));
+        let node = family.node_packages(profile, &requirements.components)?.into_iter();
+        let tools =
+            deb::packages::TOOLS.iter().chain(family.tools()).chain(&requirements.tool_packages);
         Ok(Self {
-            release: profile.os,
+            profile,
             os: node.map(str::to_owned).chain(profile.packages.iter().cloned()).collect(),
             tools: tools.map(|&name| name.to_owned()).collect(),
             conda: requirements.conda_packages,
             kubernetes: requirements.release.map(|wanted| Release::new(profile, wanted)),
-            images: profile.images.clone(),
         })
     }
 
     /// Each way in which `pins` answer a different question. Empty for a fresh lock.
     pub(crate) fn differences(&self, pins: &Pins) -> Vec<String> {
         let mut differences = Vec::new();
-        if pins.release != self.release {
-            differences.push(format!("it is for {}, not {}", pins.release, self.release));
+        if pins.release != self.profile.os {
+            differences.push(format!("it is for {}, not {}", pins.release, self.profile.os));
+        }
+        if pins.repositories != self.repositories() {
+            differences.push("the profile's repositories or their keys have changed".to_owned());
         }
         for (noun, wanted, set) in [
             ("OS package", &self.os, &pins.os),
@@ -64,74 +86,123 @@ impl Request {
             .extend(self.kubernetes.iter().flat_map(|it| it.differences(pins.kubernetes.as_ref())));
         let locked: BTreeSet<OciReference> = pins.images.keys().cloned().collect();
         differences.extend(
-            self.images.difference(&locked).map(|image| format!("the image {image} is not locked")),
+            self.profile
+                .images
+                .difference(&locked)
+                .map(|image| format!("the image {image} is not locked")),
         );
         differences.extend(
             locked
-                .difference(&self.images)
+                .difference(&self.profile.images)
                 .map(|image| format!("the image {image} is no longer wanted")),
         );
         differences
     }
 
-    /// Pins everything, keeping each set of `old` that is still fresh.
+    /// Pins everything, keeping what it can of `old` but for the `freed` names.
     pub(crate) fn resolve(
         &self,
         old: Option<&Pins>,
+        freed: &BTreeSet<String>,
         mirrors: &Mirrors,
         store: &Store,
         progress: &dyn Progress,
     ) -> Result<Pins> {
+        old.iter().try_for_each(|old| check_names(freed, old))?;
+        let (profile, work) = (self.profile, store.work("resolve")?);
         let now = Timestamp::from_second(Timestamp::now().as_second())?;
-        let work = store.work("resolve")?;
-        let mut apt = deb::Resolver::new(work.path(), mirrors, now, progress);
-        let old_os = old.filter(|old| old.release == self.release).map(|old| &old.os);
-        let old_release = old.and_then(|old| old.kubernetes.as_ref());
-        let digest = |image: &OciReference| match image
-            .digest()
-            .or(old.and_then(|old| old.images.get(image).copied()))
-        {
-            Some(digest) => Ok((image.clone(), digest)),
-            None => Ok((image.clone(), registry::resolve(image, store, progress)?)),
+        let lookup = Lookup { scratch: work.path(), mirrors, now, store, progress };
+        let pin = |old: Option<&PackageSet>,
+                   requested: &BTreeSet<String>,
+                   resolve: &dyn Fn(&[Package]) -> Result<Vec<Package>>| {
+            let fresh = old.filter(|old| old.requested == *requested);
+            let is_freed = |it: &Package| self.is_freed(it, freed);
+            if let Some(old) = fresh.filter(|old| !old.packages.iter().any(is_freed)) {
+                return anyhow::Ok(old.clone());
+            }
+            let mut packages = resolve(old.map_or(&[], |old| &old.packages))?;
+            packages.sort_by(|a, b| a.name.cmp(&b.name));
+            let unmoved = fresh.filter(|old| old.packages == packages).cloned();
+            Ok(unmoved.unwrap_or(PackageSet {
+                resolved: now,
+                requested: requested.clone(),
+                packages,
+            }))
         };
-        Ok(Pins {
-            release: self.release,
-            kubernetes: self
-                .kubernetes
-                .as_ref()
-                .map(|it| it.resolve(old_release, work.path()))
-                .transpose()?,
-            images: self.images.iter().map(digest).collect::<Result<_>>()?,
-            os: pin(old_os, &self.os, now, || match self.release {
-                Os::Debian13 => apt.resolve_system(self.release, &self.os),
-            })?,
-            tools: pin(old.map(|old| &old.tools), &self.tools, now, || {
-                apt.resolve(TOOLS_RELEASE, &self.tools)
-            })?,
-            conda: pin(old.map(|old| &old.conda), &self.conda_specs(), now, || {
-                if self.conda.is_empty() {
-                    return Ok(Vec::new());
-                }
-                conda::resolve(&self.conda, mirrors, now, work.path(), progress)
-            })?,
-        })
+
+        let old_release =
+            old.and_then(|old| old.kubernetes.as_ref()).filter(|_| !freed.contains(KUBERNETES));
+        let kubernetes =
+            self.kubernetes.as_ref().map(|it| it.resolve(old_release, work.path())).transpose()?;
+        let digest = |image: &OciReference| {
+            let locked = old.and_then(|old| old.images.get(image).copied());
+            match image.digest().or(locked.filter(|_| !freed.contains(&image.to_string()))) {
+                Some(digest) => Ok((image.clone(), digest)),
+                None => Ok((image.clone(), registry::resolve(image, store, progress)?)),
+            }
+        };
+        let images = profile.images.iter().map(digest).collect::<Result<_>>()?;
+        let tools = pin(old.map(|old| &old.tools), &self.tools, &|old| {
+            hold::resolve(&deb::tools_resolver(&lookup)?, &self.tools, old, freed)
+        })?;
+        let repositories = self.repositories();
+        // Asking for nothing marks the set as stale, and keeps its pins as preferences.
+        let old_os = old.filter(|old| old.release == profile.os).map(|old| {
+            match old.repositories == repositories {
+                true => old.os.clone(),
+                false => PackageSet { requested: BTreeSet::new(), ..old.os.clone() },
+            }
+        });
+        let os = pin(old_os.as_ref(), &self.os, &|old| {
+            let resolver = family::of(profile.os).resolver(profile, &tools, &lookup)?;
+            hold::resolve(&*resolver, &self.os, old, freed)
+        })?;
+        let old_conda = old.map(|old| &old.conda);
+        let conda = pin(old_conda, &self.conda_specs(), &|_| {
+            let newest = conda::resolve(&self.conda, mirrors, now, work.path(), progress)?;
+            let keep = |(request, newest): (&CondaRequest, Package)| {
+                let old = old_conda.filter(|old| old.requested.contains(&conda::spec(request)));
+                let kept = old
+                    .and_then(|old| old.package(request.name))
+                    .filter(|it| !self.is_freed(it, freed));
+                kept.cloned().unwrap_or(newest)
+            };
+            Ok(self.conda.iter().zip(newest).map(keep).collect())
+        })?;
+        Ok(Pins { release: profile.os, conda, os, tools, repositories, kubernetes, images })
+    }
+
+    /// The conda packages that were asked for by version are Kubernetes, and move together.
+    fn is_freed(&self, package: &Package, freed: &BTreeSet<String>) -> bool {
+        let kubernetes = || self.conda.iter().filter(|it| it.version.is_some()).map(|it| it.name);
+        freed.contains(&package.name)
+            || package.repository == Repository::CondaForge
+                && kubernetes().any(|name| name == package.name)
+                && kubernetes().chain([KUBERNETES]).any(|name| freed.contains(name))
     }
 
     fn conda_specs(&self) -> BTreeSet<String> {
         self.conda.iter().map(conda::spec).collect()
     }
+
+    fn repositories(&self) -> BTreeMap<Repository, Sha256Digest> {
+        self.profile
+            .repositories
+            .iter()
+            .map(|(name, spec)| (name.clone(), spec.fingerprint()))
+            .collect()
+    }
 }
 
-fn pin(
-    old: Option<&PackageSet>,
-    requested: &BTreeSet<String>,
-    now: Timestamp,
-    resolve: impl FnOnce() -> Result<Vec<Package>>,
-) -> Result<PackageSet> {
-    if let Some(old) = old.filter(|old| old.requested == *requested) {
-        return Ok(old.clone());
+fn check_names(freed: &BTreeSet<String>, pins: &Pins) -> Result<()> {
+    let packages = [&pins.os, &pins.tools, &pins.conda].into_iter().flat_map(|set| &set.packages);
+    let others = pins.images.keys().map(ToString::to_string).chain([KUBERNETES.to_owned()]);
+    let known: BTreeSet<String> = packages.map(|it| it.name.clone()).chain(others).collect();
+    let Some(name) = freed.difference(&known).next() else { return Ok(()) };
+    match read::closest(name, known.iter().map(String::as_str)) {
+        Some(known) => bail!("the lock has no `{name}`\nhint: did you mean `{known}`?"),
+        None => bail!(
+            "the lock has no `{name}`\nhint: name one of its packages or images, or `{KUBERNETES}`"
+        ),
     }
-    let mut packages = resolve()?;
-    packages.sort_by(|a, b| a.name.cmp(&b.name));
-    Ok(PackageSet { resolved: now, requested: requested.clone(), packages })
 }

@@ -80,6 +80,12 @@ impl Sandbox {
         Ok(fs::hard_link(file, self.input(name)?)?)
     }
 
+    /// The bytes that the files under `/in` take.
+    pub(crate) fn input_size(&self) -> Result<u64> {
+        let files = walkdir::WalkDir::new(&self.inputs).into_iter();
+        files.map(|file| Ok(file?.metadata()?.len())).sum()
+    }
+
     pub(crate) fn set(&mut self, variable: &str, value: impl std::fmt::Display) {
         self.variables.push(format!("{variable}={value}"));
     }

@@ -30,7 +30,13 @@ pub struct Store {
 pub(crate) struct Entry {
     kind: String,
     key: Sha256Digest,
+    #[serde(skip)]
+    inputs: Inputs,
 }
+
+/// The hash of each thing that goes into a stage, under a name that users can follow.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, serde::Deserialize)]
+pub(crate) struct Inputs(pub(crate) std::collections::BTreeMap<String, Sha256Digest>);
 
 /// A folder on the store's file system that is ours alone until it is dropped.
 #[derive(Debug)]
@@ -51,6 +57,16 @@ impl Store {
             drop(store.try_work(&work?.file_name().to_string_lossy())?);
         }
         Ok(store)
+    }
+
+    /// A store in `work` that shares this one's downloads, and has none of its stages.
+    pub(crate) fn without_stages(&self, work: &Work) -> Result<Self> {
+        let root = work.path().join(LAYOUT);
+        fs::create_dir(&root)?;
+        for shared in ["files", "logs"] {
+            fs::os::unix::fs::symlink(self.root.join(shared), root.join(shared))?;
+        }
+        Self::open(work.path())
     }
 
     /// Where the download with this digest is, or will be.
@@ -162,7 +178,22 @@ impl Store {
 
 impl Entry {
     pub(crate) fn new(kind: &str, inputs: &impl Serialize) -> Result<Self> {
-        Ok(Self { kind: kind.to_owned(), key: Sha256Digest::of(serde_json::to_vec(inputs)?) })
+        let key = Sha256Digest::of(serde_json::to_vec(inputs)?);
+        Ok(Self { kind: kind.to_owned(), key, inputs: Inputs::default() })
+    }
+
+    pub(crate) fn of(kind: &str, inputs: Inputs) -> Result<Self> {
+        let entry = Self::new(kind, &inputs)?;
+        Ok(Self { inputs, ..entry })
+    }
+
+    pub(crate) fn kind(&self) -> &str {
+        &self.kind
+    }
+
+    /// Empty unless it was made by [`Self::of`].
+    pub(crate) fn inputs(&self) -> &Inputs {
+        &self.inputs
     }
 
     pub(crate) fn key(&self) -> Sha256Digest {
@@ -171,6 +202,13 @@ impl Entry {
 
     fn name(&self) -> String {
         format!("{}-{:.32}", self.kind, self.key)
+    }
+}
+
+impl Inputs {
+    pub(crate) fn with(mut self, name: impl Into<String>, value: impl Serialize) -> Result<Self> {
+        self.0.insert(name.into(), Sha256Digest::of(serde_json::to_vec(&value)?));
+        Ok(self)
     }
 }
 

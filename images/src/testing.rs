@@ -77,8 +77,7 @@ impl Mirror {
 
     /// Every repository is served here, so no test can fall back to a default address.
     pub(crate) fn mirrors(&self) -> Mirrors {
-        let all = [Repository::CondaForge, Repository::Debian, Repository::DebianSecurity];
-        Mirrors(all.map(|repository| (repository, Url::new(&self.url))).into())
+        Mirrors(Repository::STOCK.map(|repository| (repository, Url::new(&self.url))).into())
     }
 
     pub(crate) fn requests(&self) -> Vec<String> {

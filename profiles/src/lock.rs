@@ -11,6 +11,7 @@ use std::{
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+pub use crate::repository::Repository;
 use crate::{
     FileError, InvalidValue, KubernetesVersion, OciReference, Os, Sha256Digest, VersionRequest,
     keyword_enum,
@@ -46,6 +47,9 @@ pub struct Pins {
     pub os: PackageSet,
     /// The programs that write the image, and those that OCI images take.
     pub tools: PackageSet,
+    /// The fingerprint of each repository that the profile describes.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub repositories: BTreeMap<Repository, Sha256Digest>,
     /// The K3s or RKE2 release.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kubernetes: Option<ReleasePins>,
@@ -93,14 +97,6 @@ pub struct Package {
     /// Must be in place before the package manager can run in the new root.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub bootstrap: bool,
-}
-
-keyword_enum! {
-    pub enum Repository {
-        CondaForge = "conda-forge",
-        Debian = "debian",
-        DebianSecurity = "debian-security",
-    }
 }
 
 /// A version as its repository spells it.

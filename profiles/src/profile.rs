@@ -9,12 +9,15 @@ use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
 use crate::{
-    FileError, OciReference, VersionRequest, keyword_enum,
+    FileError, OciReference, VersionRequest,
+    custom::{Custom, CustomLayer, FileLayer, KernelArgument, NodePath, UnitName, UnitState},
+    keyword_enum,
     read::{self, Text},
     release::{AssetLayer, AssetRole, ReleaseSource},
+    repository::{Repository, RepositoryLayer, RepositorySpec},
 };
 
-const FORMAT: u32 = 1;
+pub(crate) const FORMAT: u32 = 1;
 
 /// A profile with its `extends` chain folded in.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -22,12 +25,17 @@ pub struct Profile {
     /// The built-in name, or the file's name without `.toml`.
     pub name: String,
     pub os: Os,
+    pub platform: Platform,
+    /// Whether files are labelled, and the policy enforced.
+    pub selinux: bool,
     pub kubernetes: Kubernetes,
     /// OS packages beyond those that every node needs.
     pub packages: BTreeSet<String>,
     /// OCI images to bake in, beyond the distribution's own.
     pub images: BTreeSet<OciReference>,
     pub release: ReleaseSource,
+    pub repositories: BTreeMap<Repository, RepositorySpec>,
+    pub custom: Custom,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,7 +50,19 @@ pub struct Kubernetes {
 
 keyword_enum! {
     pub enum Os {
+        Debian12 = "debian12",
         Debian13 = "debian13",
+        Rocky9 = "rocky9",
+        Rocky10 = "rocky10",
+        Ubuntu2204 = "ubuntu2204",
+        Ubuntu2404 = "ubuntu2404",
+    }
+}
+
+keyword_enum! {
+    pub enum Platform {
+        Virtual = "virtual",
+        Metal = "metal",
     }
 }
 
@@ -73,12 +93,26 @@ pub(crate) struct Layer {
     _format: Option<u32>,
     pub(crate) extends: Option<Spanned<String>>,
     os: Option<Os>,
+    platform: Option<Platform>,
+    selinux: Option<bool>,
     #[serde(default)]
     kubernetes: KubernetesLayer,
     #[serde(default)]
     packages: Vec<Spanned<String>>,
     #[serde(default)]
     images: Vec<OciReference>,
+    #[serde(default)]
+    repositories: BTreeMap<Repository, RepositoryLayer>,
+    #[serde(default)]
+    files: BTreeMap<NodePath, FileLayer>,
+    #[serde(default)]
+    units: BTreeMap<UnitName, UnitState>,
+    #[serde(default)]
+    sysctls: BTreeMap<Spanned<String>, toml::Value>,
+    #[serde(default)]
+    kernel_arguments: Vec<KernelArgument>,
+    #[serde(default)]
+    scripts: Vec<Spanned<String>>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -121,8 +155,23 @@ impl Layer {
             cni: self.kubernetes.cni.or(inherited.and_then(|k| k.cni)),
             cis: self.kubernetes.cis.or(inherited.map(|k| k.cis)).unwrap_or(false),
         };
-        let (mut packages, mut images, mut release) =
-            base.map(|base| (base.packages, base.images, base.release)).unwrap_or_default();
+        let platform =
+            self.platform.or(base.as_ref().map(|base| base.platform)).unwrap_or(Platform::Virtual);
+        let same_os = base.as_ref().filter(|base| base.os == os);
+        let selinux =
+            self.selinux.or(same_os.map(|base| base.selinux)).unwrap_or(os.ships_selinux());
+        let (mut packages, mut images, mut release, mut repositories, mut custom) = base
+            .map(|base| (base.packages, base.images, base.release, base.repositories, base.custom))
+            .unwrap_or_default();
+        for (name, repository) in self.repositories {
+            repositories.insert(name, repository.read(text, folder)?);
+        }
+        let Self { files, units, sysctls, kernel_arguments, scripts, .. } = self;
+        custom.extend(
+            CustomLayer { files, units, sysctls, kernel_arguments, scripts },
+            text,
+            folder,
+        )?;
         images.extend(self.images);
         // A digest is true of one release only.
         let which = |k: Kubernetes| (k.distribution, k.version);
@@ -140,7 +189,24 @@ impl Layer {
             }
             packages.insert(name.to_owned());
         }
-        Ok(Profile { name, os, kubernetes, packages, images, release })
+        Ok(Profile {
+            name,
+            os,
+            platform,
+            selinux,
+            kubernetes,
+            packages,
+            images,
+            release,
+            repositories,
+            custom,
+        })
+    }
+}
+
+impl Os {
+    fn ships_selinux(self) -> bool {
+        matches!(self, Self::Rocky9 | Self::Rocky10)
     }
 }
 

@@ -127,7 +127,9 @@ mod tests {
     fn load(files: &[(&str, &str)]) -> Result<Profile, String> {
         let folder = tempfile::tempdir().unwrap();
         for (name, text) in files {
-            std::fs::write(folder.path().join(name), text).unwrap();
+            let path = folder.path().join(name);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, text).unwrap();
         }
         (ProfileSource::find(files[0].0, folder.path()).unwrap().load()).map_err(|error| {
             error.to_string().replace(&format!("{}/", folder.path().display()), "")
@@ -157,6 +159,65 @@ mod tests {
         assert_eq!(Vec::from_iter(profile.packages), ["jq", "nfs-common"]);
     }
 
+    const KEY: &str = "-----BEGIN PGP PUBLIC KEY BLOCK-----\n\nAAAA\n";
+    const FULL: &str = "extends = 'debian13-k3s-1.36'
+        platform = 'metal'
+        kernel_arguments = ['iommu=pt']
+        scripts = ['set-up.sh']
+        units.'iscsid.service' = 'enabled'
+        files.'/etc/motd' = { text = 'a \"b\" $c', mode = '600' }
+        repositories.corp = { url = 'http://me:secret@corp.test/apt', key = 'corp.asc', suite = 'stable' }
+        [sysctls]
+        vm.max_map_count = 262144
+        'net.ipv4.ip_local_port_range' = '1024 65000'";
+
+    #[test]
+    fn scripts_and_keys_read_the_same_however_they_were_saved() {
+        let with = |save: fn(&str) -> String| {
+            load(&[
+                ("a.toml", &save(FULL)),
+                ("set-up.sh", &save("true\n")),
+                ("corp.asc", &save(KEY)),
+            ])
+            .unwrap()
+        };
+        let clean = with(str::to_owned);
+        assert_eq!(clean, with(|text| format!("\u{feff}{}", text.replace('\n', "\r\n"))));
+        assert_eq!(clean.custom.sysctls["vm.max_map_count"], "262144");
+    }
+
+    #[test]
+    fn a_flattened_profile_reads_back_the_same_but_for_passwords() {
+        let mut profile =
+            load(&[("a.toml", FULL), ("set-up.sh", "true\n"), ("corp.asc", KEY)]).unwrap();
+        let flat = profile.flatten().unwrap();
+        let mut files = vec![("a.toml", flat.toml.as_str())];
+        for (path, attachment) in &flat.files {
+            let crate::flat::Attachment::Bytes(bytes) = attachment else { panic!("{path}") };
+            files.push((path, str::from_utf8(bytes).unwrap()));
+        }
+        profile.repositories.values_mut().for_each(|it| it.url = "http://corp.test/apt".into());
+        assert_eq!(load(&files).unwrap(), profile);
+    }
+
+    #[test]
+    fn bad_additions_are_explained() {
+        let errors = [
+            "files.'/etc/../x' = { text = '' }",
+            "files.'/x' = { text = '', source = 'a.toml' }",
+            "files.'/x' = { source = 'absent' }",
+            "files.'/x' = { text = '', mode = 'rwx' }",
+            "units.iscsid = 'enabled'",
+            "sysctls.'vm.x' = [1]",
+            "kernel_arguments = ['a b']",
+            "repositories.corp = { url = 'http://corp.test', key = 'a.toml' }",
+        ]
+        .map(|line| {
+            load(&[("a.toml", &format!("extends = 'debian13-k3s-1.36'\n{line}"))]).unwrap_err()
+        });
+        insta::assert_snapshot!(errors.join("\n"));
+    }
+
     #[test]
     fn the_next_minor_is_found_only_where_one_is_built_in() {
         let next = |name| {
@@ -183,7 +244,7 @@ mod tests {
         hint: did you mean `debian13-kubeadm-1.32`? `nodekiln profiles` lists them all
         a.toml: the key `kubernetes.distribution` is missing
         hint: set it, or take it from another profile with `extends`
-        a.toml:1: `plan9` is not one of: `debian13`
+        a.toml:1: `plan9` is not one of: `debian12` `debian13` `rocky9` `rocky10` `ubuntu2204` `ubuntu2404`
         a.toml:2: `jq curl` is not a package name
         hint: give one name per list entry, without a version
         ");

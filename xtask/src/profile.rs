@@ -40,6 +40,15 @@ impl Workshop {
         nodekiln_images::open(source, &self.store, self.mode, &*self.progress)
     }
 
+    /// Finds the profile and its lock, on a host that has what baking needs.
+    pub(crate) fn for_baking(reference: &str, args: LockArgs) -> Result<(Self, Locked)> {
+        let source = find(reference)?;
+        crate::host_packages::ensure_installed(&nodekiln_images::host_needs())?;
+        let workshop = Self::open(&Home::from_env()?, args)?;
+        let locked = workshop.locked(&source)?;
+        Ok((workshop, locked))
+    }
+
     /// Locks the profile only if its payloads depend on what the lock pins.
     pub(crate) fn contents(&self, source: &ProfileSource) -> Result<Contents> {
         let profile = source.load()?;

@@ -37,4 +37,10 @@ ctr leases delete --sync collect
 
 kill "$daemon"
 wait "$daemon"
+
+# These record when and in what order things happened, so they are written again outside.
+for database in $DATABASES; do
+    mv "$root$database" /out/
+done
+chmod 644 /out/*.db
 pack /out/containerd.tar ./var/lib/containerd

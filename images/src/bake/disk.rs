@@ -1,128 +1,93 @@
-//! The disk: the layers and the recipe's files in ext4, on a GPT.
+//! The raw disk: the layers and the recipe's files in ext4, on a GPT with boot loaders.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use fs_err as fs;
-use nodekiln_profiles::{Sha256Digest, keyword_enum};
-use serde::{Deserialize, Serialize};
+use nodekiln_profiles::Sha256Digest;
 
-use super::{Kiln, containerd, content, os, script, tools};
-use crate::{archive::sha256_of_file, store::Entry};
+use super::{
+    Kiln, containerd, content, custom,
+    image::{self, DiskFormat},
+    os, tools,
+};
+use crate::{
+    mirrors::Mirrors,
+    sandbox::Sandbox,
+    store::{Entry, Inputs},
+};
 
-const SCRIPT: &str = include_str!("disk.sh");
-const MANIFEST: &str = "image.json";
+pub(super) const HYGIENE: &str = include_str!("hygiene.sh");
 
-keyword_enum! {
-    pub enum DiskFormat {
-        Qcow2 = "qcow2",
-        Raw = "raw",
+/// The serial port comes last, and so takes what programs write to the console.
+const KERNEL_ARGUMENTS: &str = "rw console=tty0 console=ttyS0,115200n8";
+
+pub(super) fn entry(kiln: &Kiln) -> Result<Entry> {
+    let (recipe, profile) = (&kiln.recipe, kiln.locked.profile());
+    let inputs = Inputs::default()
+        .with("the operating system", os::entry(kiln)?)?
+        .with("the OCI images", (containerd::entry(kiln)?, &recipe.image_prefix))?
+        .with("Kubernetes' files", (&recipe.files, content::entries(kiln, &recipe.files)?))?
+        .with("Kubernetes' units and users", (&recipe.enabled_units, &recipe.users))?
+        .with("SELinux", profile.selinux)?
+        .with("nodekiln's script", script(kiln))?;
+    super::entry_of("disk", custom::inputs(kiln, inputs)?)
+}
+
+pub(super) fn bake(kiln: &Kiln) -> Result<PathBuf> {
+    let (entry, profile) = (entry(kiln)?, kiln.locked.profile());
+    if let Some(folder) = kiln.store.find(&entry) {
+        return Ok(folder);
     }
-}
-
-/// A baked image in the store. Its files must not be written to.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Image {
-    pub disk: PathBuf,
-    pub format: DiskFormat,
-    /// Of `disk`.
-    pub sha256: Sha256Digest,
-    /// A copy of the disk's kernel, for booting it directly.
-    pub kernel: PathBuf,
-    pub initrd: PathBuf,
-    pub cmdline: String,
-    /// Whether it was in the store already.
-    pub cached: bool,
-}
-
-/// What is known of a disk beside its files. Versioned by the stages' revision.
-#[derive(Serialize, Deserialize)]
-struct Manifest {
-    format: DiskFormat,
-    sha256: Sha256Digest,
-    cmdline: String,
-}
-
-pub(super) fn entry(kiln: &Kiln, format: DiskFormat) -> Result<Entry> {
-    super::entry("disk", (contents(kiln)?, format))
-}
-
-pub(super) fn bake(kiln: &Kiln, format: DiskFormat) -> Result<PathBuf> {
-    let (entry, seed) = (entry(kiln, format)?, contents(kiln)?.key());
     let (tools, system) = (tools::bake(kiln)?, os::bake(kiln)?);
     let images = kiln.recipe.image_prefix.is_none().then(|| containerd::bake(kiln)).transpose()?;
     let files = content::node_files(kiln, "")?;
     kiln.stage(&entry, "the disk", |work| {
         let mut sandbox = system.sandbox(&tools, work)?;
-        images.iter().try_for_each(|images| sandbox.link("containerd.tar", images))?;
-        let files_layer = sandbox.input("files.tar")?;
-        files.write(&files_layer)?;
-        let mut size = 0;
-        for layer in [&system.layer(), &files_layer].into_iter().chain(&images) {
-            size += fs::metadata(layer)?.len();
+        for (name, layer) in images.iter().flatten() {
+            sandbox.link(name, layer)?;
         }
-        // The raw disk and its conversion exist side by side.
-        kiln.store.require_space(2 * size, "it")?;
+        files.write(&sandbox.input("files.tar")?)?;
+        custom::lay_out(kiln, &sandbox)?;
+        kiln.store.require_space(sandbox.input_size()?, "it")?;
+        describe_host(kiln, &sandbox)?;
 
         for name in ["DISK_ID", "BIOS_ID", "ESP_ID", "ROOT_ID", "ROOT_UUID", "HASH_SEED"] {
-            sandbox.set(name, uuid(seed, name));
+            sandbox.set(name, uuid(entry.key(), name));
         }
-        sandbox.set("UNITS", kiln.recipe.enabled_units.join(" "));
+        let arguments = profile.custom.kernel_arguments.iter().map(|word| format!(" {word}"));
+        sandbox
+            .set("KERNEL_ARGUMENTS", format!("{KERNEL_ARGUMENTS}{}", String::from_iter(arguments)));
+        sandbox.set("SELINUX", profile.selinux);
         sandbox.set("USERS", kiln.recipe.users.join(" "));
-        sandbox.set("FORMAT", format);
-        sandbox.run(&script(&[SCRIPT]), &kiln.store.log(&entry))?;
-
-        let manifest = Manifest {
-            format,
-            sha256: sha256_of_file(&disk_path(&work.out(), format))?,
-            cmdline: format!("root=UUID={} rw console=ttyS0,115200n8", uuid(seed, "ROOT_UUID")),
-        };
-        Ok(fs::write(work.out().join(MANIFEST), serde_json::to_vec_pretty(&manifest)?)?)
+        sandbox.run(&script(kiln), &kiln.store.log(&entry))?;
+        image::describe(&work.out(), DiskFormat::Raw)
     })
 }
 
-impl Image {
-    pub(super) fn read(folder: &Path, cached: bool) -> Result<Self> {
-        let read = || anyhow::Ok(serde_json::from_slice(&fs::read(folder.join(MANIFEST))?)?);
-        let Manifest { format, sha256, cmdline } = read().with_context(|| {
-            format!("{} is damaged\nhint: delete it, and build again", folder.display())
-        })?;
-        let (kernel, initrd) = (folder.join("vmlinuz"), folder.join("initrd.img"));
-        Ok(Self {
-            disk: disk_path(folder, format),
-            format,
-            sha256,
-            kernel,
-            initrd,
-            cmdline,
-            cached,
-        })
-    }
+fn script(kiln: &Kiln) -> String {
+    kiln.script(&[
+        include_str!("boot.sh"),
+        include_str!("xattrs.sh"),
+        HYGIENE,
+        include_str!("disk.sh"),
+    ])
 }
 
-/// Names what is on the disk, whatever its format.
-fn contents(kiln: &Kiln) -> Result<Entry> {
-    let recipe = &kiln.recipe;
-    let files = (&recipe.files, content::entries(kiln, &recipe.files)?);
-    super::entry(
-        "disk",
-        (
-            containerd::entry(kiln)?,
-            files,
-            &recipe.enabled_units,
-            &recipe.users,
-            &recipe.image_prefix,
-            script(&[SCRIPT]),
-        ),
-    )
-}
-
-fn disk_path(folder: &Path, format: DiskFormat) -> PathBuf {
-    folder.join(format!("disk.{format}"))
+/// What the hygiene check looks for. It reaches no byte of the image.
+fn describe_host(kiln: &Kiln, sandbox: &Sandbox) -> Result<()> {
+    let lines = |path: &Path, lines: &[String]| {
+        fs::write(path, String::from_iter(lines.iter().map(|it| format!("{it}\n"))))
+    };
+    let profile = kiln.locked.profile();
+    lines(&sandbox.input("mirrors")?, &Mirrors::of(profile)?.private_addresses(profile))?;
+    let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let is_own = !name.is_empty() && !name.starts_with("localhost");
+    Ok(lines(&sandbox.input("host-name")?, is_own.then_some(name).as_slice())?)
 }
 
 /// A version 4 UUID that follows from `seed`, and differs for each `purpose`.
-fn uuid(seed: Sha256Digest, purpose: &str) -> String {
+pub(crate) fn uuid(seed: Sha256Digest, purpose: &str) -> String {
     let hex = Sha256Digest::of(format!("{seed} {purpose}")).to_string();
     format!("{}-{}-4{}-8{}-{}", &hex[..8], &hex[8..12], &hex[13..16], &hex[17..20], &hex[20..32])
 }

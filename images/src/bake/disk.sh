@@ -1,34 +1,67 @@
-# Joins the layers and writes /out/disk.$FORMAT, with a copy of its kernel and initramfs.
+# Joins the layers, applies the profile's additions, and writes /out/disk.raw, with a copy of its
+# kernel and initramfs and a list of its packages.
 
-unpack /in/os.tar
-[ ! -e /in/containerd.tar ] || unpack /in/containerd.tar
-unpack /in/files.tar
+for layer in os containerd containerd-metadata files custom; do
+    [ ! -e "/in/$layer.tar" ] || unpack "/in/$layer.tar"
+done
 
 mount_system
-for unit in $UNITS; do
-    in_root systemctl enable "$unit"
-done
 for user in $USERS; do
     in_root useradd --system --user-group --no-create-home --shell /usr/sbin/nologin "$user"
 done
+cat >"$root/etc/fstab" <<END
+UUID=$ROOT_UUID / ext4 defaults,errors=remount-ro 0 1
+PARTUUID=$ESP_ID /boot/efi vfat umask=0077,nofail 0 0
+END
+if [ "$SELINUX" = true ]; then
+    sed -i 's/^SELINUX=.*/SELINUX=enforcing/' "$root/etc/selinux/config"
+    rm -f "$root/.autorelabel"
+    KERNEL_ARGUMENTS="$KERNEL_ARGUMENTS${selinux_arguments:+ $selinux_arguments}"
+elif [ -f "$root/etc/selinux/config" ]; then
+    sed -i 's/^SELINUX=.*/SELINUX=disabled/' "$root/etc/selinux/config"
+fi
+
+for script in /in/scripts/*; do
+    [ -e "$script" ] || continue
+    install -m 755 "$script" "$root/run/script"
+    shell=
+    [ "$(head -c 2 "$script")" = '#!' ] || shell='/bin/sh -e'
+    in_root env -i PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin HOME=/root LC_ALL=C.UTF-8 \
+        TZ=UTC "SOURCE_DATE_EPOCH=$SOURCE_DATE_EPOCH" $shell /run/script ||
+        { echo "the profile's script ${script#/in/scripts/*-} failed" && exit 1; }
+done
+while read -r action unit; do
+    in_root systemctl "$action" "$unit"
+done </in/units
+
+kernel=$(printf '%s\n' "$root"/boot/vmlinuz-* | sort --version-sort | tail -n 1)
+version=${kernel##*/vmlinuz-}
+cp "$kernel" /out/vmlinuz
+cp "$root$(initrd_of "$version")" /out/initrd.img
+printf 'root=UUID=%s %s' "$ROOT_UUID" "$KERNEL_ARGUMENTS" >/out/cmdline
+list_packages | sort >/out/packages.txt
+
+# In MiB.
+esp_size=126
+root_start=128
+install_grub
+make_esp $esp_size
 unmount_system
-echo "UUID=$ROOT_UUID / ext4 defaults,errors=remount-ro 0 1" >"$root/etc/fstab"
+check_hygiene /in/host-name /in/mirrors /in/custom-paths
 
 # Stamps as new as /usr tell systemd that the caches under /etc and /var are current.
+mkdir -p -m 700 "$root/lost+found"
 touch "$root/usr" "$root/etc/.updated" "$root/var/.updated"
+copy_xattrs >/work/xattrs
+[ "$SELINUX" = false ] || label_files >>/work/xattrs
 find "$root" -newermt "@$SOURCE_DATE_EPOCH" \
     -exec touch --no-dereference --date "@$SOURCE_DATE_EPOCH" {} +
 
-kernel=$(printf '%s\n' "$root"/boot/vmlinuz-* | sort --version-sort | tail -n 1)
-cp "$kernel" /out/vmlinuz
-cp "$root/boot/initrd.img-${kernel##*/vmlinuz-}" /out/initrd.img
-
-# In MiB. The root has a block for each file's tail, a tenth for metadata, and room for the journal
-# and for a first boot that does not grow it.
-bytes=$(du --summarize --bytes "$root" | cut -f 1)
+# The root has a block for each file's tail, a tenth for metadata, and room for the journal and for
+# a first boot that does not grow it.
+bytes=$(find "$root" -type f -printf '%i %s\n' | sort -u | busybox awk '{ sum += $2 } END { printf "%.0f", sum }')
 inodes=$(du --summarize --inodes "$root" | cut -f 1)
 root_size=$(((bytes + inodes * 4096) * 11 / 10 / 1048576 + 576))
-root_start=128
 
 disk=/out/disk.raw
 truncate --size "$((root_start + root_size + 1))M" $disk
@@ -36,15 +69,17 @@ sfdisk --quiet --no-reread --no-tell-kernel $disk <<END
 label: gpt
 label-id: $DISK_ID
 start=1MiB, size=1MiB, name=bios, uuid=$BIOS_ID, type=21686148-6449-6E6F-744E-656564454649
-start=2MiB, size=126MiB, name=esp, uuid=$ESP_ID, type=C12A7328-F81F-11D2-BA4B-00A0C93EC93B
+start=2MiB, size=${esp_size}MiB, name=esp, uuid=$ESP_ID, type=C12A7328-F81F-11D2-BA4B-00A0C93EC93B
 start=${root_start}MiB, size=${root_size}MiB, name=root, uuid=$ROOT_ID, type=4F68BCE3-E8CD-4DB1-96E7-FBCAF984B709
 END
-mke2fs -q -t ext4 -b 4096 -m 1 -J size=64 -L root -U "$ROOT_UUID" -d "$root" \
-    -E "offset=$((root_start * 1048576)),hash_seed=$HASH_SEED,nodiscard,assume_storage_prezeroed=1" \
-    $disk "${root_size}M"
+write_bios_loader $disk
+dd if=/work/esp.img of=$disk bs=4096 seek=512 conv=notrunc,sparse status=none
 
-if [ "$FORMAT" != raw ]; then
-    qemu-img convert -f raw -O "$FORMAT" $disk "/out/disk.$FORMAT"
-    rm $disk
-fi
+# The two features are newer than the GRUB and e2fsprogs of Ubuntu 22.04 and Rocky 9.
+offset=$((root_start * 1048576))
+mke2fs -q -t ext4 -b 4096 -I 256 -m 1 -J size=64 -L root -U "$ROOT_UUID" -d "$root" \
+    -O ^orphan_file,^metadata_csum_seed \
+    -E "offset=$offset,hash_seed=$HASH_SEED,nodiscard,assume_storage_prezeroed=1,no_copy_xattrs" \
+    $disk "${root_size}M"
+run_debugfs "$disk?offset=$offset" /work/xattrs
 chmod 444 /out/*

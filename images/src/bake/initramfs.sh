@@ -3,6 +3,25 @@
 # Those that this kernel lacks or has built in are passed over.
 drivers='ahci ata_piix ext4 hv_storvsc mptspi nvme pci_hyperv sd_mod virtio_blk virtio_mmio
     virtio_pci virtio_scsi vmw_pvscsi xen_blkfront'
+[ "$PLATFORM" != metal ] || drivers="$drivers aacraid hpsa isci megaraid_sas mpi3mr mpt3sas smartpqi uas
+    usb_storage vmd xhci_pci"
+
+# Prints the folder $1 as a cpio archive.
+archive() {
+    find "$1" -exec touch --no-dereference --date "@$SOURCE_DATE_EPOCH" {} +
+    (cd "$1" && find . | sort | cpio --create --format newc --reproducible --quiet)
+}
+
+# The kernel looks for microcode in an uncompressed archive at the start of the initramfs.
+microcode=/work/early/kernel/x86/microcode
+for vendor in amd:AuthenticAMD intel:GenuineIntel; do
+    for file in "$root/usr/lib/firmware/${vendor%:*}-ucode"/*; do
+        case $file in *.asc | *README*) continue ;; esac
+        [ -f "$file" ] || continue
+        mkdir -p $microcode
+        zstd --decompress --stdout --force "$file" >>"$microcode/${vendor#*:}.bin"
+    done
+done
 
 for kernel in "$root"/boot/vmlinuz-*; do
     version=${kernel##*/vmlinuz-}
@@ -25,7 +44,8 @@ for kernel in "$root"/boot/vmlinuz-*; do
     done
     busybox depmod -b "$tree" "$version"
 
-    find "$tree" -exec touch --no-dereference --date "@$SOURCE_DATE_EPOCH" {} +
-    (cd "$tree" && find . | sort | cpio --create --format newc --reproducible --quiet) |
-        zstd -9 --single-thread >"$root/boot/initrd.img-$version"
+    {
+        [ ! -d /work/early ] || archive /work/early
+        archive "$tree" | zstd -9 --single-thread
+    } >"$root$(initrd_of "$version")"
 done

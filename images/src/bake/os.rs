@@ -4,13 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use fs_err as fs;
-use nodekiln_profiles::Os;
 
 use super::{Kiln, tools, unpacked_size};
 use crate::{
-    deb,
     sandbox::Sandbox,
-    store::{Entry, Work},
+    store::{Entry, Inputs, Work},
 };
 
 const INIT: &str = include_str!("init.sh");
@@ -20,9 +18,17 @@ const EPOCH_FILE: &str = "epoch";
 pub(super) struct System(PathBuf);
 
 pub(super) fn entry(kiln: &Kiln) -> Result<Entry> {
-    let packages = kiln.locked.pins().os.packages.iter();
-    let packages: Vec<_> = packages.map(|it| (&it.name, it.sha256, it.bootstrap)).collect();
-    super::entry("os", (tools::entry(kiln)?, packages, script(kiln), INIT))
+    let (pins, profile) = (kiln.locked.pins(), kiln.locked.profile());
+    let mut inputs = Inputs::default()
+        .with("the tools", tools::entry(kiln)?)?
+        .with("the platform", (profile.os, profile.platform))?
+        .with("the repositories' keys", &pins.repositories)?
+        .with("nodekiln's script", (script(kiln), INIT))?;
+    for package in &pins.os.packages {
+        inputs = inputs
+            .with(format!("the package {}", package.name), (package.sha256, package.bootstrap))?;
+    }
+    super::entry_of("os", inputs)
 }
 
 pub(super) fn bake(kiln: &Kiln) -> Result<System> {
@@ -40,35 +46,39 @@ pub(super) fn bake(kiln: &Kiln) -> Result<System> {
             let (file, name) = (kiln.store.file(package.sha256), package.path.file_name());
             let folder = if package.bootstrap { "bootstrap" } else { "packages" };
             sandbox.link(&format!("{folder}/{name}"), &file)?;
-            epoch =
-                epoch.max(deb::build_time(&file).with_context(|| format!("cannot read {name}"))?);
+            epoch = epoch.max(
+                kiln.family().build_time(&file).with_context(|| format!("cannot read {name}"))?,
+            );
         }
         fs::write(work.out().join(EPOCH_FILE), epoch.to_string())?;
         fs::write(sandbox.input("init")?, INIT)?;
         sandbox.set("SOURCE_DATE_EPOCH", epoch);
+        sandbox.set("PLATFORM", kiln.locked.profile().platform);
+        kiln.family().prepare(kiln.locked.profile(), &mut sandbox)?;
         sandbox.run(&script(kiln), &kiln.store.log(&entry))
     })?;
     Ok(System(folder))
 }
 
 fn script(kiln: &Kiln) -> String {
-    let install = match kiln.locked.pins().release {
-        Os::Debian13 => deb::INSTALL_SCRIPT,
-    };
-    super::script(&[install, include_str!("initramfs.sh"), include_str!("os.sh")])
+    kiln.script(&[
+        kiln.family().install_script(),
+        include_str!("initramfs.sh"),
+        include_str!("os.sh"),
+    ])
 }
 
 impl System {
-    pub(super) fn layer(&self) -> PathBuf {
-        self.0.join("root.tar")
+    /// The date of the newest package, which follows from the lock. No packaged file is younger.
+    pub(super) fn epoch(&self) -> Result<u64> {
+        Ok(fs::read_to_string(self.0.join(EPOCH_FILE))?.parse()?)
     }
 
-    /// A sandbox with the system as `/in/os.tar`. Its `SOURCE_DATE_EPOCH` is the date of the
-    /// newest package, so that it follows from the lock and no packaged file is younger.
+    /// A sandbox with the system as `/in/os.tar`, and its epoch as `SOURCE_DATE_EPOCH`.
     pub(super) fn sandbox(&self, tools: &Path, work: &Work) -> Result<Sandbox> {
         let mut sandbox = Sandbox::new(tools, work)?;
-        sandbox.link("os.tar", &self.layer())?;
-        sandbox.set("SOURCE_DATE_EPOCH", fs::read_to_string(self.0.join(EPOCH_FILE))?);
+        sandbox.link("os.tar", &self.0.join("root.tar"))?;
+        sandbox.set("SOURCE_DATE_EPOCH", self.epoch()?);
         Ok(sandbox)
     }
 }

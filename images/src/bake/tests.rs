@@ -33,7 +33,7 @@ fn stages_to_redo(before: &Kiln, after: &Kiln) -> Vec<&'static str> {
         ("tools", differs(tools::entry)),
         ("os", differs(os::entry)),
         ("containerd", differs(containerd::entry)),
-        ("disk", differs(|kiln| disk::entry(kiln, DiskFormat::Qcow2))),
+        ("disk", differs(disk::entry)),
     ];
     stages.into_iter().filter(|(_, differs)| *differs).map(|(name, _)| name).collect()
 }
@@ -134,4 +134,49 @@ fn an_unchanged_oci_image_has_the_same_bytes_in_any_profile_and_store() {
     let (old, new) = (bundle_of(OLD), bundle_of(NEW));
     assert!(old["images/etcd.tar"] == new["images/etcd.tar"]);
     assert!(old["images/kube-apiserver.tar"] != new["images/kube-apiserver.tar"]);
+}
+
+#[test]
+fn the_hygiene_check_names_each_thing_that_an_image_must_not_hold() {
+    let check = |files: &[(&str, &str)]| {
+        let folder = tempfile::tempdir().unwrap();
+        let clean = [
+            ("host", "kiln7\n"),
+            ("mirrors", "mirror.test/debian\n"),
+            ("more", "usr/share/mine\n"),
+            ("root/etc/machine-id", ""),
+            ("root/etc/hosts", "127.0.0.1 localhost kiln77\n"),
+            ("root/etc/shadow", "root:*:1:\nsshd:!*:1:\n"),
+            ("root/usr/share/test.pem", "-----BEGIN PRIVATE KEY-----\n"),
+        ];
+        for (name, text) in clean.iter().chain(files) {
+            let path = folder.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        let script = format!(
+            "root=$PWD/root\n{}check_hygiene $PWD/host $PWD/mirrors $PWD/more",
+            disk::HYGIENE
+        );
+        let output = std::process::Command::new("sh")
+            .args(["-euc", &script])
+            .current_dir(&folder)
+            .output()
+            .unwrap();
+        (output.status.success(), String::from_utf8(output.stdout).unwrap())
+    };
+    assert_eq!(check(&[]), (true, String::new()));
+    let (passed, findings) = check(&[
+        ("root/etc/machine-id", "0123456789abcdef0123456789abcdef\n"),
+        ("root/etc/ssh/ssh_host_ed25519_key", "x"),
+        ("root/var/lib/systemd/random-seed", "x"),
+        ("root/etc/shadow", "root:$y$salt$hash:1:\n"),
+        ("root/etc/cloud/cloud.cfg.d/me.cfg", "password: open\n"),
+        ("root/usr/share/mine", "-----BEGIN OPENSSH PRIVATE KEY-----\n"),
+        ("root/etc/cluster.yaml", "token: open\n"),
+        ("root/etc/apt/sources.list", "deb http://mirror.test/debian trixie main\n"),
+        ("root/etc/hostname", "kiln7\n"),
+    ]);
+    assert!(!passed);
+    insta::assert_snapshot!(findings);
 }

@@ -66,13 +66,13 @@ pub(crate) fn resolve(
     if requests.is_empty() {
         return Ok(Vec::new());
     }
-    let url = mirrors.root(Repository::CondaForge, now).join(SUBDIR).join("repodata.json.zst");
+    let url = mirrors.root(&Repository::CondaForge, now)?.join(SUBDIR).join("repodata.json.zst");
     let path = scratch.join("repodata.json.zst");
     let download = Client::new().download(&url, &path, u64::MAX, |size| {
         progress.activity(&format!("reading conda-forge's index ({} MiB)", size / MIB));
     })?;
     if download == Download::Absent {
-        let setting = mirrors::setting(Repository::CondaForge);
+        let setting = mirrors::setting(&Repository::CondaForge);
         bail!("{url} does not exist\nhint: set {setting} to the folder that holds {SUBDIR}/");
     }
     let unreadable = || format!("{url} is not a conda index");

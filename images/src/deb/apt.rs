@@ -1,10 +1,7 @@
 //! Resolves packages with the host's apt, in a state folder of its own.
-//!
-//! apt checks each index against the release's keys, which are embedded because a host's keyring
-//! may be older than the release, or absent.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, btree_map},
+    collections::BTreeSet,
     fmt::Write,
     path::{Path, PathBuf},
 };
@@ -12,20 +9,16 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use fs_err as fs;
 use jiff::Timestamp;
-use nodekiln_profiles::{
-    Os,
-    lock::{Package, PackageVersion, Repository},
-};
+use nodekiln_profiles::lock::{Package, PackageVersion, Repository};
 use percent_encoding::percent_decode_str;
 
+use super::archive::Source;
 use crate::{
-    Progress, command,
+    command,
+    family::Resolver,
     host::{APT_CONFIG, APT_GET},
     mirrors::{Mirrors, Url},
 };
-
-/// What must be unpacked before dpkg and apt can run in a new root.
-const BOOTSTRAP: [&str; 2] = ["?essential", "apt"];
 
 /// How the host reaches its mirrors, and how old an index it takes from them.
 const INHERITED_SETTINGS: [&str; 4] =
@@ -41,93 +34,70 @@ Acquire::Languages "none";
 Acquire::Retries "3";
 "#;
 
-/// Reads each release's indexes once, when they are first needed.
-pub(crate) struct Resolver<'a> {
-    scratch: &'a Path,
-    mirrors: &'a Mirrors,
-    now: Timestamp,
-    progress: &'a dyn Progress,
-    ready: BTreeMap<Os, Apt>,
-}
-
-struct Release {
-    /// ASCII-armoured public keys.
-    keys: &'static str,
-    suites: &'static [(Repository, &'static str)],
-}
-
 /// An apt whose indexes are fetched and checked.
-struct Apt {
+pub(super) struct Apt {
     config: PathBuf,
     roots: Vec<(Repository, Url)>,
+    /// Added to every question, and marked in the answer.
+    bootstrap: &'static [&'static str],
 }
 
-impl<'a> Resolver<'a> {
-    pub(crate) fn new(
-        scratch: &'a Path,
-        mirrors: &'a Mirrors,
-        now: Timestamp,
-        progress: &'a dyn Progress,
-    ) -> Self {
-        Self { scratch, mirrors, now, progress, ready: BTreeMap::new() }
-    }
-
-    /// The named packages and what they depend on.
-    pub(crate) fn resolve(&mut self, os: Os, names: &BTreeSet<String>) -> Result<Vec<Package>> {
-        self.apt(os)?.resolve(names.iter().map(String::as_str))
-    }
-
-    /// As [`Self::resolve`], with the essential packages that an installed system also needs.
-    pub(crate) fn resolve_system(
-        &mut self,
-        os: Os,
-        names: &BTreeSet<String>,
-    ) -> Result<Vec<Package>> {
-        self.apt(os)?.resolve_system(names)
-    }
-
-    fn apt(&mut self, os: Os) -> Result<&Apt> {
-        Ok(match self.ready.entry(os) {
-            btree_map::Entry::Occupied(ready) => ready.into_mut(),
-            btree_map::Entry::Vacant(slot) => {
-                self.progress.activity(&format!("resolving {os} packages"));
-                let folder = self.scratch.join(os.to_string());
-                slot.insert(Apt::update(&Release::of(os), &folder, self.mirrors, self.now)?)
-            }
-        })
-    }
-}
-
-impl Release {
-    fn of(os: Os) -> Self {
-        match os {
-            Os::Debian13 => Self {
-                keys: include_str!("keys/debian13.asc"),
-                suites: &[
-                    (Repository::Debian, "trixie"),
-                    (Repository::Debian, "trixie-updates"),
-                    (Repository::DebianSecurity, "trixie-security"),
-                ],
-            },
+impl Resolver for Apt {
+    fn resolve(&self, names: &BTreeSet<String>, held: &[&Package]) -> Result<Vec<Package>> {
+        let pin = |it: &&Package| {
+            format!("Package: {}\nPin: version {}\nPin-Priority: 1001\n\n", it.name, it.version)
+        };
+        fs::write(
+            self.config.with_file_name("preferences"),
+            String::from_iter(held.iter().map(pin)),
+        )?;
+        let bootstrap = self.plan(self.bootstrap.iter().copied())?;
+        let mut packages =
+            self.plan(names.iter().map(String::as_str).chain(self.bootstrap.iter().copied()))?;
+        for package in &mut packages {
+            package.bootstrap = bootstrap.iter().any(|first| first.name == package.name);
         }
+        Ok(packages)
     }
 }
 
 impl Apt {
-    fn update(release: &Release, folder: &Path, mirrors: &Mirrors, now: Timestamp) -> Result<Self> {
-        for part in ["apt.conf.d", "archives/partial", "lists/partial", "preferences.d", "keys"] {
+    pub(super) fn update(
+        sources: &[Source],
+        folder: &Path,
+        mirrors: &Mirrors,
+        now: Timestamp,
+    ) -> Result<Self> {
+        for part in [
+            "apt.conf.d",
+            "archives/partial",
+            "lists/partial",
+            "preferences.d",
+            "sources.list.d",
+            "trusted.gpg.d",
+        ] {
             fs::create_dir_all(folder.join(part))?;
         }
-        fs::write(folder.join("keys/release.asc"), release.keys)?;
         fs::write(folder.join("status"), "")?;
 
-        let (mut sources, mut roots) = (String::new(), Vec::new());
-        for &(repository, suite) in release.suites {
-            let root = mirrors.root(repository, now);
-            writeln!(sources, "deb {} {suite} main", root.with_credentials())?;
-            roots.push((repository, root));
+        // A key is trusted for its own repository alone. apt wants a plain path to it.
+        let keys = tempfile::tempdir()?;
+        let (mut lines, mut roots) = (String::new(), Vec::new());
+        for Source { repository, key, selection } in sources {
+            let (root, key_file) = (
+                mirrors.root(repository, now)?,
+                keys.path().join(format!("{repository}.{}", key.extension())),
+            );
+            fs::write(&key_file, key.bytes())?;
+            writeln!(
+                lines,
+                "deb [signed-by={}] {} {selection}",
+                key_file.display(),
+                root.with_credentials()
+            )?;
+            roots.push((repository.clone(), root));
         }
-        fs::write(folder.join("sources.list"), sources)?;
+        fs::write(folder.join("sources.list"), lines)?;
 
         let mut config = command::output(
             APT_CONFIG.command()?.args(["dump", "--no-empty"]).args(INHERITED_SETTINGS),
@@ -139,31 +109,22 @@ impl Apt {
                     folder.display()
                 )
             })?;
-        for (key, part) in [
-            ("Cache", ""),
-            ("Etc", ""),
-            ("Etc::TrustedParts", "keys"),
-            ("State", ""),
-            ("State::status", "status"),
-        ] {
+        for (key, part) in [("Cache", ""), ("Etc", ""), ("State", ""), ("State::status", "status")]
+        {
             writeln!(config, "Dir::{key} \"{path}/{part}\";")?;
         }
-        let apt = Self { config: folder.join("private.conf"), roots };
+        let apt = Self { config: folder.join("private.conf"), roots, bootstrap: &[] };
         fs::write(&apt.config, config + SETTINGS)?;
         apt.run(["update", "--error-on=any"]).context("cannot read the signed package indexes")?;
         Ok(apt)
     }
 
-    fn resolve_system(&self, names: &BTreeSet<String>) -> Result<Vec<Package>> {
-        let bootstrap = self.resolve(BOOTSTRAP)?;
-        let mut packages = self.resolve(names.iter().map(String::as_str).chain(BOOTSTRAP))?;
-        for package in &mut packages {
-            package.bootstrap = bootstrap.iter().any(|first| first.name == package.name);
-        }
-        Ok(packages)
+    /// Answers will hold these too: what must be unpacked before dpkg and apt can run in a new root.
+    pub(super) fn for_system(self, bootstrap: &'static [&'static str]) -> Self {
+        Self { bootstrap, ..self }
     }
 
-    fn resolve<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> Result<Vec<Package>> {
+    fn plan<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> Result<Vec<Package>> {
         // Without this, apt reads an unknown name that holds a dot as a regular expression.
         let literal_names = "-oAPT::Cmd::Pattern-Only=true";
         let arguments = ["install", "--print-uris", "--yes", literal_names];
@@ -184,7 +145,7 @@ impl Apt {
         let uri = decode(&Url::new(uri.trim_matches('\'')).to_string());
         let (repository, path) = (self.roots.iter())
             .filter_map(|(repository, root)| {
-                Some((*repository, uri.strip_prefix(&decode(&format!("{root}/")))?))
+                Some((repository.clone(), uri.strip_prefix(&decode(&format!("{root}/")))?))
             })
             .min_by_key(|(_, path)| path.len())
             .with_context(|| format!("{uri} is on none of the mirrors"))?;
@@ -192,7 +153,7 @@ impl Apt {
             name: name.to_owned(),
             version: PackageVersion(decode(version)),
             repository,
-            path: path.parse()?,
+            path: path.trim_start_matches("./").parse()?,
             size: size.parse()?,
             sha256: digest.trim_start_matches("SHA256:").parse()?,
             bootstrap: false,
@@ -208,7 +169,7 @@ impl Apt {
 
 #[cfg(test)]
 mod tests {
-    use nodekiln_profiles::Sha256Digest;
+    use nodekiln_profiles::{Sha256Digest, repository::SigningKey};
 
     use super::*;
     use crate::testing::{Mirror, Reply};
@@ -222,11 +183,17 @@ mod tests {
             ("dists/test/InRelease", vec![Reply::Body(include_str!("fixture/InRelease").into())]),
             ("dists/test/main/binary-amd64/Packages", vec![Reply::Body(index.into())]),
         ]);
-        let (folder, suites) = (tempfile::tempdir()?, &[(Repository::Debian, "test")]);
+        let folder = tempfile::tempdir()?;
+        let source = Source {
+            repository: Repository::Debian,
+            key: SigningKey::armoured(keys),
+            selection: "test main".into(),
+        };
         let mut mirrors = mirror.mirrors();
         mirrors.0.insert(Repository::Debian, Url::new(&mirror.url.replace("//", "//me:secret@")));
-        Apt::update(&Release { keys, suites }, folder.path(), &mirrors, Timestamp::UNIX_EPOCH)?
-            .resolve_system(&[name.to_owned()].into())
+        Apt::update(&[source], folder.path(), &mirrors, Timestamp::UNIX_EPOCH)?
+            .for_system(&["?essential", "apt"])
+            .resolve(&[name.to_owned()].into(), &[])
     }
 
     fn failure(keys: &'static str, index: &str, name: &str) -> String {
@@ -260,7 +227,7 @@ mod tests {
 
     #[test]
     fn a_foreign_signature_or_a_changed_index_is_refused() {
-        let error = failure(Release::of(Os::Debian13).keys, INDEX, "web");
+        let error = failure(include_str!("keys/debian13.asc"), INDEX, "web");
         assert!(error.contains("is not signed"), "{error}");
         let error = failure(KEY, &INDEX.replace("Size: 3", "Size: 4"), "web");
         assert!(error.contains("Hash Sum mismatch"), "{error}");

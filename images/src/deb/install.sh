@@ -2,6 +2,12 @@
 
 export DEBIAN_FRONTEND=noninteractive DEBCONF_NONINTERACTIVE_SEEN=true
 
+# Older releases ship files in /bin and /lib, and expect those to be links already.
+for folder in bin lib lib64 sbin; do
+    mkdir -p "$root/usr/$folder"
+    ln -s "usr/$folder" "$root/$folder"
+done
+
 # dpkg can't run until its own dependencies are there, so they are first laid out by hand.
 for package in /in/bootstrap/*.deb; do
     dpkg-deb --fsys-tarfile "$package" |
@@ -29,17 +35,23 @@ echo 'LANG=C.UTF-8' >"$root/etc/locale.conf"
 in_root sh -c 'dpkg --install --force-depends /run/in/bootstrap/base-passwd_*.deb'
 in_root sh -c 'dpkg --install --force-depends --skip-same-version /run/in/bootstrap/*.deb'
 
-# mktirfs would suit the initramfs to the machine that bakes.
-in_root dpkg-divert --local --no-rename --add /usr/sbin/mktirfs
-ln -s /usr/bin/true "$root/usr/sbin/mktirfs"
+# These would suit the initramfs to the machine that bakes.
+makers='/usr/sbin/mktirfs /usr/sbin/update-initramfs'
+for maker in $makers; do
+    in_root dpkg-divert --local --no-rename --add "$maker"
+    ln -s /usr/bin/true "$root$maker"
+done
 
 # apt has no sources. It only puts these files in the order that their dependencies need.
 in_root sh -c 'apt-get install --yes --no-install-recommends -o APT::Sandbox::User=root \
     -o Dpkg::Use-Pty=false /run/in/packages/*.deb'
 test -z "$(in_root dpkg --audit)"
 
-rm "$root/usr/sbin/mktirfs" "$root/usr/sbin/policy-rc.d"
-in_root dpkg-divert --local --rename --remove /usr/sbin/mktirfs
+rm "$root/usr/sbin/policy-rc.d"
+for maker in $makers; do
+    rm "$root$maker"
+    in_root dpkg-divert --local --rename --remove "$maker"
+done
 
 if [ -d "$root/usr/lib/cni" ]; then
     # Links in a real folder, so that a CNI add-on can put its own plugins beside them.
@@ -48,8 +60,10 @@ if [ -d "$root/usr/lib/cni" ]; then
 fi
 
 in_root systemctl enable systemd-networkd.service systemd-resolved.service systemd-timesyncd.service
-in_root systemctl disable apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer \
-    e2scrub_all.timer e2scrub_reap.service
+for unit in apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer e2scrub_all.timer \
+    e2scrub_reap.service motd-news.timer; do
+    [ ! -e "$root/usr/lib/systemd/system/$unit" ] || in_root systemctl disable "$unit"
+done
 in_root systemctl mask man-db.timer
 ln -sf ../run/systemd/resolve/stub-resolv.conf "$root/etc/resolv.conf"
 

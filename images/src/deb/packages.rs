@@ -1,14 +1,19 @@
 //! The packages that we ask for by name. Changing a list makes every lock stale.
 
 use nodekiln_bootstrap::recipe::NodeComponent;
+use nodekiln_profiles::{Os, Platform, Profile};
+
+use super::archive::is_ubuntu;
 
 /// What the stages' scripts run. The tree is unpacked and never configured.
 pub(crate) const TOOLS: &[&str] = &[
+    "attr",
     "base-files",
     "busybox-static",
     "coreutils",
     "cpio",
     "dash",
+    "dosfstools",
     "dpkg",
     "e2fsprogs",
     "fdisk",
@@ -16,6 +21,7 @@ pub(crate) const TOOLS: &[&str] = &[
     "grep",
     "kmod",
     "mount",
+    "mtools",
     "netbase",
     "qemu-utils",
     "sed",
@@ -32,23 +38,62 @@ const NODE: &[&str] = &[
     "cloud-init",
     "dbus",
     "e2fsprogs",
+    "grub-efi-amd64-signed",
+    "grub-pc-bin",
+    "grub2-common",
     "iproute2",
     "kmod",
-    "linux-image-cloud-amd64",
     "login",
     "netplan.io",
     "openssh-server",
     "procps",
+    "shim-signed",
     "sudo",
-    "systemd-resolved",
     "systemd-sysv",
     "systemd-timesyncd",
-    // The kernel depends on some maker of initramfs, for upgrades on the node. This is the least.
-    "tiny-initramfs",
     "udev",
 ];
 
-pub(crate) fn for_node(components: &[NodeComponent]) -> impl Iterator<Item = &'static str> {
+/// Firmware for the network and storage cards of servers.
+const DEBIAN_METAL: &[&str] = &[
+    "amd64-microcode",
+    "firmware-bnx2",
+    "firmware-bnx2x",
+    "firmware-intel-misc",
+    "firmware-linux-free",
+    "firmware-misc-nonfree",
+    "firmware-qlogic",
+    "firmware-realtek",
+    "intel-microcode",
+    "linux-image-amd64",
+];
+
+/// What must be unpacked before dpkg and apt can run in a new root.
+pub(super) fn bootstrap(os: Os) -> &'static [&'static str] {
+    match os {
+        // Without it, apt picks the package that converts a system to a merged /usr.
+        Os::Debian12 => &["?essential", "apt", "usr-is-merged"],
+        _ => &["?essential", "apt"],
+    }
+}
+
+pub(super) fn for_node(profile: &Profile, components: &[NodeComponent]) -> Vec<&'static str> {
+    let ubuntu = is_ubuntu(profile.os);
+    let kernel = match (ubuntu, profile.platform) {
+        (false, Platform::Virtual) => &["linux-image-cloud-amd64"],
+        (false, Platform::Metal) => DEBIAN_METAL,
+        (true, Platform::Virtual) => &["linux-image-virtual"],
+        // It depends on the firmware and the microcode.
+        (true, Platform::Metal) => &["linux-image-generic"],
+    };
+    let optional = [
+        // A kernel that is installed on the node needs some maker of initramfs.
+        ("initramfs-tools", ubuntu),
+        ("tiny-initramfs", !ubuntu),
+        ("selinux-policy-default", profile.selinux),
+        ("systemd-resolved", profile.os != Os::Ubuntu2204),
+    ];
+    let optional = optional.into_iter().filter_map(|(name, wanted)| wanted.then_some(name));
     let components = components.iter().map(|component| match component {
         NodeComponent::CniPlugins => "containernetworking-plugins",
         NodeComponent::Conntrack => "conntrack",
@@ -58,5 +103,5 @@ pub(crate) fn for_node(components: &[NodeComponent]) -> impl Iterator<Item = &'s
         NodeComponent::Ethtool => "ethtool",
         NodeComponent::Iptables => "iptables",
     });
-    NODE.iter().copied().chain(components)
+    NODE.iter().chain(kernel).copied().chain(optional).chain(components).collect()
 }

@@ -1,14 +1,12 @@
 //! `build`: bakes a profile into a disk image.
 
-use anyhow::Result;
-use nodekiln_harness::Home;
-use nodekiln_images::DiskFormat;
+use anyhow::{Context, Result};
+use nodekiln_images::{DiskFormat, StageRun};
 use serde_json::json;
 
 use crate::{
-    host_packages,
     output::Output,
-    profile::{self, LockArgs, Workshop},
+    profile::{LockArgs, Workshop},
 };
 
 #[derive(clap::Args)]
@@ -17,9 +15,12 @@ pub(crate) struct Args {
     /// A built-in profile's name, or a profile's path
     #[arg(value_name = "P")]
     profile: String,
-    /// The disk format: qcow2 or raw
-    #[arg(long, default_value = "qcow2")]
-    format: DiskFormat,
+    /// The disk formats: qcow2, raw, raw.zst or vmdk
+    #[arg(long, default_value = "qcow2", value_delimiter = ',')]
+    format: Vec<DiskFormat>,
+    /// Say which stages ran, and why
+    #[arg(long)]
+    explain: bool,
     #[command(flatten)]
     lock: LockArgs,
     #[command(flatten)]
@@ -27,18 +28,34 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let source = profile::find(&args.profile)?;
-    host_packages::ensure_installed(&nodekiln_images::host_needs())?;
-    let workshop = Workshop::open(&Home::from_env()?, args.lock)?;
-    let locked = workshop.locked(&source)?;
-    let image = nodekiln_images::build(&locked, &workshop.store, args.format, &*workshop.progress)?;
+    let (workshop, locked) = Workshop::for_baking(&args.profile, args.lock)?;
+    let (images, runs) =
+        nodekiln_images::build_all(&locked, &workshop.store, &args.format, &*workshop.progress)?;
     drop(workshop);
+    if args.explain {
+        explain(&runs);
+    }
+    let first = images.first().context("no format was given")?;
+    let files =
+        images.iter().map(|it| json!({"format": it.format, "path": it.disk, "sha256": it.sha256}));
     let data = json!({
-        "files": [{"format": image.format, "path": image.disk, "sha256": image.sha256}],
-        "kernel": image.kernel,
-        "initrd": image.initrd,
-        "cmdline": image.cmdline,
-        "cached": image.cached,
+        "files": Vec::from_iter(files),
+        "kernel": first.kernel,
+        "initrd": first.initrd,
+        "cmdline": first.cmdline,
+        "cached": runs.is_empty(),
+        "stages": runs,
     });
-    args.output.print(format!("{}  {}", image.sha256, image.disk.display()), &data)
+    let lines = images.iter().map(|image| format!("{}  {}\n", image.sha256, image.disk.display()));
+    args.output.print(String::from_iter(lines), &data)
+}
+
+fn explain(runs: &[StageRun]) {
+    if runs.is_empty() {
+        eprintln!("no stage ran: the image is in the store");
+    }
+    for StageRun { stage, reasons } in runs {
+        eprintln!("the stage `{stage}` ran:");
+        reasons.iter().for_each(|reason| eprintln!("  {reason}"));
+    }
 }

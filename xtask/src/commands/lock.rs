@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use nodekiln_harness::Home;
-use nodekiln_images::Store;
+use nodekiln_images::{LockMode, Store, Update, addons};
 use nodekiln_profiles::{ClusterFile, read::Text};
 use serde_json::json;
 
@@ -14,14 +14,17 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-#[command(after_help = "Example: nodekiln lock worker.toml --update")]
+#[command(after_help = "Example: nodekiln lock worker.toml --update openssl")]
 pub(crate) struct Args {
     /// A built-in profile's name, or the path of a profile or of a cluster file with add-ons
     #[arg(value_name = "P")]
     profile: String,
-    /// Move every pin to the newest version, even if the lock is not stale
-    #[arg(long)]
-    update: bool,
+    /// Move every pin to its newest version; or only these packages, images or `kubernetes`
+    #[arg(long, value_name = "NAME", num_args = 0..=1, value_delimiter = ',')]
+    update: Option<Vec<String>>,
+    /// Write nothing, and fail if the lock is missing or stale
+    #[arg(long, conflicts_with = "update")]
+    check: bool,
     #[command(flatten)]
     env: EnvArgs,
     #[command(flatten)]
@@ -31,6 +34,11 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> Result<()> {
     let source = profile::find(&args.profile)?;
     let (store, progress) = (Store::open(Home::from_env()?.store())?, progress::start());
+    let update = match args.update {
+        None => Update::Nothing,
+        Some(names) if names.is_empty() => Update::Everything,
+        Some(names) => Update::Only(names.iter().map(|name| name.trim().to_owned()).collect()),
+    };
     let path = match source.path() {
         Some(file) if ClusterFile::is_one(&Text::load(file)?) => {
             let fleet = FileArgs { file: file.to_owned(), env: args.env }.load(NeedsSecrets::No)?;
@@ -41,20 +49,35 @@ pub(crate) fn run(args: Args) -> Result<()> {
                 fleet.profile
             );
             let path = fleet.file.companion("lock").context("the cluster file has no path")?;
-            nodekiln_images::addons::lock(
-                &wanted,
-                &context,
-                file,
-                &path,
-                &store,
-                args.update,
-                &*progress,
-            )?;
+            ensure!(
+                !matches!(update, Update::Only(_)),
+                "add-ons cannot be updated by name\nhint: change that one's version in {source}, or leave the name out"
+            );
+            if args.check {
+                addons::open(&wanted, &context, file, &path, &store, LockMode::Locked, &*progress)?;
+            } else {
+                addons::lock(
+                    &wanted,
+                    &context,
+                    file,
+                    &path,
+                    &store,
+                    update == Update::Everything,
+                    &*progress,
+                )?;
+            }
             path
+        }
+        _ if args.check => {
+            nodekiln_images::open(&source, &store, LockMode::Locked, &*progress)?;
+            drop(progress);
+            return args
+                .output
+                .print(format!("the lock of {source} is fresh"), &json!({"fresh": true}));
         }
         _ => {
             host_packages::ensure_installed(&nodekiln_images::host_needs())?;
-            nodekiln_images::lock(&source, &store, args.update, &*progress)?.1
+            nodekiln_images::lock(&source, &store, &update, &*progress)?.1
         }
     };
     drop(progress);

@@ -17,6 +17,7 @@ mod test;
 mod up;
 mod upgrade;
 mod validate;
+mod verify;
 
 use std::{path::PathBuf, process::ExitCode, sync::Arc};
 
@@ -37,6 +38,8 @@ pub(crate) enum Command {
     Lock(lock::Args),
     /// Bake a profile into a disk image
     Build(build::Args),
+    /// Bake a profile again with no cached stage, and compare the bytes
+    Verify(verify::Args),
     /// Check a profile or a cluster file
     Validate(validate::Args),
     /// Show the nodes that a cluster file describes
@@ -75,6 +78,7 @@ impl Command {
             Self::Profiles(args) => succeeded(profiles::run(args)),
             Self::Lock(args) => succeeded(lock::run(args)),
             Self::Build(args) => succeeded(build::run(args)),
+            Self::Verify(args) => verify::run(args),
             Self::Validate(args) => succeeded(validate::run(args)),
             Self::Plan(args) => succeeded(plan::run(args).await),
             Self::CloudInit(args) => succeeded(cloud_init::run(args)),

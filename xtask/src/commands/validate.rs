@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use nodekiln_bootstrap::recipe;
 use nodekiln_profiles::{ClusterFile, ProfileSource, read::Text};
 
 use crate::{
@@ -26,7 +25,7 @@ pub(crate) fn run(Args { file, env }: Args) -> Result<()> {
         FileArgs { file, env }.load(NeedsSecrets::No)?;
         "cluster file"
     } else {
-        recipe::requirements(&ProfileSource::File(file).load()?)?;
+        nodekiln_images::check_profile(&ProfileSource::File(file).load()?)?;
         "profile"
     };
     output::line(&format!("{name} is a valid {kind}"))

@@ -36,7 +36,8 @@ impl Project {
     /// The mirrors point at a closed loopback port, so no test can reach the network by mistake.
     pub(crate) fn command(&self, line: &str) -> Command {
         let mut command = self.online_command(line);
-        for mirror in ["DEBIAN", "DEBIAN_SECURITY", "CONDA_FORGE", "K3S", "RKE2"] {
+        for mirror in ["DEBIAN", "DEBIAN_SECURITY", "ROCKY", "UBUNTU", "CONDA_FORGE", "K3S", "RKE2"]
+        {
             command.env(format!("NODEKILN_{mirror}_MIRROR"), "http://127.0.0.1:9");
         }
         command

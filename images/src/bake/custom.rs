@@ -1,0 +1,78 @@
+//! The profile's own files, units, sysctls and scripts, as inputs of the disk stage.
+
+use std::{collections::BTreeMap, fmt::Write};
+
+use anyhow::Result;
+use fs_err as fs;
+use nodekiln_profiles::{
+    Sha256Digest,
+    custom::{Custom, FileContent, NodePath, UnitState},
+};
+
+use super::Kiln;
+use crate::{
+    archive::{Archive, Data, Member, sha256_of_file},
+    sandbox::Sandbox,
+    store::Inputs,
+};
+
+/// Sorts after the distribution's own settings, and so wins.
+const SYSCTLS: &str = "/etc/sysctl.d/99-profile.conf";
+
+/// Files count by their bytes, so that where they lie on this machine changes nothing.
+pub(super) fn digests(custom: &Custom) -> Result<BTreeMap<NodePath, Sha256Digest>> {
+    let digest = |content: &FileContent| match content {
+        FileContent::Text(text) => Ok(Sha256Digest::of(text)),
+        FileContent::Source(path) => sha256_of_file(path),
+    };
+    custom.files.iter().map(|(path, file)| Ok((path.clone(), digest(&file.content)?))).collect()
+}
+
+pub(super) fn inputs(kiln: &Kiln, mut inputs: Inputs) -> Result<Inputs> {
+    let custom = &kiln.locked.profile().custom;
+    for (path, file) in &custom.files {
+        inputs =
+            inputs.with(format!("the file {path}"), (file.mode, kiln.file_digests.get(path)))?;
+    }
+    inputs
+        .with("the profile's units", &custom.units)?
+        .with("the profile's sysctls", &custom.sysctls)?
+        .with("the kernel arguments", &custom.kernel_arguments)?
+        .with("the profile's scripts", Vec::from_iter(custom.scripts.iter().map(|it| &it.text)))
+}
+
+pub(super) fn lay_out(kiln: &Kiln, sandbox: &Sandbox) -> Result<()> {
+    let custom = &kiln.locked.profile().custom;
+    let (mut layer, mut paths) = (Archive::default(), String::new());
+    if !custom.sysctls.is_empty() {
+        let lines = custom.sysctls.iter().map(|(name, value)| format!("{name} = {value}\n"));
+        layer.add_file(SYSCTLS, Data::Bytes(String::from_iter(lines).into()))?;
+    }
+    for (path, file) in &custom.files {
+        let data = match &file.content {
+            FileContent::Text(text) => Data::Bytes(text.clone().into()),
+            FileContent::Source(source) => Data::File(source.clone()),
+        };
+        layer.add(path.as_str(), Member::File { mode: file.mode.0, data })?;
+        writeln!(paths, "{}", path.as_str().trim_start_matches('/'))?;
+    }
+    layer.write(&sandbox.input("custom.tar")?)?;
+    fs::write(sandbox.input("custom-paths")?, paths)?;
+
+    let mut units =
+        String::from_iter(kiln.recipe.enabled_units.iter().map(|unit| format!("enable {unit}\n")));
+    for (unit, state) in &custom.units {
+        let action = match state {
+            UnitState::Enabled => "enable",
+            UnitState::Disabled => "disable",
+            UnitState::Masked => "mask",
+        };
+        writeln!(units, "{action} {unit}")?;
+    }
+    fs::write(sandbox.input("units")?, units)?;
+
+    for (index, script) in custom.scripts.iter().enumerate() {
+        fs::write(sandbox.input(&format!("scripts/{index:04}-{}", script.name))?, &script.text)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,65 @@
+//! Each release's archive: its suites, and the keys that sign them.
+//!
+//! The keys are embedded because a host's keyring may be older than the release, or absent.
+
+use std::collections::BTreeMap;
+
+use nodekiln_profiles::{
+    Os,
+    lock::Repository,
+    repository::{RepositorySpec, SigningKey},
+};
+
+/// One line of apt's sources.
+pub(super) struct Source {
+    pub(super) repository: Repository,
+    pub(super) key: SigningKey,
+    /// The suite and its components, or a folder for a flat repository.
+    pub(super) selection: String,
+}
+
+pub(super) fn is_ubuntu(os: Os) -> bool {
+    matches!(os, Os::Ubuntu2204 | Os::Ubuntu2404)
+}
+
+/// The release's own sources, with the keys and components of any copy that `specs` describes,
+/// and then the extra ones.
+pub(super) fn sources(os: Os, specs: &BTreeMap<Repository, RepositorySpec>) -> Vec<Source> {
+    let (codename, keys) = match os {
+        Os::Debian12 => ("bookworm", include_str!("keys/debian12.asc")),
+        Os::Ubuntu2204 => ("jammy", include_str!("keys/ubuntu.asc")),
+        Os::Ubuntu2404 => ("noble", include_str!("keys/ubuntu.asc")),
+        _ => ("trixie", include_str!("keys/debian13.asc")),
+    };
+    let (main, security, components) = match is_ubuntu(os) {
+        true => (Repository::Ubuntu, Repository::Ubuntu, "main restricted universe"),
+        false => (
+            Repository::Debian,
+            Repository::DebianSecurity,
+            "main contrib non-free non-free-firmware",
+        ),
+    };
+    let listed =
+        |spec: &RepositorySpec| (!spec.components.is_empty()).then(|| spec.components.join(" "));
+    let own = [(main.clone(), ""), (main, "-updates"), (security, "-security")].map(
+        |(repository, pocket)| {
+            let copy = specs.get(&repository);
+            let components = copy.and_then(listed).unwrap_or_else(|| components.to_owned());
+            Source {
+                key: copy.map_or_else(|| SigningKey::armoured(keys), |spec| spec.key.clone()),
+                selection: format!("{codename}{pocket} {components}"),
+                repository,
+            }
+        },
+    );
+    let extra = specs.iter().filter(|(name, _)| matches!(name, Repository::Extra(_)));
+    let extra = extra.map(|(name, spec)| Source {
+        repository: name.clone(),
+        key: spec.key.clone(),
+        selection: match &spec.suite {
+            Some(suite) => format!("{suite} {}", listed(spec).as_deref().unwrap_or("main")),
+            None => "./".to_owned(),
+        },
+    });
+    own.into_iter().chain(extra).collect()
+}

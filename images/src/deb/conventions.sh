@@ -1,0 +1,19 @@
+grub=grub
+shim=/usr/lib/shim/shimx64.efi.signed
+signed_grub=/usr/lib/grub/x86_64-efi-signed/grubx64.efi.signed
+selinux_arguments=security=selinux
+
+initrd_of() {
+    echo "/boot/initrd.img-$1"
+}
+
+keep_arguments() {
+    mkdir -p "$root/etc/default/grub.d"
+    printf "GRUB_TIMEOUT=0\nGRUB_CMDLINE_LINUX_DEFAULT=\nGRUB_CMDLINE_LINUX='%s'\n" "$2" \
+        >"$root/etc/default/grub.d/90-nodekiln.cfg"
+}
+
+list_packages() {
+    in_root dpkg-query --show --showformat '${db:Status-Status} ${Package} ${Version} ${Architecture}\n' |
+        sed -n 's/^installed //p'
+}

@@ -1,0 +1,119 @@
+//! Writes a profile as one file that extends nothing, with the files it names beside it.
+
+use std::path::PathBuf;
+
+use toml::{Table, Value};
+
+use crate::{Profile, custom::FileContent, profile::FORMAT};
+
+/// A profile that stands on its own. Its addresses hold no password.
+#[derive(Debug)]
+pub struct Flat {
+    pub toml: String,
+    /// By path from the profile's folder.
+    pub files: Vec<(String, Attachment)>,
+}
+
+#[derive(Debug)]
+pub enum Attachment {
+    Bytes(Vec<u8>),
+    Copy(PathBuf),
+}
+
+impl Profile {
+    pub fn flatten(&self) -> Result<Flat, toml::ser::Error> {
+        let mut files = Vec::new();
+        let mut attach = |path: String, attachment| {
+            files.push((path.clone(), attachment));
+            Value::from(path)
+        };
+        let assets = self.release.assets.iter().map(|(role, asset)| {
+            let path =
+                asset.path.clone().map(|it| attach(format!("assets/{role}"), Attachment::Copy(it)));
+            (role, table([("sha256", Some(word(asset.sha256))), ("path", path)]))
+        });
+        let kubernetes = table([
+            ("distribution", Some(word(self.kubernetes.distribution))),
+            ("version", Some(word(self.kubernetes.version))),
+            ("cni", self.kubernetes.cni.map(word)),
+            ("cis", self.kubernetes.cis.then_some(true.into())),
+            ("mirror", self.release.mirror.as_deref().map(public)),
+            ("assets", map(assets)),
+        ]);
+        let repositories = map(self.repositories.iter().map(|(name, spec)| {
+            let path = format!("keys/{name}.{}", spec.key.extension());
+            let keys = [
+                ("url", Some(public(&spec.url))),
+                ("key", Some(attach(path, Attachment::Bytes(spec.key.bytes().to_vec())))),
+                ("suite", spec.suite.as_ref().map(word)),
+                ("components", list(spec.components.iter().map(word))),
+            ];
+            (name, table(keys))
+        }));
+        let custom = &self.custom;
+        let node_files = map(custom.files.iter().map(|(path, file)| {
+            let content = match &file.content {
+                FileContent::Text(text) => ("text", Some(word(text))),
+                FileContent::Source(source) => (
+                    "source",
+                    Some(attach(format!("files{path}"), Attachment::Copy(source.clone()))),
+                ),
+            };
+            (path, table([content, ("mode", Some(word(file.mode)))]))
+        }));
+        let scripts = list((1..).zip(&custom.scripts).map(|(number, script)| {
+            attach(
+                format!("scripts/{number}/{}", script.name),
+                Attachment::Bytes(script.text.clone().into()),
+            )
+        }));
+        let document = table([
+            ("format", Some(FORMAT.into())),
+            ("os", Some(word(self.os))),
+            ("platform", Some(word(self.platform))),
+            ("selinux", Some(self.selinux.into())),
+            ("packages", list(self.packages.iter().map(word))),
+            ("images", list(self.images.iter().map(word))),
+            ("kernel_arguments", list(custom.kernel_arguments.iter().map(word))),
+            ("scripts", scripts),
+            ("kubernetes", Some(kubernetes)),
+            ("repositories", repositories),
+            ("files", node_files),
+            ("units", map(custom.units.iter().map(|(unit, state)| (unit, word(state))))),
+            ("sysctls", map(custom.sysctls.iter().map(|(name, value)| (name, word(value))))),
+        ]);
+        Ok(Flat { toml: toml::to_string_pretty(&document)?, files })
+    }
+}
+
+/// An address without the `user:password@` that it may hold.
+pub fn without_credentials(url: &str) -> String {
+    let Some((scheme, rest)) = url.split_once("://") else { return url.to_owned() };
+    let authority = &rest[..rest.find('/').unwrap_or(rest.len())];
+    format!("{scheme}://{}", &rest[authority.rfind('@').map_or(0, |at| at + 1)..])
+}
+
+fn public(url: &str) -> Value {
+    without_credentials(url).into()
+}
+
+fn word(value: impl ToString) -> Value {
+    value.to_string().into()
+}
+
+fn table<const N: usize>(keys: [(&str, Option<Value>); N]) -> Value {
+    Value::Table(
+        keys.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect(),
+    )
+}
+
+/// `None` if there is nothing in it.
+fn map(entries: impl Iterator<Item = (impl ToString, Value)>) -> Option<Value> {
+    let table: Table = entries.map(|(key, value)| (key.to_string(), value)).collect();
+    (!table.is_empty()).then_some(table.into())
+}
+
+fn list(values: impl Iterator<Item = Value>) -> Option<Value> {
+    let values: Vec<Value> = values.collect();
+    (!values.is_empty()).then_some(values.into())
+}

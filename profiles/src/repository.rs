@@ -1,0 +1,156 @@
+//! Package repositories: the names that a lock uses, and those that a profile adds.
+
+use std::{fmt, path::Path, str::FromStr};
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use crate::{FileError, InvalidValue, Name, Sha256Digest, custom::existing, read::Text};
+
+const ARMOUR: &str = "-----BEGIN PGP PUBLIC KEY BLOCK-----";
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Repository {
+    CondaForge,
+    Debian,
+    DebianSecurity,
+    Rocky,
+    Ubuntu,
+    /// One that the profile names and locates.
+    Extra(Name),
+}
+
+/// A `[repositories.NAME]` table. Under a stock repository's name, it describes a copy of that one.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RepositorySpec {
+    /// May hold a password.
+    pub url: String,
+    pub key: SigningKey,
+    /// For apt. Without one, the repository is flat.
+    pub suite: Option<String>,
+    /// For apt.
+    pub components: Vec<String>,
+}
+
+/// OpenPGP public keys.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum SigningKey {
+    Armoured(String),
+    Binary(Vec<u8>),
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct RepositoryLayer {
+    url: Spanned<String>,
+    key: Spanned<String>,
+    suite: Option<Spanned<String>>,
+    #[serde(default)]
+    components: Vec<Spanned<String>>,
+}
+
+impl Repository {
+    pub const STOCK: [Self; 5] =
+        [Self::CondaForge, Self::Debian, Self::DebianSecurity, Self::Rocky, Self::Ubuntu];
+}
+
+impl RepositorySpec {
+    /// Changes when anything does but the address, which a lock must not depend on.
+    pub fn fingerprint(&self) -> Sha256Digest {
+        let (suite, key) =
+            (self.suite.as_deref().unwrap_or_default(), Sha256Digest::of(self.key.bytes()));
+        Sha256Digest::of(format!("{suite}\n{}\n{key}", self.components.join(" ")))
+    }
+}
+
+impl SigningKey {
+    /// Stray spaces would break the armour.
+    pub fn armoured(text: &str) -> Self {
+        Self::Armoured(text.trim().lines().flat_map(|line| [line.trim(), "\n"]).collect())
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Armoured(text) => text.as_bytes(),
+            Self::Binary(bytes) => bytes,
+        }
+    }
+
+    /// What a file of it must end in.
+    pub fn extension(&self) -> &'static str {
+        match self {
+            Self::Armoured(_) => "asc",
+            Self::Binary(_) => "gpg",
+        }
+    }
+
+    /// `value` is the key's text, or its path.
+    fn read(value: &Spanned<String>, text: &Text, folder: &Path) -> Result<Self, FileError> {
+        if value.get_ref().contains(ARMOUR) {
+            return Ok(Self::armoured(value.get_ref()));
+        }
+        let path = existing(value, text, folder)?;
+        if let Some(file) = Text::load(&path).ok().filter(|file| file.as_str().contains(ARMOUR)) {
+            return Ok(Self::armoured(file.as_str()));
+        }
+        // The first byte of a public-key packet, in the old and the new framing.
+        let is_key = |bytes: &Vec<u8>| matches!(bytes.first(), Some(0x98..=0x9a | 0xc6));
+        std::fs::read(&path).ok().filter(is_key).map(Self::Binary).ok_or_else(|| {
+            text.error_at(value.span(), format!("{} is not an OpenPGP public key", path.display()))
+                .with_hint(
+                    "save the key that signs the repository, as `gpg --export --armor` writes it",
+                )
+        })
+    }
+}
+
+impl RepositoryLayer {
+    pub(crate) fn read(self, text: &Text, folder: &Path) -> Result<RepositorySpec, FileError> {
+        let word = |value: &Spanned<String>| {
+            let word = value.get_ref().trim();
+            if word.is_empty() || word.contains(|c: char| c.is_whitespace() || "#[]\"".contains(c))
+            {
+                return Err(text.error_at(value.span(), "this is not a single word").with_hint(
+                    "remove spaces, quotes, brackets and `#`; in an address, percent-encode them",
+                ));
+            }
+            Ok(word.to_owned())
+        };
+        let url = word(&self.url)?;
+        if !url.starts_with("http://") && !url.starts_with("https://") {
+            return Err(text
+                .error_at(self.url.span(), "the repository's address is not http:// or https://")
+                .with_hint("serve the repository over HTTP"));
+        }
+        Ok(RepositorySpec {
+            url,
+            key: SigningKey::read(&self.key, text, folder)?,
+            suite: self.suite.as_ref().map(word).transpose()?,
+            components: self.components.iter().map(word).collect::<Result<_, _>>()?,
+        })
+    }
+}
+
+impl fmt::Display for Repository {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::CondaForge => "conda-forge",
+            Self::Debian => "debian",
+            Self::DebianSecurity => "debian-security",
+            Self::Rocky => "rocky",
+            Self::Ubuntu => "ubuntu",
+            Self::Extra(name) => name.as_str(),
+        })
+    }
+}
+
+impl FromStr for Repository {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        let stock = Self::STOCK.into_iter().find(|stock| stock.to_string() == text);
+        stock.map_or_else(|| text.parse().map(Self::Extra), Ok)
+    }
+}
+
+crate::serde_as_string!(Repository);
