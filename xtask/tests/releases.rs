@@ -7,11 +7,8 @@ mod common;
 
 use std::{
     collections::BTreeMap,
-    io::{BufRead, BufReader, Write},
-    net::TcpListener,
-    path::Path,
+    io::{BufRead, BufReader},
     process::{Command, Stdio},
-    thread,
     time::SystemTime,
 };
 
@@ -64,27 +61,7 @@ fn serve(version: &str, mut files: BTreeMap<&str, Vec<u8>>) -> Result<String> {
         paths.insert(format!("/tampered/{folder}/{name}"), [&bytes[..], b"!"].concat());
         paths.insert(format!("/{folder}/{name}"), bytes);
     }
-    let listener = TcpListener::bind("127.0.0.1:0")?;
-    let url = format!("http://{}", listener.local_addr()?);
-    thread::spawn(move || -> std::io::Result<()> {
-        loop {
-            let (mut stream, _) = listener.accept()?;
-            let head: Vec<String> = BufReader::new(&stream)
-                .lines()
-                .map_while(Result::ok)
-                .take_while(|line| !line.is_empty())
-                .collect();
-            let body = head.first().and_then(|line| paths.get(line.split(' ').nth(1)?));
-            let (status, body) = body.map_or((404, &[][..]), |body| (200, body));
-            write!(
-                stream,
-                "HTTP/1.1 {status} X\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
-                body.len()
-            )?;
-            stream.write_all(body)?;
-        }
-    });
-    Ok(url)
+    Ok(common::server::serve(move |path| paths.get(path).cloned())?)
 }
 
 /// Locks, has a tampered asset refused, builds, boots, and returns the node's survey.
@@ -92,12 +69,7 @@ fn bake_and_boot(distribution: &str, settings: &str, url: &str) -> Result<String
     let profile = format!(
         "extends = 'debian13-{distribution}-1.36'\n[kubernetes]\nmirror = '{url}'\n{settings}"
     );
-    let project = Project::new(&[("node.toml", &profile), ("cluster.toml", CLUSTER)]);
-    // The OS is baked once for all runs.
-    let store = Path::new(env!("CARGO_TARGET_TMPDIR")).join("store");
-    std::fs::create_dir_all(&store)?;
-    std::fs::create_dir(project.path("home"))?;
-    std::os::unix::fs::symlink(store, project.path("home/store"))?;
+    let project = Project::with_kept_store(&[("node.toml", &profile), ("cluster.toml", CLUSTER)]);
     let command = |line: &str| project.online_command(line);
     let locked = project.transcript(&mut command("lock node.toml"));
     assert!(locked.starts_with("exit 0"), "{locked}");

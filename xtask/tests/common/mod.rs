@@ -2,6 +2,9 @@
 
 #![allow(dead_code, reason = "each test program uses its own part of this module")]
 
+pub(crate) mod firmware;
+pub(crate) mod server;
+
 use std::{
     fs,
     path::{Path, PathBuf},
@@ -17,6 +20,31 @@ impl Project {
         let project = Self(tempfile::tempdir().expect("a temporary folder"));
         files.iter().for_each(|(name, text)| project.write(name, text));
         project
+    }
+
+    /// With a store that outlives the test, so that real packages are fetched and installed once.
+    /// `NODEKILN_TEST_STORE` names another.
+    pub(crate) fn with_kept_store(files: &[(&str, &str)]) -> Self {
+        let project = Self::new(files);
+        let store = std::env::var_os("NODEKILN_TEST_STORE")
+            .map_or_else(|| Path::new(env!("CARGO_TARGET_TMPDIR")).join("store"), PathBuf::from);
+        fs::create_dir_all(&store).expect("a writable folder");
+        fs::create_dir(project.path("home")).expect("a writable folder");
+        std::os::unix::fs::symlink(store, project.path("home/store")).expect("a writable folder");
+        project
+    }
+
+    /// Runs a command with the host's mirrors, and parses what it prints for `--output json`.
+    pub(crate) fn json(&self, line: &str) -> serde_json::Value {
+        let mut command = self.online_command(&format!("{line} --output json"));
+        let output =
+            command.stderr(std::process::Stdio::inherit()).output().expect("the binary runs");
+        serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("`{line}` failed"))
+    }
+
+    /// The path of the profile's qcow2 image.
+    pub(crate) fn build(&self, profile: &str) -> PathBuf {
+        self.json(&format!("build {profile}"))["files"][0]["path"].as_str().expect("a path").into()
     }
 
     pub(crate) fn path(&self, name: impl AsRef<Path>) -> PathBuf {

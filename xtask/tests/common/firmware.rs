@@ -1,0 +1,110 @@
+//! Boots a shipped image through its own boot loader, sealed, and has it describe itself.
+
+use std::{
+    fs,
+    path::Path,
+    process::{Command, Stdio},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+
+use super::Project;
+
+/// Far more than a boot under emulation takes on a busy machine.
+const DEADLINE: Duration = Duration::from_secs(900);
+const MARK: &str = "SURVEY ";
+
+/// What every guest reports: how it started, and whether its root fills a disk of 8 GiB.
+const SURVEY: &str = r#"
+[ -d /sys/firmware/efi ] && echo firmware: UEFI || echo firmware: BIOS
+if dmesg | grep -q 'Secure boot enabled'; then echo Secure Boot: on; fi
+[ "$(df --output=size -BG / | tr -dc 0-9)" -ge 7 ] && echo root: grown || echo root: NOT GROWN
+echo "root on: $(findmnt -no SOURCE /)"
+for nic in /sys/class/net/*/device/driver; do echo "NIC: $(basename "$(readlink "$nic")")"; done
+"#;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Firmware {
+    Bios,
+    Uefi,
+    /// With Microsoft's keys enrolled, as on a bought machine.
+    SecureBoot,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Hardware {
+    Virtio,
+    /// An NVMe disk and an e1000e NIC.
+    Metal,
+}
+
+/// Runs the survey and then `script` as root through cloud-init, and returns what they print.
+pub(crate) fn boot(
+    qcow2: &Path,
+    firmware: Firmware,
+    hardware: Hardware,
+    script: &str,
+) -> Result<String> {
+    let user_data = format!(
+        "#!/bin/sh\n{{\n{SURVEY}{script}\necho end\n}} 2>&1 | sed 's/^/{MARK}/' >/dev/ttyS0\n"
+    );
+    let project = Project::new(&[
+        ("seed/user-data", &user_data),
+        ("seed/meta-data", "instance-id: survey\n"),
+    ]);
+    let overlay = Command::new("qemu-img")
+        .args(["create", "-q", "-f", "qcow2", "-F", "qcow2", "-b"])
+        .args([qcow2, &project.path("disk")])
+        .arg("8G")
+        .status()?;
+    ensure!(overlay.success(), "qemu-img failed");
+
+    let mut arguments = "-nodefaults -display none -m 1536 -accel tcg -cpu Westmere -no-reboot \
+        -serial file:console -smbios type=1,serial=ds=nocloud -device virtio-rng-pci \
+        -netdev user,id=net,restrict=on -drive if=none,id=root,file=disk,cache=unsafe \
+        -drive if=none,id=seed,driver=vvfat,dir=seed,label=CIDATA,read-only=on "
+        .to_owned();
+    arguments += match hardware {
+        Hardware::Virtio => {
+            "-device virtio-blk-pci,drive=root,bootindex=1 -device virtio-net-pci,netdev=net,romfile= "
+        }
+        Hardware::Metal => {
+            "-device nvme,drive=root,serial=root,bootindex=1 -device e1000e,netdev=net,romfile= "
+        }
+    };
+    arguments += "-device virtio-blk-pci,drive=seed ";
+    if firmware == Firmware::Bios {
+        arguments += "-M q35";
+    } else {
+        let keys = if firmware == Firmware::SecureBoot { ".ms" } else { "" };
+        fs::copy(format!("/usr/share/OVMF/OVMF_VARS_4M{keys}.fd"), project.path("variables"))
+            .context("OVMF is missing\nhint: sudo apt-get install ovmf")?;
+        arguments += &format!(
+            "-M q35,smm=on -global driver=cfi.pflash01,property=secure,value=on \
+             -drive if=pflash,format=raw,read-only=on,file=/usr/share/OVMF/OVMF_CODE_4M{keys}.fd \
+             -drive if=pflash,format=raw,file=variables"
+        );
+    }
+    let mut qemu = Command::new("setpriv")
+        .args(["--pdeathsig", "KILL", "qemu-system-x86_64"])
+        .args(arguments.split_whitespace())
+        .current_dir(project.path(""))
+        .stdin(Stdio::null())
+        .spawn()?;
+
+    let console = || {
+        String::from_utf8_lossy(&fs::read(project.path("console")).unwrap_or_default()).into_owned()
+    };
+    let (start, end) = (Instant::now(), format!("{MARK}end"));
+    while !console().contains(&end) && start.elapsed() < DEADLINE && qemu.try_wait()?.is_none() {
+        thread::sleep(Duration::from_secs(1));
+    }
+    qemu.kill()?;
+    qemu.wait()?;
+    let console = console();
+    ensure!(console.contains(&end), "the guest did not finish its survey:\n{console}");
+    let lines = console.lines().filter_map(|line| Some(line.split_once(MARK)?.1.trim_end()));
+    Ok(Vec::from_iter(lines.take_while(|line| *line != "end")).join("\n"))
+}
