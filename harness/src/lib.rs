@@ -17,6 +17,6 @@ pub mod supervisor;
 #[cfg(test)]
 mod testing;
 
-pub use cluster::{Blueprint, Cluster, ClusterFolder, NodeImage, UpgradeTarget};
+pub use cluster::{Blueprint, Cluster, ClusterFolder, NodeImage, UpgradeTarget, held_files};
 pub use home::Home;
 pub use qemu::Accelerator;

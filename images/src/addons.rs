@@ -6,6 +6,7 @@ mod git;
 mod helm;
 mod helm_ignore;
 mod lock_file;
+mod mirror;
 mod payload;
 mod repository;
 mod scan;
@@ -30,7 +31,7 @@ use nodekiln_profiles::{
     },
 };
 
-use crate::{LockMode, Progress, Store};
+use crate::{LockMode, Progress, Store, store::Owner};
 use lock_file::{Finder, Origin, Pin, Pins};
 use payload::Payload;
 
@@ -44,7 +45,7 @@ pub fn open(
     mode: LockMode,
     progress: &dyn Progress,
 ) -> Result<Vec<Addon>> {
-    let helm = helm::find();
+    let (helm, store) = (helm::find(), &recording(store, wanted, lock_path));
     Locker { context, cluster_file, lock_path, store, progress, helm }.open(wanted, mode)
 }
 
@@ -58,8 +59,16 @@ pub fn lock(
     update: bool,
     progress: &dyn Progress,
 ) -> Result<Vec<Addon>> {
-    let helm = helm::find();
+    let (helm, store) = (helm::find(), &recording(store, wanted, lock_path));
     Locker { context, cluster_file, lock_path, store, progress, helm }.lock(wanted, update)
+}
+
+/// The store, noting what the lock needs of it.
+fn recording(store: &Store, wanted: &BTreeMap<Name, AddonSpec>, lock_path: &Path) -> Store {
+    match wanted.is_empty() {
+        true => store.clone(),
+        false => store.for_owner(Owner::lock(lock_path), None, wanted),
+    }
 }
 
 struct Locker<'a> {
@@ -175,8 +184,8 @@ impl Locker<'_> {
         let (payload, what) = match source {
             Source::Local(path) => return Payload::load(&base.join(path), &base.join(path)),
             Source::Repository { url, chart, version } => {
-                let file = match pinned.map(|it| self.store.file(it)).filter(|it| it.exists()) {
-                    Some(file) => file,
+                let file = match pinned.filter(|digest| self.store.has_file(*digest)) {
+                    Some(digest) => self.store.file(digest),
                     None => repository::fetch(url, chart, version, self.store, self.progress)?,
                 };
                 let what = format!("chart {chart} {version}");

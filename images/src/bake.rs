@@ -64,6 +64,7 @@ pub fn build(
     format: DiskFormat,
     progress: &dyn Progress,
 ) -> Result<Image> {
+    let store = &store.for_lock(locked);
     Kiln::new(locked, store, progress)?.build(format)
 }
 
@@ -74,6 +75,7 @@ pub fn build_all(
     formats: &[DiskFormat],
     progress: &dyn Progress,
 ) -> Result<(Vec<Image>, Vec<StageRun>)> {
+    let store = &store.for_lock(locked);
     let kiln = Kiln::new(locked, store, progress)?;
     let images = formats.iter().map(|format| kiln.build(*format)).collect::<Result<_>>()?;
     Ok((images, kiln.runs.into_inner().unwrap_or_default()))
@@ -82,6 +84,7 @@ pub fn build_all(
 /// An uncompressed tar of what an in-place upgrade needs: `files/<path>` for each of the recipe's
 /// files, and `images/<id>.tar` for each OCI image.
 pub fn bundle(locked: &Locked, store: &Store, progress: &dyn Progress) -> Result<PathBuf> {
+    let store = &store.for_lock(locked);
     bundle::bake(&Kiln::new(locked, store, progress)?)
 }
 
@@ -93,6 +96,7 @@ pub fn check_payloads(
     progress: &dyn Progress,
 ) -> Result<()> {
     check_sandbox()?;
+    let store = &store.for_lock(locked);
     payloads::check(&Kiln::new(locked, store, progress)?, nodes)
 }
 
@@ -103,6 +107,7 @@ pub fn programs(
     store: &Store,
     progress: &dyn Progress,
 ) -> Result<Option<PathBuf>> {
+    let store = &store.for_lock(locked);
     content::conda_programs(&Kiln::new(locked, store, progress)?)
 }
 

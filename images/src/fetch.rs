@@ -1,19 +1,22 @@
 //! Brings pinned files into the store, checked against their digests.
 
 use std::{
-    cmp::Reverse,
+    cmp::{
+        Ordering::{Equal, Greater, Less},
+        Reverse,
+    },
     path::Path,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use jiff::Timestamp;
 use nodekiln_profiles::lock::{Package, PackageSet};
 
 use crate::{
     MIB, Progress, Store,
-    http::{Client, Download},
-    mirrors::{self, Mirrors},
+    http::{Client, Download, with_hint},
+    mirrors::{self, Mirrors, Url},
     parallel,
 };
 
@@ -33,14 +36,18 @@ pub struct DroppedFile {
     profile: String,
 }
 
-/// The packages of `sets` that the store lacks, largest first, each with the time of its pin.
+/// The packages of `sets` that the store lacks or holds damaged, largest first, each with the
+/// time of its pin.
 pub(crate) fn missing<'a>(sets: &[&'a PackageSet], store: &Store) -> Vec<(&'a Package, Timestamp)> {
     let mut missing: Vec<_> = (sets.iter())
         .flat_map(|set| set.packages.iter().map(|package| (package, set.resolved)))
-        .filter(|(package, _)| !store.file(package.sha256).exists())
         .collect();
     missing.sort_by_key(|(package, _)| (Reverse(package.size), package.sha256));
     missing.dedup_by_key(|(package, _)| package.sha256);
+    let is_there = |(package, _): &(&Package, _)| Ok(store.has_file(package.sha256));
+    let mut there =
+        parallel::map(&missing, parallel::cores(), is_there).unwrap_or_default().into_iter();
+    missing.retain(|_| there.next() != Some(true));
     missing
 }
 
@@ -52,25 +59,33 @@ pub(crate) fn fetch(
     store: &Store,
     progress: &dyn Progress,
 ) -> Result<()> {
+    let count = packages.len();
+    match packages {
+        [] => return Ok(()),
+        [(only, _)] => store.require_network(&only.path)?,
+        [(first, _), ..] => {
+            store.require_network(format_args!("{} and {} more", first.path, count - 1))?;
+        }
+    }
     let total = packages.iter().map(|(package, _)| package.size).fold(0, u64::saturating_add);
-    store.require_space(total, "downloading the packages")?;
-    let (count, total) = (packages.len(), total.div_ceil(MIB));
+    let begun: u64 = packages.iter().map(|(package, _)| store.partial_size(package.sha256)).sum();
+    store.require_space(total.saturating_sub(begun), "downloading the packages")?;
     let (files, bytes) = (AtomicU64::new(0), AtomicU64::new(0));
     let fetcher = Fetcher { client: Client::new(), profile, mirrors };
     parallel::map(packages, CONNECTIONS, |&(package, pinned)| {
         let mut counted = 0;
-        store.add_file(package.sha256, |path| {
+        store.resume_file(package.sha256, |path| {
             fetcher.download(package, pinned, path, |size| {
                 let gain = size.saturating_sub(counted);
                 counted += gain;
-                let (files, done) = (files.load(Relaxed), bytes.fetch_add(gain, Relaxed) / MIB);
-                progress.activity(&format!("downloading {files}/{count} ({done} of {total} MiB)"));
+                let (files, done) = (files.load(Relaxed), bytes.fetch_add(gain, Relaxed) + gain);
+                progress.transfer(&format!("downloading {files}/{count}"), done, total);
             })
         })?;
         files.fetch_add(1, Relaxed);
         Ok(())
     })?;
-    progress.note(&format!("downloaded {count} packages ({total} MiB)"));
+    progress.note(&format!("downloaded {count} packages ({} MiB)", total.div_ceil(MIB)));
     Ok(())
 }
 
@@ -81,6 +96,7 @@ struct Fetcher<'a> {
 }
 
 impl Fetcher<'_> {
+    /// Tries each root in turn. The file counts as dropped only if every one says so.
     fn download(
         &self,
         package: &Package,
@@ -89,32 +105,46 @@ impl Fetcher<'_> {
         mut progress: impl FnMut(u64),
     ) -> Result<()> {
         let roots = self.mirrors.roots(&package.repository, pinned)?;
-        let hint = format!("hint: set {} to another mirror", mirrors::setting(&package.repository));
+        let mut first_error = None;
         for root in &roots {
-            let url = root.join(package.path.as_str());
-            let download = (self.client.download(&url, path, package.size, &mut progress))
-                .map_err(|error| anyhow!("{error:#}\n{hint}, or try again"))?;
-            match download {
-                Download::Absent => {}
-                Download::Saved { sha256, .. } if sha256 == package.sha256 => return Ok(()),
-                Download::Saved { size, .. } if size > package.size => {
-                    bail!("{url} is longer than the {} bytes locked\n{hint}", package.size)
-                }
-                Download::Saved { size, .. } if size < package.size => {
-                    bail!("{url} ends after {size} of the {} bytes locked\n{hint}", package.size)
-                }
-                Download::Saved { sha256, .. } => bail!(
-                    "{url} has SHA-256 {sha256}, but the lock says {}\n\
-                     {hint}; if the lock was edited, restore it",
-                    package.sha256
-                ),
+            match self.download_from(root, package, path, &mut progress) {
+                Ok(Download::Saved { .. }) => return Ok(()),
+                Ok(Download::Absent) => {}
+                Err(error) => first_error = first_error.or(Some(error)),
             }
         }
+        first_error.map_or(Ok(()), Err)?;
         bail!(DroppedFile {
             file: package.path.to_string(),
             mirror: self.mirrors.root(&package.repository, pinned)?.to_string(),
             profile: self.profile.to_owned(),
         })
+    }
+
+    /// Other bytes than the lock's are an error.
+    fn download_from(
+        &self,
+        root: &Url,
+        package: &Package,
+        path: &Path,
+        mut progress: impl FnMut(u64),
+    ) -> Result<Download> {
+        let hint = format!("set {} to another mirror", mirrors::setting(&package.repository));
+        let (url, locked) = (root.join(package.path.as_str()), package.size);
+        let download = self.client.resume(&url, path, locked, package.sha256, |it, _| progress(it));
+        match download.map_err(|error| with_hint(error, &format!("{hint}, or try again")))? {
+            Download::Saved { size, sha256 } if sha256 != package.sha256 => match size.cmp(&locked)
+            {
+                Greater => bail!("{url} is longer than the {locked} bytes locked\nhint: {hint}"),
+                Less => bail!("{url} ends after {size} of the {locked} bytes locked\nhint: {hint}"),
+                Equal => bail!(
+                    "{url} has SHA-256 {sha256}, but the lock says {}\n\
+                     hint: {hint}; if the lock was edited, restore it",
+                    package.sha256
+                ),
+            },
+            download => Ok(download),
+        }
     }
 }
 

@@ -1,60 +1,35 @@
-//! HTTP downloads that are retried. Proxy variables and the host's certificates apply.
+//! The HTTP client. Proxy variables, extra certificate authorities and a mirror's password apply.
 
-use std::{
-    io::{Read, Seek, Write},
-    path::Path,
-    sync::Arc,
-    thread,
-    time::Duration,
-};
+#[cfg(test)]
+mod tests;
+mod transfer;
+
+use std::{path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow};
-use fs_err as fs;
+use base64::{Engine, prelude::BASE64_STANDARD};
 use nodekiln_profiles::Sha256Digest;
-use sha2::{Digest, Sha256};
+use percent_encoding::percent_decode_str;
 use ureq::{
-    Agent,
+    Agent, Body, RequestBuilder,
+    config::RedirectAuthHeaders,
+    http::Response,
     tls::{RootCerts, TlsConfig},
+    typestate::WithoutBody,
 };
 
-use crate::mirrors::Url;
+pub(crate) use self::transfer::{Download, Failure, Headers, Target};
+use crate::{mirrors::Url, network};
 
 /// A mirror that is silent for this long has dropped the connection.
 const SILENCE: Duration = Duration::from_secs(60);
-pub(crate) const ATTEMPTS: u32 = 4;
-/// Doubles after each failure.
-pub(crate) const FIRST_PAUSE: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 500 });
 
-pub(crate) struct Client(pub(crate) Agent);
-
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Download {
-    Saved {
-        size: u64,
-        sha256: Sha256Digest,
-    },
-    /// The server says that it has no such file.
-    Absent,
-}
-
-pub(crate) enum Failure {
-    Passing(anyhow::Error),
-    Lasting(anyhow::Error),
-}
+/// A fault in the settings is kept until a request is made, so that it stops nothing else.
+pub(crate) struct Client(Result<Agent>);
 
 impl Client {
     pub(crate) fn new() -> Self {
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange; downloads are public")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(provider);
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .user_agent(concat!("nodekiln/", env!("CARGO_PKG_VERSION")))
-            .timeout_connect(Some(SILENCE))
-            .timeout_per_read(Some(SILENCE));
-        Self(config.build().into())
+        Self(agent(network::ca_file().as_deref()))
     }
 
     /// Saves `url` as `path`, stopping once it is past `limit` bytes. `progress` is told how many
@@ -66,55 +41,100 @@ impl Client {
         limit: u64,
         mut progress: impl FnMut(u64),
     ) -> Result<Download> {
-        let mut file = fs::File::create(path)?;
-        let mut attempt = 1;
-        loop {
-            match self.attempt(url, &mut file, limit, &mut progress) {
-                Ok(download) => return Ok(download),
-                Err(Failure::Passing(_)) if attempt < ATTEMPTS => {
-                    thread::sleep(FIRST_PAUSE * 2_u32.pow(attempt - 1));
-                    attempt += 1;
-                    file.set_len(0)?;
-                    file.rewind()?;
-                }
-                Err(Failure::Passing(error)) => {
-                    return Err(anyhow!("cannot download {url} in {ATTEMPTS} tries: {error}"));
-                }
-                Err(Failure::Lasting(error)) => {
-                    return Err(anyhow!("cannot download {url}: {error}"));
-                }
-            }
-        }
+        self.save(url, Target { path, limit, sha256: None }, |size, _| progress(size))
     }
 
-    fn attempt(
+    /// As [`Self::download`], for a file that should have a known digest. Whatever `path` holds
+    /// is taken for its start. `progress` is also told the whole size, if the server gives it.
+    pub(crate) fn resume(
         &self,
         url: &Url,
-        file: &mut fs::File,
+        path: &Path,
         limit: u64,
-        progress: &mut impl FnMut(u64),
-    ) -> Result<Download, Failure> {
-        let response = match self.0.get(url.with_credentials()).call() {
-            Ok(response) => response,
-            Err(ureq::Error::StatusCode(404 | 410)) => return Ok(Download::Absent),
-            Err(error @ ureq::Error::StatusCode(400..=407)) => {
-                return Err(Failure::Lasting(error.into()));
-            }
-            Err(error) => return Err(Failure::Passing(error.into())),
-        };
-        let mut body = response.into_body().into_reader().take(limit.saturating_add(1));
-        let (mut hasher, mut size, mut buffer) = (Sha256::new(), 0, vec![0; 1 << 16]);
-        loop {
-            let count = body.read(&mut buffer).map_err(|error| {
-                Failure::Passing(anyhow!("the transfer broke off after {size} bytes ({error})"))
-            })?;
-            if count == 0 {
-                return Ok(Download::Saved { size, sha256: hasher.into() });
-            }
-            file.write_all(&buffer[..count]).map_err(|error| Failure::Lasting(error.into()))?;
-            hasher.update(&buffer[..count]);
-            size += count as u64;
-            progress(size);
-        }
+        sha256: Sha256Digest,
+        progress: impl FnMut(u64, Option<u64>),
+    ) -> Result<Download> {
+        self.save(url, Target { path, limit, sha256: Some(sha256) }, progress)
     }
+
+    /// A request that carries no password, and takes any status for an answer.
+    pub(crate) fn get(&self, address: &str) -> Result<RequestBuilder<WithoutBody>, Failure> {
+        let agent = self.0.as_ref().map_err(|error| Failure::Lasting(anyhow!("{error:#}")))?;
+        Ok(agent.get(address))
+    }
+
+    fn save(
+        &self,
+        url: &Url,
+        target: Target,
+        progress: impl FnMut(u64, Option<u64>),
+    ) -> Result<Download> {
+        let request = |headers: &Headers| {
+            let mut headers = headers.clone();
+            headers.extend(basic_authorization(url).map(|value| ("authorization", value)));
+            let response = send(self.get(&url.to_string())?, &headers)?;
+            let status = response.status().as_u16();
+            let refusal = || anyhow!("http status: {status}");
+            match status {
+                200 | 206 | 416 => Ok(Some(response)),
+                404 | 410 => Ok(None),
+                408 | 425 | 429 | 500.. => Err(Failure::Passing(refusal())),
+                401 => Err(Failure::Lasting(with_hint(
+                    refusal(),
+                    "give the mirror as `https://USER:PASSWORD@HOST/…`, percent-encoded",
+                ))),
+                _ => Err(Failure::Lasting(refusal())),
+            }
+        };
+        target.save(url, request, progress)
+    }
+}
+
+pub(crate) fn send(
+    request: RequestBuilder<WithoutBody>,
+    headers: &Headers,
+) -> Result<Response<Body>, Failure> {
+    let request = headers.iter().fold(request, |request, (name, it)| request.header(*name, it));
+    request.call().map_err(|error| match error.to_string().contains("invalid peer certificate") {
+        true => Failure::Lasting(with_hint(
+            error.into(),
+            "if a private authority signed it, set NODEKILN_CA_FILE to that one's certificate",
+        )),
+        false => Failure::Passing(error.into()),
+    })
+}
+
+/// The `authorization` header for the user and password in `url`.
+pub(crate) fn basic_authorization(url: &Url) -> Option<String> {
+    let (_, rest) = url.with_credentials().split_once("://")?;
+    let (credentials, _) = rest.split('/').next()?.rsplit_once('@')?;
+    let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
+    let pair: Vec<u8> = percent_decode_str(&format!("{user}:{password}")).collect();
+    Some(format!("Basic {}", BASE64_STANDARD.encode(pair)))
+}
+
+/// Adds a hint, unless the error has one that is nearer to its cause.
+pub(crate) fn with_hint(error: anyhow::Error, hint: &str) -> anyhow::Error {
+    match format!("{error:#}") {
+        text if text.contains("\nhint: ") => error,
+        text => anyhow!("{text}\nhint: {hint}"),
+    }
+}
+
+fn agent(ca_file: Option<&Path>) -> Result<Agent> {
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange; downloads are public")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let roots = match ca_file {
+        Some(file) => RootCerts::new_with_certs(&network::authorities(file)?),
+        None => RootCerts::PlatformVerifier,
+    };
+    let tls = TlsConfig::builder().root_certs(roots).unversioned_rustls_crypto_provider(provider);
+    let config = Agent::config_builder()
+        .tls_config(tls.build())
+        .user_agent(concat!("nodekiln/", env!("CARGO_PKG_VERSION")))
+        .http_status_as_error(false)
+        .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+        .timeout_connect(Some(SILENCE))
+        .timeout_per_read(Some(SILENCE));
+    Ok(config.build().into())
 }

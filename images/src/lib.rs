@@ -10,14 +10,17 @@ mod bolt;
 mod command;
 mod conda;
 mod deb;
+mod export;
 mod family;
 mod fetch;
+mod gc;
 mod hold;
 mod host;
 mod http;
 mod libraries;
 mod locked;
 mod mirrors;
+mod network;
 mod oci;
 mod parallel;
 pub mod registry;
@@ -32,12 +35,14 @@ pub use bake::{
     DiskFormat, Image, StageRun, Verdict, build, build_all, bundle, check_payloads, programs,
     verify,
 };
+pub use export::{Exported, Imported, export, import};
 pub use fetch::DroppedFile;
+pub use gc::{Collection, collect_garbage};
 pub use host::{HostNeed, host_needs};
 pub use locked::{LockMode, Locked, lock, open, relock_scratch};
 pub use resolve::{Update, check_profile};
 pub use sandbox::check_sandbox;
-pub use store::Store;
+pub use store::{Garbage, Store, Sweep};
 
 /// Where the library reports. It prints nothing itself.
 pub trait Progress: Send + Sync {
@@ -45,6 +50,10 @@ pub trait Progress: Send + Sync {
     fn note(&self, line: &str);
     /// What is going on now, replacing the last activity. May be called often.
     fn activity(&self, what: &str);
+    /// An activity that has moved `done` of `total` bytes.
+    fn transfer(&self, what: &str, done: u64, total: u64) {
+        self.activity(&format!("{what} ({} of {} MiB)", done / MIB, total.div_ceil(MIB)));
+    }
 }
 
 const MIB: u64 = 1 << 20;

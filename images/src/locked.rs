@@ -28,6 +28,7 @@ const ARCHITECTURE: Architecture = Architecture::X86_64;
 #[derive(Debug, Clone)]
 pub struct Locked {
     profile: Profile,
+    source: ProfileSource,
     /// The profile as a command line names it.
     reference: String,
     pins: Pins,
@@ -64,7 +65,13 @@ pub fn open(
         let cause = format!("the lock is stale: {}", differences.join("; "));
         bail!(text.error(cause).with_hint(format!("run `nodekiln lock {}`", reference(source))));
     }
-    Ok(Locked { profile, reference: reference(source), pins, text: text.as_str().to_owned() })
+    Ok(Locked {
+        profile,
+        source: source.clone(),
+        reference: reference(source),
+        pins,
+        text: text.as_str().to_owned(),
+    })
 }
 
 /// Brings the profile's lock up to date and says where it is.
@@ -118,6 +125,10 @@ impl Locked {
         &self.pins
     }
 
+    pub(crate) fn source(&self) -> &ProfileSource {
+        &self.source
+    }
+
     pub(crate) fn reference(&self) -> &str {
         &self.reference
     }
@@ -167,10 +178,21 @@ fn resolve(
     progress: &dyn Progress,
 ) -> Result<Locked> {
     let profile = source.load()?;
+    if store.is_offline() && !old.is_some_and(|old| freed.is_empty() && is_fresh(&profile, old)) {
+        bail!(
+            "nodekiln is offline, and {source} needs a new lock\n\
+             hint: run `nodekiln lock {}` where there is a network, and bring the lock here",
+            reference(source)
+        );
+    }
     let pins = (Request::of(&profile)?.resolve(old, freed, mirrors, store, progress))
         .with_context(|| format!("cannot lock {source}"))?;
     let text = Lock::new([(ARCHITECTURE, pins.clone())].into()).to_toml()?;
-    Ok(Locked { profile, reference: reference(source), pins, text })
+    Ok(Locked { profile, source: source.clone(), reference: reference(source), pins, text })
+}
+
+fn is_fresh(profile: &Profile, pins: &Pins) -> bool {
+    Request::of(profile).is_ok_and(|request| request.differences(pins).is_empty())
 }
 
 fn reference(source: &ProfileSource) -> String {
@@ -186,7 +208,7 @@ fn lock_path(source: &ProfileSource, store: &Store) -> PathBuf {
 }
 
 /// A built-in profile's lock in the store wins over the embedded one.
-fn read(source: &ProfileSource, store: &Store) -> Result<Option<Text>> {
+pub(crate) fn read(source: &ProfileSource, store: &Store) -> Result<Option<Text>> {
     let path = lock_path(source, store);
     Ok(match source {
         _ if path.exists() => Some(Text::load(&path)?),

@@ -23,7 +23,7 @@ use crate::{
 };
 use endpoint::Mirrors;
 use manifest::{Descriptor, Manifest, Platform};
-use session::Session;
+use session::{LARGEST_MANIFEST, Session};
 
 /// Part of an archive's key in the store. Raise it when the archive's bytes change.
 const ARCHIVE_LAYOUT: u32 = 1;
@@ -52,7 +52,34 @@ pub(crate) fn pull_chart(chart: &OciReference, store: &Store) -> Result<PathBuf>
     let digest = session.resolve()?;
     let manifest = Manifest::read(&session.manifest(digest)?)?;
     let layer = manifest.layers.iter().find(|layer| layer.media_type == HELM_CHART);
-    session.blob(layer.with_context(|| format!("{chart} is not a Helm chart"))?)
+    session.blob(layer.with_context(|| format!("{chart} is not a Helm chart"))?, drop)
+}
+
+/// Brings the downloads that [`pull`] reads into the store, and lists them.
+pub(crate) fn fetch(
+    image: &OciReference,
+    store: &Store,
+    progress: &dyn Progress,
+) -> Result<Vec<Sha256Digest>> {
+    let mut session = Session::new(image, &Mirrors::of_host()?, store);
+    let digest = session.resolve()?;
+    let blobs = download(&mut session, image, digest, store, progress)
+        .with_context(|| format!("cannot pull {image}"))?;
+    let blobs = blobs.config_and_layers.iter().chain([&blobs.manifest]);
+    Ok(blobs.map(|blob| blob.digest).chain([digest]).collect())
+}
+
+/// `digest` and, if that is of a manifest or an index in the store, all that it leads to.
+pub(crate) fn reachable(digest: Sha256Digest, store: &Store) -> Vec<Sha256Digest> {
+    let listed = |digest| {
+        let path = store.peek(digest);
+        let is_small = path.metadata().is_ok_and(|stats| stats.len() <= LARGEST_MANIFEST);
+        let manifest = is_small.then(|| Manifest::read(&path).ok()).flatten();
+        (manifest.into_iter())
+            .flat_map(|it| it.manifests.into_iter().chain(it.config).chain(it.layers))
+            .map(|descriptor| descriptor.digest)
+    };
+    listed(digest).flat_map(|entry| listed(entry).chain([entry])).chain([digest]).collect()
 }
 
 fn pull_from(
@@ -94,18 +121,22 @@ fn download(
         manifest = Manifest::read(&session.manifest(digest)?)?;
     }
     let config = manifest.config.clone().context("its manifest is not that of an image")?;
-    let platform: Platform = serde_json::from_slice(&fs::read(session.blob(&config)?)?)
+    let platform: Platform = serde_json::from_slice(&fs::read(session.blob(&config, drop)?)?)
         .context("it is not a container image")?;
     ensure!(platform.is_ours(), "it is built for {platform}, and nodes are linux/amd64");
 
     let total = manifest.layers.iter().map(|layer| layer.size).fold(0, u64::saturating_add);
-    store.require_space(total.saturating_mul(2), "the image with its archive")?;
-    let (count, total) = (manifest.layers.len(), total.div_ceil(MIB));
-    for (layer, number) in manifest.layers.iter().zip(1..) {
-        progress.activity(&format!("pulling {} layer {number}/{count}", image.name()));
-        session.blob(layer)?;
+    let lacking = manifest.layers.iter().filter(|layer| !store.has_file(layer.digest));
+    let lacking = lacking.map(|layer| layer.size).fold(0, u64::saturating_add);
+    store.require_space(total.saturating_add(lacking), "the image with its archive")?;
+    let (what, mut done) = (format!("pulling {}", image.name()), 0_u64);
+    for layer in &manifest.layers {
+        session.blob(layer, |size| progress.transfer(&what, done.saturating_add(size), total))?;
+        done = done.saturating_add(layer.size);
     }
-    progress.note(&format!("pulled {image} ({total} MiB)"));
+    if lacking > 0 {
+        progress.note(&format!("pulled {image} ({} MiB)", total.div_ceil(MIB)));
+    }
     let size = fs::metadata(store.file(digest))?.len();
     Ok(Blobs {
         manifest: Descriptor::new(manifest.media_type(), digest, size),

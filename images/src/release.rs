@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     env,
+    fmt::Display,
     path::{Path, PathBuf},
 };
 
@@ -19,7 +20,7 @@ use serde::Deserialize;
 use crate::{
     MIB, Progress, Store,
     archive::sha256_of_file,
-    http::{Client, Download},
+    http::{Client, Download, with_hint},
     mirrors::Url,
 };
 
@@ -109,33 +110,33 @@ impl Release {
         progress: &dyn Progress,
     ) -> Result<PathBuf> {
         let Asset { name, sha256 } = asset(pins, role)?;
-        store.add_file(*sha256, |path| {
-            let (origin, found, hint) =
-                match self.stated.get(&role).and_then(|stated| stated.path.as_ref()) {
-                    Some(local) => {
-                        fs::copy(local, path)?;
-                        let hint =
-                            "if the file was meant to change, put its new digest in the profile"
-                                .to_owned();
-                        (local.display().to_string(), sha256_of_file(path)?, hint)
-                    }
-                    None => {
-                        let url = self.url(pins.version, name);
-                        let report = |size| {
-                            progress.activity(&format!("downloading {name} ({} MiB)", size / MIB))
-                        };
-                        let download = self.download(&url, path, LARGEST_ASSET, report)?;
-                        let found = download.with_context(|| {
-                            format!("{url} does not exist\nhint: {}", self.mirror_hint())
-                        })?;
-                        (url.to_string(), found, self.mirror_hint())
-                    }
-                };
+        let check = |origin: &dyn Display, found: Sha256Digest, hint: &str| {
             ensure!(
                 found == *sha256,
                 "{origin} has SHA-256 {found}, but the lock says {sha256}\nhint: {hint}"
             );
             Ok(())
+        };
+        if let Some(local) = self.stated.get(&role).and_then(|stated| stated.path.as_ref()) {
+            return store.add_file(*sha256, |path| {
+                fs::copy(local, path)?;
+                let hint = "if the file was meant to change, put its new digest in the profile";
+                check(&local.display(), sha256_of_file(path)?, hint)
+            });
+        }
+        store.resume_file(*sha256, |path| {
+            store.require_network(format_args!("{name} of {}", pins.version))?;
+            let (url, what) = (self.url(pins.version, name), format!("downloading {name}"));
+            let report = |size, total| match total {
+                Some(total) => progress.transfer(&what, size, total),
+                None => progress.activity(&format!("{what} ({} MiB)", size / MIB)),
+            };
+            let download = Client::new().resume(&url, path, LARGEST_ASSET, *sha256, report);
+            let hint = self.mirror_hint();
+            match download.map_err(|error| with_hint(error, &hint))? {
+                Download::Saved { sha256: found, .. } => check(&url, found, &hint),
+                Download::Absent => bail!("{url} does not exist\nhint: {hint}"),
+            }
         })
     }
 
@@ -203,27 +204,16 @@ impl Release {
         self.downloads.join(&format!("{version}/{name}"))
     }
 
+    /// `None` if the server has no such file.
     fn list(&self, url: &Url, scratch: &Path) -> Result<Option<String>> {
         let path = scratch.join("release-list");
-        let saved = self.download(url, &path, LARGEST_LIST, drop)?;
-        saved
-            .map(|_| Ok(fs::read_to_string(&path)?.trim_start_matches('\u{feff}').to_owned()))
-            .transpose()
-    }
-
-    /// `None` if the server has no such file.
-    fn download(
-        &self,
-        url: &Url,
-        path: &Path,
-        limit: u64,
-        report: impl FnMut(u64),
-    ) -> Result<Option<Sha256Digest>> {
-        match Client::new().download(url, path, limit, report) {
-            Ok(Download::Saved { sha256, .. }) => Ok(Some(sha256)),
-            Ok(Download::Absent) => Ok(None),
-            Err(error) => bail!("{error:#}\nhint: {}", self.mirror_hint()),
-        }
+        let download = Client::new().download(url, &path, LARGEST_LIST, drop);
+        Ok(match download.map_err(|error| with_hint(error, &self.mirror_hint()))? {
+            Download::Saved { .. } => {
+                Some(fs::read_to_string(&path)?.trim_start_matches('\u{feff}').to_owned())
+            }
+            Download::Absent => None,
+        })
     }
 
     fn mirror_hint(&self) -> String {

@@ -4,25 +4,53 @@
 //! or absent, two processes never make the same one, and what a killed process left behind is
 //! known by its free lock. Everything belongs to the user: other owners exist only inside archives.
 
+mod root;
+mod seal;
+mod sweep;
+mod usage;
+
 use std::{
+    collections::BTreeSet,
     fs::{File, TryLockError},
-    io::ErrorKind,
+    io::{self, ErrorKind, Write},
     path::{Path, PathBuf},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use fs_err as fs;
 use nodekiln_profiles::Sha256Digest;
 use serde::Serialize;
 
-use crate::MIB;
+pub(crate) use self::root::Owner;
+pub use self::sweep::{Garbage, Sweep};
+use self::{root::Root, seal::Seal, usage::Usage};
+use crate::{MIB, Progress, archive::sha256_of_file};
 
 /// The folder that holds this layout. Another layout takes another folder.
 const LAYOUT: &str = "v1";
+const FOLDERS: [&str; 10] =
+    ["files", "guards", "imports", "locks", "logs", "partial", "roots", "stages", "users", "work"];
+
+const ROOM_HINT: &str = "hint: free some space, perhaps with `nodekiln gc`, or set NODEKILN_HOME \
+                         to a folder on a larger disk";
 
 #[derive(Debug, Clone)]
 pub struct Store {
     root: PathBuf,
+    is_offline: bool,
+    notes: Option<Weak<dyn Progress>>,
+    user: Option<Arc<Root>>,
+    memory: Arc<Mutex<Memory>>,
+}
+
+/// What a store and its clones have learnt.
+#[derive(Debug, Default)]
+struct Memory {
+    usage: Usage,
+    /// The entries that were made or checked, so that none is checked twice.
+    sound: BTreeSet<PathBuf>,
+    said: BTreeSet<String>,
 }
 
 /// The name of a stage's output: what it is, and a hash of all that goes into it.
@@ -49,10 +77,16 @@ impl Store {
     /// Makes the store if need be, and clears away the work of processes that were killed.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
         let root = dir.as_ref().join(LAYOUT);
-        for folder in ["files", "guards", "locks", "logs", "stages", "work"] {
+        for folder in FOLDERS {
             fs::create_dir_all(root.join(folder)).context("cannot open the store")?;
         }
-        let store = Self { root: fs::canonicalize(root)? };
+        let store = Self {
+            root: fs::canonicalize(root)?,
+            is_offline: false,
+            notes: None,
+            user: None,
+            memory: Arc::default(),
+        };
         for work in fs::read_dir(store.root.join("work"))? {
             drop(store.try_work(&work?.file_name().to_string_lossy())?);
         }
@@ -63,15 +97,59 @@ impl Store {
     pub(crate) fn without_stages(&self, work: &Work) -> Result<Self> {
         let root = work.path().join(LAYOUT);
         fs::create_dir(&root)?;
-        for shared in ["files", "logs"] {
+        for shared in ["files", "logs", "users"] {
             fs::os::unix::fs::symlink(self.root.join(shared), root.join(shared))?;
         }
-        Self::open(work.path())
+        let scratch = Self::open(work.path())?.offline(self.is_offline);
+        Ok(Self { notes: self.notes.clone(), ..scratch })
+    }
+
+    /// Offline, nothing is fetched or looked up for this store.
+    pub fn offline(self, is_offline: bool) -> Self {
+        Self { is_offline, ..self }
+    }
+
+    /// Says where to tell of damaged entries.
+    pub fn reporting_to(self, progress: &Arc<dyn Progress>) -> Self {
+        Self { notes: Some(Arc::downgrade(progress)), ..self }
+    }
+
+    pub(crate) fn is_offline(&self) -> bool {
+        self.is_offline
+    }
+
+    /// To be called before fetching `what`, which the store lacks.
+    pub(crate) fn require_network(&self, what: impl std::fmt::Display) -> Result<()> {
+        ensure!(
+            !self.is_offline,
+            "nodekiln is offline, and the store lacks {what}\n\
+             hint: run once without --offline and NODEKILN_OFFLINE, or `nodekiln import` an \
+             export of this lock"
+        );
+        Ok(())
     }
 
     /// Where the download with this digest is, or will be.
     pub(crate) fn file(&self, sha256: Sha256Digest) -> PathBuf {
+        self.hold(&sha256.to_string());
+        self.peek(sha256)
+    }
+
+    /// As [`Self::file`], but a collection may delete it.
+    pub(crate) fn peek(&self, sha256: Sha256Digest) -> PathBuf {
         self.root.join("files").join(sha256.to_string())
+    }
+
+    /// Whether the download is there and still has its digest.
+    pub(crate) fn has_file(&self, sha256: Sha256Digest) -> bool {
+        self.is_sound(&self.file(sha256), |path| match sha256_of_file(path) {
+            Ok(found) => (found != sha256).then(|| format!("it has SHA-256 {found}")),
+            Err(error) => Some(format!("{error:#}")),
+        })
+    }
+
+    pub(crate) fn imported_lock(&self, name: &str) -> PathBuf {
+        self.root.join("imports").join(format!("{name}.lock"))
     }
 
     pub(crate) fn builtin_lock(&self, name: &str) -> PathBuf {
@@ -80,32 +158,61 @@ impl Store {
 
     /// A log outlives its stage, whether that failed or not.
     pub(crate) fn log(&self, entry: &Entry) -> PathBuf {
+        self.hold(&entry.name());
         self.root.join("logs").join(format!("{}.log", entry.name()))
     }
 
+    /// The entry's folder, if it is there and as it was sealed.
     pub(crate) fn find(&self, entry: &Entry) -> Option<PathBuf> {
-        Some(self.stage_path(entry)).filter(|path| path.is_dir())
+        self.hold(&entry.name());
+        self.record_use(&entry.name());
+        let damage = |path: &Path| Seal::damage(path, &seal_path(path));
+        Some(self.stage_path(entry)).filter(|path| self.is_sound(path, damage))
     }
 
-    /// The entry's folder. If it is missing, `make` fills [`Work::out`] to become it.
+    /// The entry's folder. If it is missing or damaged, `make` fills [`Work::out`] to become it.
     pub(crate) fn stage(
         &self,
         entry: &Entry,
         make: impl FnOnce(&Work) -> Result<()>,
     ) -> Result<PathBuf> {
-        self.once(&entry.name(), self.stage_path(entry), |work| {
+        let path = self.stage_path(entry);
+        let is_there = || self.find(entry).is_some();
+        self.once(&entry.name(), &path, is_there, |work| {
             fs::create_dir(work.out())?;
-            make(work)
+            make(work)?;
+            set_aside(&path, work)?;
+            Seal::apply(&work.out(), &seal_path(&path))?;
+            fs::rename(work.out(), &path)?;
+            self.record_making();
+            Ok(())
         })
     }
 
-    /// The download's path. If it is missing, `make` writes the file it is given and checks it.
+    /// The download's path. If it is missing or damaged, `make` writes the file it is given and
+    /// checks it.
     pub(crate) fn add_file(
         &self,
         sha256: Sha256Digest,
         make: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<PathBuf> {
-        self.once(&sha256.to_string(), self.file(sha256), |work| make(&work.out()))
+        self.place_file(sha256, |work| make(&work.out()).map(|()| work.out()))
+    }
+
+    /// As [`Self::add_file`], but what `make` leaves unfinished is there for the next call, even
+    /// in another process.
+    pub(crate) fn resume_file(
+        &self,
+        sha256: Sha256Digest,
+        make: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<PathBuf> {
+        let partial = self.partial(sha256);
+        self.place_file(sha256, |_| make(&partial).map(|()| partial.clone()))
+    }
+
+    /// How much of an unfinished download has arrived.
+    pub(crate) fn partial_size(&self, sha256: Sha256Digest) -> u64 {
+        self.partial(sha256).metadata().map_or(0, |stats| stats.len())
     }
 
     /// An empty folder. Waits for any other holder of the same name.
@@ -122,29 +229,89 @@ impl Store {
         let free = stats.f_bavail.saturating_mul(stats.f_frsize);
         ensure!(
             free >= bytes,
-            "{purpose} needs {} MiB in {root}, and {} MiB are free\n\
-             hint: free some space, or set NODEKILN_HOME to a folder on a larger disk",
+            "{purpose} needs {} MiB in {root}, and {} MiB are free\n{ROOM_HINT}",
             bytes.div_ceil(MIB),
             free / MIB,
         );
         Ok(())
     }
 
+    fn place_file(
+        &self,
+        sha256: Sha256Digest,
+        make: impl FnOnce(&Work) -> Result<PathBuf>,
+    ) -> Result<PathBuf> {
+        let (path, is_there) = (self.file(sha256), || self.has_file(sha256));
+        self.once(&sha256.to_string(), &path, is_there, |work| {
+            let made = make(work)?;
+            fs::File::open(&made)?.sync_all()?;
+            if path.is_dir() {
+                set_aside(&path, work)?;
+            }
+            Ok(fs::rename(made, &path)?)
+        })
+    }
+
     fn once(
         &self,
         name: &str,
-        path: PathBuf,
+        path: &Path,
+        is_there: impl Fn() -> bool,
         make: impl FnOnce(&Work) -> Result<()>,
     ) -> Result<PathBuf> {
-        if !path.exists() {
-            let work = self.work(name)?;
+        if !is_there() {
+            let work = self.work(name).map_err(explain_full_disk)?;
             // Whoever held the lock before us may have made it.
-            if !path.exists() {
-                make(&work)?;
-                fs::rename(work.out(), &path)?;
+            if !is_there() {
+                make(&work).map_err(explain_full_disk)?;
+                self.memory().sound.insert(path.to_owned());
             }
         }
-        Ok(path)
+        Ok(path.to_owned())
+    }
+
+    fn is_sound(&self, path: &Path, damage: impl FnOnce(&Path) -> Option<String>) -> bool {
+        if !path.exists() {
+            return false;
+        }
+        if !self.memory().sound.contains(path) {
+            if let Some(damage) = damage(path) {
+                self.note(format!("{} is damaged, and must be replaced: {damage}", path.display()));
+                return false;
+            }
+            self.memory().sound.insert(path.to_owned());
+        }
+        true
+    }
+
+    /// Keeps the entry from being collected while this store, or a clone of it, is open.
+    fn hold(&self, name: &str) {
+        let held = self.memory().usage.add(&self.root, name);
+        self.tolerate(held);
+    }
+
+    /// A build that needs no room should not fail for want of room to keep its accounts.
+    fn tolerate<T>(&self, accounting: Result<T>) -> Option<T> {
+        let warn = |error: anyhow::Error| {
+            let cause = error.root_cause();
+            self.note(format!("warning: `gc` cannot be told what is in use: {cause}"));
+        };
+        accounting.map_err(warn).ok()
+    }
+
+    fn note(&self, line: String) {
+        let is_new = self.memory().said.insert(line.clone());
+        if let Some(progress) = self.notes.as_ref().and_then(Weak::upgrade).filter(|_| is_new) {
+            progress.note(&line);
+        }
+    }
+
+    fn memory(&self) -> MutexGuard<'_, Memory> {
+        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn partial(&self, sha256: Sha256Digest) -> PathBuf {
+        self.root.join("partial").join(sha256.to_string())
     }
 
     fn try_work(&self, name: &str) -> Result<Option<Work>> {
@@ -164,10 +331,8 @@ impl Store {
 
     fn claim(&self, name: &str, guard: File) -> Result<Work> {
         let path = self.root.join("work").join(name);
-        match fs::remove_dir_all(&path) {
-            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
-            _ => fs::create_dir(&path)?,
-        }
+        sweep::remove(&path)?;
+        fs::create_dir(&path)?;
         Ok(Work { path, _guard: guard })
     }
 
@@ -226,8 +391,37 @@ impl Work {
 impl Drop for Work {
     fn drop(&mut self) {
         // If this fails, the next `Store::open` tries again and reports why.
-        let _ = fs::remove_dir_all(&self.path);
+        let _ = sweep::remove(&self.path);
     }
+}
+
+/// Adds the fix to an error that a full disk caused.
+pub(crate) fn explain_full_disk(error: anyhow::Error) -> anyhow::Error {
+    let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
+    let is_full =
+        causes.any(|it| matches!(it.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded));
+    if is_full { anyhow!("{error:#}\n{ROOM_HINT}") } else { error }
+}
+
+fn seal_path(stage: &Path) -> PathBuf {
+    stage.with_added_extension("seal")
+}
+
+/// Moves a damaged entry into `work`, to be deleted with it.
+fn set_aside(path: &Path, work: &Work) -> io::Result<()> {
+    match fs::rename(path, work.path().join("damaged")) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        moved => moved,
+    }
+}
+
+/// The caller holds a guard, so the name of the draft is its alone.
+fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
+    let draft = path.with_added_extension("new");
+    let mut file = fs::File::create(&draft)?;
+    file.write_all(bytes)?;
+    file.sync_all()?;
+    Ok(fs::rename(draft, path)?)
 }
 
 #[cfg(test)]
@@ -238,7 +432,10 @@ mod tests {
     };
 
     use super::*;
-    use crate::testing::{store, store_contents};
+    use crate::{
+        registry::test_server::Notes,
+        testing::{store, store_contents},
+    };
 
     #[test]
     fn a_failed_stage_leaves_nothing_and_a_finished_one_never_runs_again() {
@@ -282,6 +479,46 @@ mod tests {
         fs::create_dir_all(folder.path().join("v1/work/abandoned/out")).unwrap();
         Store::open(folder.path()).unwrap();
         assert_eq!(store_contents(&folder), ["work/live"]);
+    }
+
+    #[test]
+    fn a_damaged_stage_is_made_again_with_a_note() {
+        let (folder, entry) = (tempfile::tempdir().unwrap(), Entry::new("test", &1).unwrap());
+        let notes_of_run = || {
+            let notes = Arc::new(Notes::default());
+            let progress: Arc<dyn Progress> = notes.clone();
+            let store = Store::open(folder.path()).unwrap().reporting_to(&progress);
+            let made = store.stage(&entry, |work| {
+                fs::create_dir(work.out().join("in"))?;
+                Ok(fs::write(work.out().join("in/file"), "whole")?)
+            });
+            let file = made.unwrap().join("in/file");
+            assert_eq!(fs::read_to_string(&file).unwrap(), "whole");
+            let notes = notes.0.lock().unwrap();
+            (
+                file,
+                Vec::from_iter(notes.iter().map(|it| it.rsplit(": ").next().unwrap().to_owned())),
+            )
+        };
+        let (file, _) = notes_of_run();
+        fs::hard_link(&file, folder.path().join("link")).unwrap();
+        assert_eq!(notes_of_run().1, [""; 0]);
+        fs::write(&file, "WHOLE").unwrap();
+        File::open(&file).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+        assert_eq!(notes_of_run().1, ["in/file has changed"]);
+        fs::remove_file(&file).unwrap();
+        assert_eq!(notes_of_run().1, ["in/file is gone"]);
+        fs::write(file.with_extension("new"), "").unwrap();
+        assert_eq!(notes_of_run().1, ["in/file.new was added"]);
+        assert_eq!(notes_of_run().1, [""; 0]);
+    }
+
+    #[test]
+    fn a_full_disk_is_explained_and_leaves_nothing() {
+        let ((folder, store), entry) = (store(), Entry::new("test", &1).unwrap());
+        let error = store.stage(&entry, |_| Ok(fs::write("/dev/full", "more")?)).unwrap_err();
+        assert!(error.to_string().ends_with(ROOM_HINT), "{error}");
+        assert_eq!(store_contents(&folder), [""; 0]);
     }
 
     #[test]

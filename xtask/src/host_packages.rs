@@ -33,6 +33,9 @@ pub(crate) fn is_installed(program: &str) -> bool {
 /// Installs what is missing: directly as root, and through sudo after asking. Otherwise fails
 /// with the command to run.
 pub(crate) fn ensure_installed(needs: &[HostNeed]) -> Result<()> {
+    if crate::profile::is_offline_by_setting() {
+        return require_installed(needs);
+    }
     let Some(script) = install_script(needs)? else { return Ok(()) };
     let missing = || missing(needs).map(|need| need.program).collect::<Vec<_>>().join(", ");
     let mut shell = if !is_installed("apt-get") {
@@ -53,6 +56,17 @@ pub(crate) fn ensure_installed(needs: &[HostNeed]) -> Result<()> {
         status.success() && missing().is_empty(),
         "installing failed, and this host still lacks {}\nhint: the command was: {script}",
         missing()
+    );
+    Ok(())
+}
+
+/// For when nothing may be downloaded.
+pub(crate) fn require_installed(needs: &[HostNeed]) -> Result<()> {
+    let missing: Vec<_> = missing(needs).map(|need| need.program).collect();
+    ensure!(
+        missing.is_empty(),
+        "nodekiln is offline, and this host lacks {}\nhint: `nodekiln doctor` names the packages",
+        missing.join(", ")
     );
     Ok(())
 }

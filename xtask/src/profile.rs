@@ -1,18 +1,23 @@
 //! From the word that names a profile to its lock, and to what is baked from that.
 
-use std::{path::Path, sync::Arc};
+use std::{env, path::Path, sync::Arc};
 
 use anyhow::Result;
 use nodekiln_bootstrap::{Contents, Software};
 use nodekiln_harness::{Home, NodeImage, UpgradeTarget};
-use nodekiln_images::{DiskFormat, DroppedFile, LockMode, Locked, Progress, Store};
+use nodekiln_images::{DiskFormat, DroppedFile, HostNeed, LockMode, Locked, Progress, Store};
 use nodekiln_profiles::ProfileSource;
+
+use crate::host_packages;
 
 #[derive(Clone, Copy, clap::Args)]
 pub(crate) struct LockArgs {
     /// Fail rather than make or replace a lock
     #[arg(long)]
     pub(crate) locked: bool,
+    /// Use only what the store holds, and never the network [env: NODEKILN_OFFLINE=1]
+    #[arg(long)]
+    offline: bool,
 }
 
 pub(crate) struct Workshop {
@@ -30,10 +35,33 @@ pub(crate) fn software(locked: &Locked) -> Result<Software> {
     Software::new(&locked.profile().kubernetes, locked.versions()?)
 }
 
+pub(crate) fn is_offline_by_setting() -> bool {
+    env::var("NODEKILN_OFFLINE").is_ok_and(|value| !matches!(value.trim(), "" | "0" | "false"))
+}
+
+pub(crate) fn store(home: &Home, progress: &Arc<dyn Progress>) -> Result<Store> {
+    Ok(Store::open(home.store())?.offline(is_offline_by_setting()).reporting_to(progress))
+}
+
+impl LockArgs {
+    pub(crate) fn is_offline(self) -> bool {
+        self.offline || is_offline_by_setting()
+    }
+
+    /// Installs the host programs that are missing, unless that takes a network that is forbidden.
+    pub(crate) fn ensure_installed(self, needs: &[HostNeed]) -> Result<()> {
+        match self.is_offline() {
+            true => host_packages::require_installed(needs),
+            false => host_packages::ensure_installed(needs),
+        }
+    }
+}
+
 impl Workshop {
     pub(crate) fn open(home: &Home, args: LockArgs) -> Result<Self> {
         let mode = if args.locked { LockMode::Locked } else { LockMode::CreateMissing };
-        Ok(Self { store: Store::open(home.store())?, progress: crate::progress::start(), mode })
+        let progress = crate::progress::start();
+        Ok(Self { store: store(home, &progress)?.offline(args.is_offline()), progress, mode })
     }
 
     pub(crate) fn locked(&self, source: &ProfileSource) -> Result<Locked> {
@@ -43,7 +71,7 @@ impl Workshop {
     /// Finds the profile and its lock, on a host that has what baking needs.
     pub(crate) fn for_baking(reference: &str, args: LockArgs) -> Result<(Self, Locked)> {
         let source = find(reference)?;
-        crate::host_packages::ensure_installed(&nodekiln_images::host_needs())?;
+        args.ensure_installed(&nodekiln_images::host_needs())?;
         let workshop = Self::open(&Home::from_env()?, args)?;
         let locked = workshop.locked(&source)?;
         Ok((workshop, locked))

@@ -1,4 +1,4 @@
-//! Progress for stderr: a live line on a terminal, and heartbeat lines anywhere else.
+//! Progress for stderr: a live line or a bar on a terminal, and heartbeat lines anywhere else.
 
 use std::{
     env,
@@ -8,11 +8,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use nodekiln_images::Progress;
 
 /// Well inside the silence after which CI systems end a job.
 const HEARTBEAT: Duration = Duration::from_secs(30);
+
+const SPINNER: &str = "[{elapsed_precise}] {spinner} {wide_msg}";
+const BAR: &str = "[{elapsed_precise}] {msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}";
 
 struct Reporter {
     started: Instant,
@@ -47,10 +50,13 @@ pub(crate) fn in_ci() -> bool {
     env::var("CI").is_ok_and(|value| !matches!(value.as_str(), "" | "0" | "false"))
 }
 
+fn style(template: &str) -> ProgressStyle {
+    ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_spinner())
+}
+
 fn spinner() -> ProgressBar {
-    let style = ProgressStyle::with_template("[{elapsed_precise}] {spinner} {wide_msg}");
-    let style = style.unwrap_or_else(|_| ProgressStyle::default_spinner());
-    let bar = ProgressBar::new_spinner().with_style(style).with_finish(ProgressFinish::AndClear);
+    let bar = ProgressBar::new_spinner().with_style(style(SPINNER));
+    let bar = bar.with_finish(ProgressFinish::AndClear);
     bar.enable_steady_tick(Duration::from_millis(200));
     bar
 }
@@ -86,8 +92,31 @@ impl Progress for Reporter {
     fn activity(&self, what: &str) {
         let what = what.lines().next().unwrap_or_default().to_owned();
         match &self.bar {
-            Some(bar) => bar.set_message(what),
+            Some(bar) => {
+                if bar.length().is_some() {
+                    bar.set_style(style(SPINNER));
+                    bar.unset_length();
+                }
+                bar.set_message(what);
+            }
             None => self.latest().activity = what,
         }
+    }
+
+    fn transfer(&self, what: &str, done: u64, total: u64) {
+        let Some(bar) = &self.bar else {
+            return self.activity(&format!(
+                "{what} ({} of {})",
+                HumanBytes(done),
+                HumanBytes(total)
+            ));
+        };
+        bar.set_position(done);
+        if bar.length() != Some(total) {
+            bar.set_length(total);
+            bar.reset_eta();
+            bar.set_style(style(BAR));
+        }
+        bar.set_message(what.to_owned());
     }
 }

@@ -4,6 +4,7 @@ mod boot;
 mod drain;
 mod evidence;
 mod health;
+mod holdings;
 mod scale;
 mod state;
 mod steps;
@@ -21,6 +22,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+pub use holdings::held_files;
 use nodekiln_bootstrap::{Assignments, Node, Plan, Secrets, Software, SshKey, addons::Addon};
 use nodekiln_images::Progress;
 use nodekiln_profiles::{ClusterFile, Name, cluster::Inputs};

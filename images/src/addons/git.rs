@@ -8,8 +8,8 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use fs_err as fs;
 
-use super::folder;
-use crate::{Progress, Store, command, mirrors::Url, store::Entry};
+use super::{folder, mirror};
+use crate::{Progress, Store, command, mirrors::Url, network, store::Entry};
 
 /// Set when we run inside a git hook, and then about the user's own repository.
 const INHERITED: [&str; 4] =
@@ -38,7 +38,14 @@ pub(super) fn fetch(
         progress.activity(&format!("fetching commit {commit:.12}"));
         let tree = work.path().join("tree");
         let local = fs::canonicalize(base.join(url)).ok();
-        check_out(local.as_deref().and_then(Path::to_str).unwrap_or(url), commit, &tree)?;
+        let url = match local.as_deref().and_then(Path::to_str) {
+            Some(local) => local.to_owned(),
+            None => mirror::of(url)?,
+        };
+        if local.is_none() && !url.starts_with("file://") {
+            store.require_network(format_args!("commit {commit} of {}", Url::new(&url)))?;
+        }
+        check_out(&url, commit, &tree, network::ca_bundle(work.path())?.as_deref())?;
         ensure!(
             tree.join(path).exists(),
             "commit {commit} has no `{}`\nhint: give `path` from the repository's root",
@@ -49,12 +56,13 @@ pub(super) fn fetch(
     Ok(stage.join("content"))
 }
 
-fn check_out(url: &str, commit: &str, tree: &Path) -> Result<()> {
+fn check_out(url: &str, commit: &str, tree: &Path, authorities: Option<&Path>) -> Result<()> {
     fs::create_dir(tree)?;
     let git = |arguments: &[&str]| {
         let mut git = Command::new("git");
         git.current_dir(tree).env("GIT_DIR", tree.join(".git")).env("GIT_WORK_TREE", tree);
-        git.env("GIT_TERMINAL_PROMPT", "0");
+        git.env("GIT_TERMINAL_PROMPT", "0").envs(network::proxy_variables());
+        git.envs(authorities.map(|file| ("GIT_SSL_CAINFO", file)));
         for name in INHERITED {
             git.env_remove(name);
         }

@@ -5,15 +5,16 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use fs_err as fs;
 use nodekiln_bootstrap::addons::read_yaml;
 use nodekiln_profiles::{Sha256Digest, read::closest};
 use serde::Deserialize;
 
+use super::mirror;
 use crate::{
     MIB, Progress, Store,
-    http::{Client, Download},
+    http::{Client, Download, with_hint},
     mirrors::Url,
     registry,
 };
@@ -43,17 +44,18 @@ pub(super) fn fetch(
     store: &Store,
     progress: &dyn Progress,
 ) -> Result<PathBuf> {
+    store.require_network(format_args!("chart {chart} {version}"))?;
     progress.activity(&format!("downloading chart {chart} {version}"));
     if let Some(root) = repository.strip_prefix("oci://") {
         ensure!(
             !root.contains('@'),
-            "an oci:// `repo` takes no password, since pulls are anonymous"
+            "an oci:// `repo` takes no password\nhint: give it in NODEKILN_REGISTRY_MIRRORS"
         );
         // A tag cannot hold `+`, so Helm writes `_`.
         let name = format!("{}/{chart}:{}", root.trim_end_matches('/'), version.replace('+', "_"));
         return registry::pull_chart(&name.parse()?, store);
     }
-    let root = Url::new(repository);
+    let root = Url::new(&mirror::of(repository)?);
     let work = store.work(&format!("charts-{}", Sha256Digest::of(root.to_string())))?;
     let (client, file, index_url) = (Client::new(), work.out(), root.join("index.yaml"));
     download(&client, &index_url, &file)?;
@@ -62,7 +64,7 @@ pub(super) fn fetch(
     let index = index.first().with_context(|| format!("{index_url} is empty"))?;
     let release = index.find(chart, version)?;
     let url = release.urls.first().with_context(|| format!("{index_url} has no address for it"))?;
-    let url = locate(&root, url);
+    let url = locate(&root, &mirror::of(url)?);
     let found = download(&client, &url, &file)?;
     if let Some(listed) = release.digest.as_deref().filter(|digest| !digest.is_empty()) {
         ensure!(
@@ -117,7 +119,7 @@ fn locate(root: &Url, link: &str) -> Url {
 
 fn download(client: &Client, url: &Url, path: &Path) -> Result<Sha256Digest> {
     let download = (client.download(url, path, LARGEST_FILE, |_| {}))
-        .map_err(|error| anyhow!("{error:#}\nhint: try again, or set `repo` to a mirror"))?;
+        .map_err(|error| with_hint(error, "try again, or set `repo` to a mirror"))?;
     match download {
         Download::Saved { size, sha256 } if size <= LARGEST_FILE => Ok(sha256),
         Download::Saved { .. } => bail!("{url} is larger than {} MiB", LARGEST_FILE / MIB),

@@ -180,3 +180,26 @@ fn the_hygiene_check_names_each_thing_that_an_image_must_not_hold() {
     assert!(!passed);
     insta::assert_snapshot!(findings);
 }
+
+#[test]
+fn a_collection_keeps_a_bake_and_an_export_repeats_it_offline() {
+    let (folder, store, locked) = with_made_up_packages(OLD);
+    let mut pins = locked.pins().clone();
+    pins.os.packages.clear();
+    let lock = Lock::new([(Architecture::X86_64, pins)].into());
+    fs::write(store.builtin_lock(OLD), lock.to_toml().unwrap()).unwrap();
+    let (locked, store) = (builtin(OLD, &store), store.offline(true));
+    let baked = bundle(&locked, &store, &Quiet).unwrap();
+    drop(store);
+
+    let store = Store::open(folder.path()).unwrap().offline(true);
+    let collection = crate::collect_garbage(&store, &[], false, || Ok(Vec::new())).unwrap();
+    assert_eq!(collection.sweep.removed.len(), 0);
+    let archive = folder.path().join("export.tar");
+    crate::export(&locked, &store, &archive, &Quiet).unwrap();
+
+    let far = Store::open(folder.path().join("far")).unwrap().offline(true);
+    crate::import(&archive, &far, &Quiet).unwrap();
+    let again = bundle(&builtin(OLD, &far), &far, &Quiet).unwrap();
+    assert!(fs::read(again).unwrap() == fs::read(baked).unwrap());
+}

@@ -18,6 +18,7 @@ use crate::{
     family::Resolver,
     host::{APT_CONFIG, APT_GET},
     mirrors::{Mirrors, Url},
+    network,
 };
 
 /// How the host reaches its mirrors, and how old an index it takes from them.
@@ -113,6 +114,9 @@ impl Apt {
         {
             writeln!(config, "Dir::{key} \"{path}/{part}\";")?;
         }
+        if let Some(bundle) = network::ca_bundle(folder)? {
+            writeln!(config, "Acquire::https::CaInfo \"{}\";", bundle.display())?;
+        }
         let apt = Self { config: folder.join("private.conf"), roots, bootstrap: &[] };
         fs::write(&apt.config, config + SETTINGS)?;
         apt.run(["update", "--error-on=any"]).context("cannot read the signed package indexes")?;
@@ -162,7 +166,12 @@ impl Apt {
 
     fn run<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Result<String> {
         command::output(
-            APT_GET.command()?.env("APT_CONFIG", &self.config).arg("-q").args(arguments),
+            APT_GET
+                .command()?
+                .envs(network::proxy_variables())
+                .env("APT_CONFIG", &self.config)
+                .arg("-q")
+                .args(arguments),
         )
     }
 }

@@ -1,10 +1,6 @@
 //! Brings one repository's manifests and blobs into the store, checked against their digests.
 
-use std::{
-    io::{self, Read},
-    path::{Path, PathBuf},
-    thread,
-};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fs_err as fs;
@@ -22,8 +18,7 @@ use super::{
 };
 use crate::{
     MIB, Store,
-    archive::sha256_of_file,
-    http::{ATTEMPTS, Client, FIRST_PAUSE, Failure},
+    http::{self, Client, Download, Failure, Headers, Target},
     mirrors::Url,
 };
 
@@ -33,7 +28,7 @@ const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.docker.distribution.manifest.v2+json, */*";
 
 /// What registries accept.
-const LARGEST_MANIFEST: u64 = 4 * MIB;
+pub(super) const LARGEST_MANIFEST: u64 = 4 * MIB;
 
 pub(super) struct Session<'a> {
     image: &'a OciReference,
@@ -55,26 +50,31 @@ impl<'a> Session<'a> {
         }
         let work = self.store.work(&format!("tag-{}", Sha256Digest::of(self.image.to_string())))?;
         let url = self.endpoint.url(&format!("manifests/{}", self.image.tag().unwrap_or_default()));
-        self.download(&url, &work.out(), LARGEST_MANIFEST)?;
+        let digest = self.download(&url, &work.out(), LARGEST_MANIFEST, None, drop)?;
         Manifest::read(&work.out())?;
-        let digest = sha256_of_file(&work.out())?;
         self.store.add_file(digest, |path| Ok(fs::rename(work.out(), path)?))?;
         Ok(digest)
     }
 
     pub(super) fn manifest(&mut self, digest: Sha256Digest) -> Result<PathBuf> {
-        self.fetch("manifests", digest, LARGEST_MANIFEST)
+        self.fetch("manifests", digest, LARGEST_MANIFEST, drop)
     }
 
-    pub(super) fn blob(&mut self, blob: &Descriptor) -> Result<PathBuf> {
-        self.fetch("blobs", blob.digest, blob.size)
+    /// `progress` is told how many of its bytes have arrived.
+    pub(super) fn blob(&mut self, blob: &Descriptor, progress: impl FnMut(u64)) -> Result<PathBuf> {
+        self.fetch("blobs", blob.digest, blob.size, progress)
     }
 
-    fn fetch(&mut self, kind: &str, digest: Sha256Digest, limit: u64) -> Result<PathBuf> {
-        self.store.add_file(digest, |path| {
+    fn fetch(
+        &mut self,
+        kind: &str,
+        digest: Sha256Digest,
+        limit: u64,
+        progress: impl FnMut(u64),
+    ) -> Result<PathBuf> {
+        self.store.resume_file(digest, |path| {
             let url = self.endpoint.url(&format!("{kind}/sha256:{digest}"));
-            self.download(&url, path, limit)?;
-            let found = sha256_of_file(path)?;
+            let found = self.download(&url, path, limit, Some(digest), progress)?;
             ensure!(
                 found == digest,
                 "{url} has SHA-256 {found}\nhint: set {SETTING} to another mirror"
@@ -83,51 +83,48 @@ impl<'a> Session<'a> {
         })
     }
 
-    /// Stops once it is past `limit` bytes.
-    fn download(&mut self, url: &Url, path: &Path, limit: u64) -> Result<()> {
-        let mut attempt = 1;
-        loop {
-            match self.attempt(url, path, limit) {
-                Ok(()) => return Ok(()),
-                Err(Failure::Passing(_)) if attempt < ATTEMPTS => {
-                    thread::sleep(FIRST_PAUSE * 2_u32.pow(attempt - 1));
-                    attempt += 1;
-                }
-                Err(Failure::Passing(error)) => bail!(
-                    "cannot download {url} in {ATTEMPTS} tries: {error:#}\n\
-                     hint: try again, or set {SETTING} to a mirror"
-                ),
-                Err(Failure::Lasting(error)) => bail!("cannot download {url}: {error:#}"),
-            }
+    /// Stops once it is past `limit` bytes. Gives the digest of what came.
+    fn download(
+        &mut self,
+        url: &Url,
+        path: &Path,
+        limit: u64,
+        sha256: Option<Sha256Digest>,
+        mut progress: impl FnMut(u64),
+    ) -> Result<Sha256Digest> {
+        self.store.require_network(url)?;
+        let request = |headers: &Headers| self.attempt(url, headers).map(Some);
+        let download = Target { path, limit, sha256 }.save(url, request, |size, _| progress(size));
+        let hint = format!("try again, or set {SETTING} to a mirror");
+        match download.map_err(|error| http::with_hint(error, &hint))? {
+            Download::Saved { sha256, .. } => Ok(sha256),
+            Download::Absent => bail!("{url} does not exist\nhint: {hint}"),
         }
     }
 
-    fn attempt(&mut self, url: &Url, path: &Path, limit: u64) -> Result<(), Failure> {
-        let mut response = self.get(url).map_err(Failure::Passing)?;
+    fn attempt(&mut self, url: &Url, headers: &Headers) -> Result<Response<Body>, Failure> {
+        let mut response = self.get(url, headers)?;
         // A token lasts minutes, so a long pull is challenged more than once.
         let challenge = response.headers().get("www-authenticate").and_then(|it| it.to_str().ok());
         if let Some(challenge) = challenge.filter(|_| response.status() == 401) {
-            self.token = self.new_token(challenge)?;
-            response = self.get(url).map_err(Failure::Passing)?;
+            self.token = self.new_token(challenge, url)?;
+            response = self.get(url, headers)?;
         }
-        let mut body = accept(response)?.into_reader().take(limit.saturating_add(1));
-        let mut file = fs::File::create(path).map_err(|error| Failure::Lasting(error.into()))?;
-        io::copy(&mut body, &mut file).map_err(|error| Failure::Passing(error.into()))?;
-        Ok(())
+        accept(response)
     }
 
-    fn get(&self, url: &Url) -> Result<Response<Body>> {
-        let mut request =
-            self.request(url.with_credentials().parse()?).header("accept", MANIFEST_TYPES);
-        if let Some(token) = &self.token {
-            // The client drops this header on a redirect, which usually leads to an object store.
-            request = request.header("authorization", format!("Bearer {token}"));
-        }
-        Ok(request.call()?)
+    fn get(&self, url: &Url, headers: &Headers) -> Result<Response<Body>, Failure> {
+        let uri = url.to_string().parse().context("it is no address").map_err(Failure::Lasting)?;
+        // The client drops this header on a redirect to another host, such as an object store.
+        let authorization = (self.token.as_ref().map(|token| format!("Bearer {token}")))
+            .or_else(|| http::basic_authorization(url));
+        let mut headers = headers.clone();
+        headers.extend(authorization.map(|value| ("authorization", value)));
+        http::send(self.request(&uri)?.header("accept", MANIFEST_TYPES), &headers)
     }
 
-    /// An anonymous token, or none if the challenge is of another kind.
-    fn new_token(&self, challenge: &str) -> Result<Option<String>, Failure> {
+    /// A token for `url`'s user, if it has one. None if the challenge is of another kind.
+    fn new_token(&self, challenge: &str, url: &Url) -> Result<Option<String>, Failure> {
         #[derive(Deserialize)]
         struct Grant {
             token: Option<String>,
@@ -141,28 +138,29 @@ impl<'a> Session<'a> {
         let service = bearer_parameter(challenge, "service").map(|service| ("service", service));
         let own_scope = format!("repository:{}:pull", self.endpoint.name);
         let scope = bearer_parameter(challenge, "scope").unwrap_or(&own_scope);
-        let request = self.request(realm).query_pairs(service).query("scope", scope);
-        let passing = |error: ureq::Error| Failure::Passing(error.into());
-        let body = accept(request.call().map_err(passing)?)?.read_to_vec().map_err(passing)?;
+        let request = self.request(&realm)?.query_pairs(service).query("scope", scope);
+        let login = http::basic_authorization(url).map(|value| ("authorization", value));
+        let mut answer = accept(http::send(request, &login.into_iter().collect())?)?;
+        let body = answer.body_mut().read_to_vec().map_err(|it| Failure::Passing(it.into()))?;
         let grant: Grant = (serde_json::from_slice(&body))
             .map_err(|_| Failure::Lasting(anyhow!("its token service gave no token")))?;
         Ok(grant.token.or(grant.access_token))
     }
 
-    fn request(&self, uri: Uri) -> RequestBuilder<WithoutBody> {
-        let is_loopback = endpoint::is_loopback(&uri);
-        let config = self.client.0.get(uri).config().http_status_as_error(false);
-        if is_loopback { config.proxy(None) } else { config.https_only(true) }.build()
+    fn request(&self, uri: &Uri) -> Result<RequestBuilder<WithoutBody>, Failure> {
+        let config = self.client.get(&uri.to_string())?.config();
+        Ok(if endpoint::is_loopback(uri) { config.proxy(None) } else { config.https_only(true) }
+            .build())
     }
 }
 
-fn accept(response: Response<Body>) -> Result<Body, Failure> {
+fn accept(response: Response<Body>) -> Result<Response<Body>, Failure> {
     let status = response.status();
     let lasting = |hint: &str| Err(Failure::Lasting(anyhow!("{status}\nhint: {hint}")));
     match status.as_u16() {
-        200 => Ok(response.into_body()),
+        200 | 206 | 416 => Ok(response),
         401 | 403 => lasting(&format!(
-            "check the name; a private image needs a mirror in {SETTING}, since pulls are anonymous"
+            "check the name; a private image needs a mirror with `USER:PASSWORD@` in {SETTING}"
         )),
         408 | 429 | 500.. => Err(Failure::Passing(anyhow!("{status}"))),
         _ => lasting("check the image's name, tag and digest"),

@@ -25,6 +25,8 @@ pub(crate) struct State {
     pub(crate) requests: Vec<String>,
     /// How many of the next requests get status 503.
     pub(crate) outages: u32,
+    /// The `authorization` header that `/token` asks for.
+    pub(crate) login: Option<&'static str>,
     /// The one token that `/v2/` takes. It expires after two requests.
     token: u32,
 }
@@ -77,6 +79,10 @@ fn answer(mut stream: &TcpStream, state: &Mutex<State>) {
     let (status, body) = if state.outages > 0 {
         state.outages -= 1;
         (503, Vec::new())
+    } else if path == "/token"
+        && state.login.is_some_and(|login| !head.iter().any(|line| line.ends_with(login)))
+    {
+        (401, Vec::new())
     } else if path == "/token" {
         (200, json!({ "token": token }).to_string().into_bytes())
     } else if path.starts_with("/v2/") && !is_allowed {

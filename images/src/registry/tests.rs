@@ -119,3 +119,36 @@ fn a_missing_tag_or_platform_is_named() {
         assert!(format!("{error:#}").contains(expected), "{error:#}");
     }
 }
+
+#[test]
+fn a_mirrors_password_gets_the_token() {
+    let fixture = Fixture::new(&["amd64"]);
+    fixture.server.state().login = Some("Basic bWU6cHc=");
+    let error = format!("{:#}", fixture.pin("1").unwrap_err());
+    assert!(error.contains("needs a mirror with `USER:PASSWORD@`"), "{error}");
+    let mirrors = Mirrors::parse(&format!("*=http://me:pw@{}", fixture.server.address)).unwrap();
+    let image = "images.test/team/app:1".parse().unwrap();
+    Session::new(&image, &mirrors, &fixture.store).resolve().unwrap();
+}
+
+#[test]
+fn what_a_digest_leads_to_is_enough_to_pull_it_offline() {
+    let fixture = Fixture::new(&["arm64", "amd64"]);
+    let image = fixture.pin("1").unwrap();
+    let archive = fs::read(fixture.pull(&image).unwrap()).unwrap();
+    fixture.server.state().requests.clear();
+
+    let (_folder, store) = crate::testing::store();
+    let store = store.offline(true);
+    let pull = || pull_from(&fixture.mirrors(), &image, &store, &Notes::default());
+    let error = format!("{:#}", pull().unwrap_err());
+    assert!(error.contains("offline, and the store lacks"), "{error}");
+    for digest in reachable(image.digest().unwrap(), &fixture.store) {
+        if fixture.store.has_file(digest) {
+            fs::copy(fixture.store.file(digest), store.file(digest)).unwrap();
+        }
+    }
+    assert!(fs::read(pull().unwrap()).unwrap() == archive);
+    assert_eq!(fetch(&image, &store, &Notes::default()).unwrap().len(), 4);
+    assert_eq!(fixture.server.state().requests, [""; 0]);
+}

@@ -9,7 +9,6 @@ use serde_json::json;
 
 use crate::{
     fleet::{FileArgs, NeedsSecrets},
-    host_packages,
     output::Output,
     profile::{LockArgs, Workshop},
 };
@@ -53,7 +52,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let of_node = |node: &Node| Ok((node.name.clone(), payloads.of(node)?));
     let payloads: Vec<_> = plan.nodes().iter().map(of_node).collect::<Result<_>>()?;
     if args.verify {
-        host_packages::ensure_installed(&nodekiln_images::host_needs())?;
+        args.lock.ensure_installed(&nodekiln_images::host_needs())?;
         workshop.bake_or_relock(
             &fleet.profile,
             workshop.locked(&fleet.profile)?,

@@ -84,7 +84,7 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
         Resources::needed(&scenario::largest_plan(&fleet.file, &profile.kubernetes, &scenarios)?);
     Resources::free(&home)?.must_cover(needed)?;
     let (accelerator, explanation) = Accelerator::choose()?;
-    host_packages::ensure_installed(&host_packages::for_e2e())?;
+    args.lock.ensure_installed(&host_packages::for_e2e())?;
 
     let evidence = std::path::absolute(args.out.unwrap_or_else(|| home.new_run()))?;
     let workshop = Workshop::open(&home, args.lock)?;

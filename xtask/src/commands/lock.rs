@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use nodekiln_harness::Home;
-use nodekiln_images::{LockMode, Store, Update, addons};
+use nodekiln_images::{LockMode, Update, addons};
 use nodekiln_profiles::{ClusterFile, read::Text};
 use serde_json::json;
 
@@ -33,7 +33,8 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> Result<()> {
     let source = profile::find(&args.profile)?;
-    let (store, progress) = (Store::open(Home::from_env()?.store())?, progress::start());
+    let progress = progress::start();
+    let store = profile::store(&Home::from_env()?, &progress)?;
     let update = match args.update {
         None => Update::Nothing,
         Some(names) if names.is_empty() => Update::Everything,

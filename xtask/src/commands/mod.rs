@@ -6,6 +6,9 @@ mod cloud_init;
 mod destroy;
 mod doctor;
 mod e2e;
+mod export;
+mod gc;
+mod import;
 mod kubeconfig;
 mod lock;
 mod plan;
@@ -40,6 +43,12 @@ pub(crate) enum Command {
     Build(build::Args),
     /// Bake a profile again with no cached stage, and compare the bytes
     Verify(verify::Args),
+    /// Write a profile's lock and all that it pins as one file, to cross an air gap
+    Export(export::Args),
+    /// Check an export, and put it in the store
+    Import(import::Args),
+    /// Delete what no lock or cluster needs from the store
+    Gc(gc::Args),
     /// Check a profile or a cluster file
     Validate(validate::Args),
     /// Show the nodes that a cluster file describes
@@ -79,6 +88,9 @@ impl Command {
             Self::Lock(args) => succeeded(lock::run(args)),
             Self::Build(args) => succeeded(build::run(args)),
             Self::Verify(args) => verify::run(args),
+            Self::Export(args) => succeeded(export::run(args)),
+            Self::Import(args) => succeeded(import::run(args)),
+            Self::Gc(args) => succeeded(gc::run(args)),
             Self::Validate(args) => succeeded(validate::run(args)),
             Self::Plan(args) => succeeded(plan::run(args).await),
             Self::CloudInit(args) => succeeded(cloud_init::run(args)),

@@ -28,13 +28,13 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         .context("`test` needs the source\nhint: run `cargo xtask test` in a checkout")?;
     let git =
         HostNeed { program: "git", debian_package: "git", purpose: "makes test repositories" };
-    host_packages::ensure_installed(&[host_packages::for_e2e(), vec![git]].concat())?;
+    args.lock.ensure_installed(&[host_packages::for_e2e(), vec![git]].concat())?;
     let mut checks = vec![
         "cargo fmt --all --check".to_owned(),
         "cargo clippy --workspace --all-targets -- -D warnings".to_owned(),
         "cargo test --workspace --no-fail-fast".to_owned(),
     ];
-    if !args.quick {
+    if !args.quick && !args.lock.is_offline() {
         let locked = if args.lock.locked { " --locked" } else { "" };
         checks.push("ci/payloads".to_owned());
         if host_packages::is_installed("micromamba") {

@@ -23,7 +23,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     fleet.must_run_sealed()?;
     Resources::free(&home)?.must_cover(Resources::needed(&fleet.plan))?;
     let (accelerator, explanation) = Accelerator::choose()?;
-    host_packages::ensure_installed(&host_packages::for_e2e())?;
+    args.lock.ensure_installed(&host_packages::for_e2e())?;
 
     let workshop = Workshop::open(&home, args.lock)?;
     let (_, image) = workshop.node_image(&fleet.profile, workshop.locked(&fleet.profile)?)?;

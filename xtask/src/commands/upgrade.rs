@@ -9,7 +9,7 @@ use nodekiln_profiles::{ClusterFile, Name};
 
 use crate::{
     fleet::EnvArgs,
-    host_packages, output,
+    output,
     profile::{self, LockArgs, Workshop},
 };
 
@@ -60,7 +60,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let name: Name = args.name.unwrap_or_default().parse()?;
     let mut cluster = super::open(&name, workshop.progress.clone()).await?;
     lifecycle::check_upgrade(cluster.software(), &software)?;
-    host_packages::ensure_installed(&nodekiln_images::host_needs())?;
+    args.lock.ensure_installed(&nodekiln_images::host_needs())?;
     let (locked, image) = workshop.node_image(&to, locked)?;
     let (_, mut target) = workshop.upgrade_target(&to, locked)?;
     target.image = Some(image);

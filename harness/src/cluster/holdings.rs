@@ -1,0 +1,82 @@
+//! The files outside their own folders that clusters depend on, running or not.
+
+use std::{
+    ffi::OsString,
+    io::ErrorKind,
+    os::unix::{ffi::OsStringExt, fs::FileExt},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow};
+use serde_json::Value;
+
+use crate::Home;
+
+const QCOW2_MAGIC: [u8; 4] = *b"QFI\xfb";
+/// The format's own limit.
+const LONGEST_BACKING_NAME: u32 = 1023;
+
+/// Each path in a cluster's state, and the image beneath each of its disks. After an upgrade
+/// those differ, since the state names only what new nodes boot.
+pub fn held_files(home: &Home) -> Result<Vec<PathBuf>> {
+    let mut held = Vec::new();
+    for cluster in list(&home.clusters())? {
+        visit(&cluster, &mut held).map_err(|error| {
+            let name = cluster.file_name().unwrap_or_default().display();
+            anyhow!(
+                "cannot tell what cluster `{name}` uses: {error:#}\n\
+                 hint: end it with `nodekiln destroy {name}`"
+            )
+        })?;
+    }
+    Ok(held)
+}
+
+fn visit(path: &Path, held: &mut Vec<PathBuf>) -> Result<()> {
+    if path.is_dir() && !path.is_symlink() {
+        return list(path)?.iter().try_for_each(|path| visit(path, held));
+    }
+    let is_state = path.ends_with("state.json");
+    if !is_state && path.extension().is_none_or(|extension| extension != "qcow2") {
+        return Ok(());
+    }
+    let file = match fs_err::File::open(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+        file => file?,
+    };
+    if is_state {
+        let state = serde_json::from_reader(std::io::BufReader::new(file));
+        paths_in(&state.with_context(|| format!("{} is damaged", path.display()))?, held);
+    } else {
+        held.extend(backing_file(file.file()));
+    }
+    Ok(())
+}
+
+/// A folder may go at any time, when its cluster is destroyed.
+fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+    match fs_err::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        entries => entries?.map(|entry| Ok(entry?.path())).collect(),
+    }
+}
+
+fn paths_in(value: &Value, paths: &mut Vec<PathBuf>) {
+    match value {
+        Value::String(text) if text.starts_with('/') => paths.push(text.into()),
+        Value::Array(items) => items.iter().for_each(|item| paths_in(item, paths)),
+        Value::Object(fields) => fields.values().for_each(|field| paths_in(field, paths)),
+        _ => {}
+    }
+}
+
+/// Read from the header, since `qemu-img` may be absent and a running QEMU locks the disk.
+fn backing_file(disk: &std::fs::File) -> Option<PathBuf> {
+    let (mut magic, mut offset, mut length) = ([0; 4], [0; 8], [0; 4]);
+    disk.read_exact_at(&mut magic, 0).ok().filter(|()| magic == QCOW2_MAGIC)?;
+    disk.read_exact_at(&mut offset, 8).ok()?;
+    disk.read_exact_at(&mut length, 16).ok()?;
+    let mut name = vec![0; u32::from_be_bytes(length).min(LONGEST_BACKING_NAME) as usize];
+    disk.read_exact_at(&mut name, u64::from_be_bytes(offset)).ok()?;
+    (!name.is_empty()).then(|| OsString::from_vec(name).into())
+}

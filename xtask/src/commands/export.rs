@@ -1,0 +1,40 @@
+//! `export`: writes a lock and all that it pins as one file.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use nodekiln_harness::Home;
+use serde_json::json;
+
+use crate::{
+    output::Output,
+    profile::{self, LockArgs, Workshop},
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example: nodekiln export debian13-kubeadm-1.32 --out node.tar")]
+pub(crate) struct Args {
+    /// A built-in profile's name, or a profile's path
+    #[arg(value_name = "P")]
+    profile: String,
+    /// The archive to write
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    #[command(flatten)]
+    lock: LockArgs,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    let source = profile::find(&args.profile)?;
+    let workshop = Workshop::open(&Home::from_env()?, args.lock)?;
+    let locked = workshop.locked(&source)?;
+    let done = nodekiln_images::export(&locked, &workshop.store, &args.out, &*workshop.progress)?;
+    drop(workshop);
+    let size = indicatif::HumanBytes(done.bytes);
+    args.output.print(
+        format!("{}: {} files, {size}", args.out.display(), done.files),
+        &json!({"path": args.out, "files": done.files, "bytes": done.bytes}),
+    )
+}

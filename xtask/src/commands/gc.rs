@@ -1,0 +1,38 @@
+//! `gc`: deletes what no lock or cluster needs from the store.
+
+use anyhow::Result;
+use indicatif::HumanBytes;
+use nodekiln_harness::Home;
+use nodekiln_images::Store;
+
+use crate::output::Output;
+
+#[derive(clap::Args)]
+#[command(after_help = "Example: nodekiln gc --forget debian13-kubeadm-1.31 --dry-run")]
+pub(crate) struct Args {
+    /// List what would go, and delete nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Stop keeping what this profile or lock needs
+    #[arg(long, value_name = "P")]
+    forget: Vec<String>,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    let home = Home::from_env()?;
+    let (store, held) = (Store::open(home.store())?, || nodekiln_harness::held_files(&home));
+    let collection = nodekiln_images::collect_garbage(&store, &args.forget, args.dry_run, held)?;
+    let sweep = &collection.sweep;
+    let mut lines: Vec<_> = collection.roots.iter().map(|root| format!("keeping {root}")).collect();
+    if args.dry_run {
+        lines.extend(sweep.removed.iter().map(|garbage| {
+            format!("would delete {} ({})", garbage.path.display(), HumanBytes(garbage.bytes))
+        }));
+    }
+    let verb = if args.dry_run { "would free" } else { "freed" };
+    let (freed, kept) = (HumanBytes(sweep.freed_bytes), HumanBytes(sweep.kept_bytes));
+    lines.push(format!("{verb} {freed}; {kept} in use"));
+    args.output.print(lines.join("\n"), &collection)
+}

@@ -1,0 +1,32 @@
+//! `import`: checks an export, and puts it in the store.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use nodekiln_harness::Home;
+use nodekiln_images::Imported;
+
+use crate::{output::Output, profile, progress};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example: nodekiln import node.tar")]
+pub(crate) struct Args {
+    /// An archive from `nodekiln export`
+    file: PathBuf,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    let progress = progress::start();
+    let store = profile::store(&Home::from_env()?, &progress)?;
+    let imported = nodekiln_images::import(&args.file, &store, &*progress)?;
+    drop(progress);
+    let Imported { profile, builtin, files, added, lock } = &imported;
+    let lock = match lock {
+        Some(path) if *builtin => format!("its lock is now {}", path.display()),
+        Some(path) => format!("its lock, which belongs beside the profile, is {}", path.display()),
+        None => String::new(),
+    };
+    args.output.print(format!("imported {profile}: {files} files, {added} new\n{lock}"), &imported)
+}
