@@ -21,7 +21,7 @@ mod payloads;
 pub(crate) mod tools;
 mod verify;
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Mutex, time::Instant};
+use std::{path::PathBuf, sync::Mutex, time::Instant};
 
 use anyhow::{Context, Result};
 use nodekiln_bootstrap::{
@@ -29,14 +29,13 @@ use nodekiln_bootstrap::{
     recipe::{self, Recipe},
 };
 use nodekiln_profiles::{
-    Name, Sha256Digest,
-    custom::NodePath,
+    Name,
     lock::{PackageSet, ReleasePins},
     release::AssetRole,
 };
 use serde::Serialize;
 
-pub(crate) use self::{disk::uuid, image::Installed};
+pub(crate) use self::{custom::additions, disk::uuid, image::Installed};
 pub use self::{
     explain::StageRun,
     image::{DiskFormat, Image},
@@ -115,8 +114,8 @@ pub fn programs(
 struct Kiln<'a> {
     locked: &'a Locked,
     recipe: Recipe,
-    /// Of the profile's own files.
-    file_digests: BTreeMap<NodePath, Sha256Digest>,
+    /// The profile's own files and settings, hashed once.
+    additions: Inputs,
     runs: Mutex<Vec<StageRun>>,
     store: &'a Store,
     progress: &'a dyn Progress,
@@ -125,8 +124,8 @@ struct Kiln<'a> {
 impl<'a> Kiln<'a> {
     fn new(locked: &'a Locked, store: &'a Store, progress: &'a dyn Progress) -> Result<Self> {
         let recipe = recipe::recipe(locked.profile(), &locked.versions()?)?;
-        let file_digests = custom::digests(&locked.profile().custom)?;
-        Ok(Self { locked, recipe, file_digests, runs: Mutex::default(), store, progress })
+        let additions = additions(locked.profile())?;
+        Ok(Self { locked, recipe, additions, runs: Mutex::default(), store, progress })
     }
 
     fn build(&self, format: DiskFormat) -> Result<Image> {

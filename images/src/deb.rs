@@ -20,7 +20,7 @@ pub(crate) use self::{file::unpack, host_sources::host_mirrors};
 use crate::family::{Family, Lookup, Resolver};
 
 /// The tools tree comes from this release whatever the node's OS.
-const TOOLS_RELEASE: Os = Os::Debian13;
+pub(crate) const TOOLS_RELEASE: Os = Os::Debian13;
 
 pub(crate) struct Deb;
 

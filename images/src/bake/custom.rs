@@ -1,12 +1,12 @@
 //! The profile's own files, units, sysctls and scripts, as inputs of the disk stage.
 
-use std::{collections::BTreeMap, fmt::Write};
+use std::fmt::Write;
 
 use anyhow::Result;
 use fs_err as fs;
 use nodekiln_profiles::{
-    Sha256Digest,
-    custom::{Custom, FileContent, NodePath, UnitState},
+    Profile, Sha256Digest,
+    custom::{FileContent, UnitState},
 };
 
 use super::Kiln;
@@ -20,21 +20,17 @@ use crate::{
 const SYSCTLS: &str = "/etc/sysctl.d/99-profile.conf";
 
 /// Files count by their bytes, so that where they lie on this machine changes nothing.
-pub(super) fn digests(custom: &Custom) -> Result<BTreeMap<NodePath, Sha256Digest>> {
-    let digest = |content: &FileContent| match content {
-        FileContent::Text(text) => Ok(Sha256Digest::of(text)),
-        FileContent::Source(path) => sha256_of_file(path),
-    };
-    custom.files.iter().map(|(path, file)| Ok((path.clone(), digest(&file.content)?))).collect()
-}
-
-pub(super) fn inputs(kiln: &Kiln, mut inputs: Inputs) -> Result<Inputs> {
-    let custom = &kiln.locked.profile().custom;
+pub(crate) fn additions(profile: &Profile) -> Result<Inputs> {
+    let (custom, mut inputs) = (&profile.custom, Inputs::default());
     for (path, file) in &custom.files {
-        inputs =
-            inputs.with(format!("the file {path}"), (file.mode, kiln.file_digests.get(path)))?;
+        let digest = match &file.content {
+            FileContent::Text(text) => Sha256Digest::of(text),
+            FileContent::Source(source) => sha256_of_file(source)?,
+        };
+        inputs = inputs.with(format!("the file {path}"), (file.mode, digest))?;
     }
     inputs
+        .with("SELinux", profile.selinux)?
         .with("the profile's units", &custom.units)?
         .with("the profile's sysctls", &custom.sysctls)?
         .with("the kernel arguments", &custom.kernel_arguments)?

@@ -11,11 +11,7 @@ use super::{
     image::{self, DiskFormat},
     os, tools,
 };
-use crate::{
-    mirrors::Mirrors,
-    sandbox::Sandbox,
-    store::{Entry, Inputs},
-};
+use crate::{mirrors::Mirrors, sandbox::Sandbox, store::Entry};
 
 pub(super) const HYGIENE: &str = include_str!("hygiene.sh");
 
@@ -23,15 +19,16 @@ pub(super) const HYGIENE: &str = include_str!("hygiene.sh");
 const KERNEL_ARGUMENTS: &str = "rw console=tty0 console=ttyS0,115200n8";
 
 pub(super) fn entry(kiln: &Kiln) -> Result<Entry> {
-    let (recipe, profile) = (&kiln.recipe, kiln.locked.profile());
-    let inputs = Inputs::default()
+    let recipe = &kiln.recipe;
+    let inputs = kiln
+        .additions
+        .clone()
         .with("the operating system", os::entry(kiln)?)?
         .with("the OCI images", (containerd::entry(kiln)?, &recipe.image_prefix))?
         .with("Kubernetes' files", (&recipe.files, content::entries(kiln, &recipe.files)?))?
         .with("Kubernetes' units and users", (&recipe.enabled_units, &recipe.users))?
-        .with("SELinux", profile.selinux)?
         .with("nodekiln's script", script(kiln))?;
-    super::entry_of("disk", custom::inputs(kiln, inputs)?)
+    super::entry_of("disk", inputs)
 }
 
 pub(super) fn bake(kiln: &Kiln) -> Result<PathBuf> {

@@ -4,6 +4,7 @@ mod build;
 mod check_apis;
 mod cloud_init;
 mod destroy;
+mod diff;
 mod doctor;
 mod e2e;
 mod export;
@@ -14,6 +15,7 @@ mod lock;
 mod plan;
 mod profiles;
 mod refresh_api_data;
+mod release;
 mod scale;
 mod ssh;
 mod test;
@@ -49,6 +51,10 @@ pub(crate) enum Command {
     Import(import::Args),
     /// Delete what no lock or cluster needs from the store
     Gc(gc::Args),
+    /// Print release notes for the step from one profile or release to another
+    Diff(diff::Args),
+    /// Write a folder of images with their checksums, SBOM and provenance
+    Release(release::Args),
     /// Check a profile or a cluster file
     Validate(validate::Args),
     /// Show the nodes that a cluster file describes
@@ -91,6 +97,8 @@ impl Command {
             Self::Export(args) => succeeded(export::run(args)),
             Self::Import(args) => succeeded(import::run(args)),
             Self::Gc(args) => succeeded(gc::run(args)),
+            Self::Diff(args) => succeeded(diff::run(args)),
+            Self::Release(args) => succeeded(release::run(args)),
             Self::Validate(args) => succeeded(validate::run(args)),
             Self::Plan(args) => succeeded(plan::run(args).await),
             Self::CloudInit(args) => succeeded(cloud_init::run(args)),

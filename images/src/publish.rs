@@ -1,0 +1,193 @@
+//! A release folder: the images, all that made them, and what vouches for them.
+
+mod provenance;
+mod sbom;
+
+use std::{
+    fs::Permissions,
+    io::{Read, Seek, Write},
+    os::unix::fs::PermissionsExt,
+    path::Path,
+};
+
+use anyhow::{Context, Result, ensure};
+use fs_err as fs;
+use nodekiln_profiles::{Sha256Digest, flat::Attachment};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    DiskFormat, HostNeed, Locked, Progress, Store, archive::sha256_of_file, build_all, command,
+};
+
+const FORMAT: u32 = 1;
+const MANIFEST: &str = "release.json";
+const SUMS: &str = "SHA256SUMS";
+
+/// What `ssh-keygen -Y verify` must be given with `-n`.
+const SIGNATURE_NAMESPACE: &str = "file";
+
+pub const SIGNER: HostNeed = HostNeed {
+    program: "ssh-keygen",
+    debian_package: "openssh-client",
+    purpose: "signs a release",
+};
+
+/// `release.json`. Its paths start from the release's folder.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Manifest {
+    format: u32,
+    pub profile: String,
+    pub files: Vec<Shipped>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Shipped {
+    pub format: DiskFormat,
+    pub path: String,
+    pub sha256: Sha256Digest,
+    pub size: u64,
+}
+
+/// Writes the folder `out`, which appears whole or not at all. `key` is an OpenSSH key to sign with.
+pub fn publish(
+    locked: &Locked,
+    store: &Store,
+    formats: &[DiskFormat],
+    key: Option<&Path>,
+    out: &Path,
+    progress: &dyn Progress,
+) -> Result<Manifest> {
+    let is_free = !out.exists() || fs::read_dir(out).is_ok_and(|mut files| files.next().is_none());
+    ensure!(is_free, "{} is not an empty folder\nhint: give `--out` a new one", out.display());
+    if let Some(key) = key {
+        ensure!(
+            key.is_file(),
+            "{} is not a file\nhint: make a key with `ssh-keygen -t ed25519`",
+            key.display()
+        );
+    }
+    let (images, _) = build_all(locked, store, formats, progress)?;
+    let installed = images.first().context("no format was given")?.packages()?;
+
+    progress.activity("writing the release");
+    let out = std::path::absolute(out)?;
+    let parent = out.parent().context("the release needs a folder of its own")?;
+    fs::create_dir_all(parent)?;
+    let draft =
+        (tempfile::Builder::new().prefix(".release").permissions(Permissions::from_mode(0o777)))
+            .tempdir_in(parent)?;
+    let (folder, name) = (draft.path(), &locked.profile().name);
+    let mut manifest =
+        Manifest { format: FORMAT, profile: format!("{name}.toml"), files: Vec::new() };
+    for image in images {
+        let path = format!("{name}.{}", image.format);
+        let size = copy_sparse(&image.disk, &folder.join(&path))?;
+        manifest.files.push(Shipped { format: image.format, path, sha256: image.sha256, size });
+    }
+    write_profile(locked, &folder.join(&manifest.profile))?;
+    let components = sbom::components(locked, &installed)?;
+    let sources = digests(folder, |path| manifest.files.iter().all(|file| file.path != path))?;
+    write_json(
+        &folder.join(format!("{name}.cdx.json")),
+        &sbom::document(locked, &manifest, &components)?,
+    )?;
+    let statement = provenance::statement(&manifest, &sources, &components);
+    fs::write(folder.join(format!("{name}.intoto.jsonl")), format!("{statement}\n"))?;
+    write_json(&folder.join(MANIFEST), &manifest)?;
+
+    let sums = digests(folder, |_| true)?;
+    for file in &manifest.files {
+        ensure!(
+            sums.contains(&(file.path.clone(), file.sha256)),
+            "the store's copy of {} has changed since it was baked\nhint: run `nodekiln verify {}`",
+            file.path,
+            locked.reference()
+        );
+    }
+    fs::write(
+        folder.join(SUMS),
+        String::from_iter(sums.iter().map(|(path, sum)| format!("{sum}  {path}\n"))),
+    )?;
+    if let Some(key) = key {
+        let mut signer = SIGNER.command()?;
+        signer
+            .args(["-Y", "sign", "-n", SIGNATURE_NAMESPACE, "-f"])
+            .arg(key)
+            .arg(folder.join(SUMS));
+        command::output(&mut signer)
+            .with_context(|| format!("cannot sign with {}", key.display()))?;
+    }
+    fs::rename(folder, &out)?;
+    Ok(manifest)
+}
+
+impl Manifest {
+    /// `None` if `folder` is not a release.
+    pub fn read(folder: &Path) -> Result<Option<Self>> {
+        let path = folder.join(MANIFEST);
+        if !path.is_file() {
+            return Ok(None);
+        }
+        let manifest: Self = serde_json::from_slice(&fs::read(&path)?).with_context(|| {
+            format!("{} is damaged\nhint: fetch the release again", path.display())
+        })?;
+        ensure!(
+            manifest.format <= FORMAT,
+            "{} has format {}\nhint: upgrade nodekiln",
+            path.display(),
+            manifest.format
+        );
+        Ok(Some(manifest))
+    }
+}
+
+/// The profile in a form that needs no other, with the files that it names and its lock.
+fn write_profile(locked: &Locked, path: &Path) -> Result<()> {
+    let flat = locked.profile().flatten()?;
+    fs::write(path, flat.toml)?;
+    fs::write(path.with_extension("lock"), locked.lock_text())?;
+    for (name, attachment) in flat.files {
+        let target = path.with_file_name(name);
+        fs::create_dir_all(target.parent().unwrap_or(path))?;
+        match attachment {
+            Attachment::Bytes(bytes) => fs::write(target, bytes)?,
+            Attachment::Copy(source) => copy_sparse(&source, &target).map(drop)?,
+        }
+    }
+    Ok(())
+}
+
+/// Each wanted file under `folder`, by its path from there.
+fn digests(folder: &Path, is_wanted: impl Fn(&str) -> bool) -> Result<Vec<(String, Sha256Digest)>> {
+    let mut digests = Vec::new();
+    for file in walkdir::WalkDir::new(folder).sort_by_file_name() {
+        let file = file?;
+        let name = file.path().strip_prefix(folder)?.display().to_string();
+        if file.file_type().is_file() && is_wanted(&name) {
+            digests.push((name, sha256_of_file(file.path())?));
+        }
+    }
+    Ok(digests)
+}
+
+/// Leaves holes for a raw disk's empty space. Returns the size.
+fn copy_sparse(source: &Path, target: &Path) -> Result<u64> {
+    let (mut source, mut target) = (fs::File::open(source)?, fs::File::create(target)?);
+    let (mut block, zeros) = (vec![0; 1 << 16], vec![0; 1 << 16]);
+    loop {
+        match source.read(&mut block)? {
+            0 => break,
+            count if block[..count] == zeros[..count] => {
+                target.seek_relative(count.try_into()?)?
+            }
+            count => target.write_all(&block[..count])?,
+        }
+    }
+    let size = target.stream_position()?;
+    target.set_len(size)?;
+    Ok(size)
+}
+
+fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    Ok(fs::write(path, serde_json::to_string_pretty(value)? + "\n")?)
+}

@@ -1,0 +1,44 @@
+//! `diff`: release notes for the step from one profile or release to another.
+
+use std::path::Path;
+
+use anyhow::Result;
+use nodekiln_harness::Home;
+use nodekiln_images::Manifest;
+use nodekiln_profiles::ProfileSource;
+
+use crate::{
+    output::Output,
+    profile::{self, LockArgs, Workshop},
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example: nodekiln diff releases/2026-11 worker.toml")]
+pub(crate) struct Args {
+    /// The older side: a built-in profile's name, a profile's path, or a release folder
+    a: String,
+    /// The newer side
+    b: String,
+    #[command(flatten)]
+    lock: LockArgs,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    let workshop = Workshop::open(&Home::from_env()?, args.lock)?;
+    let side = |reference: &str| {
+        let release = Manifest::read(Path::new(reference))?;
+        let source = match &release {
+            Some(release) => ProfileSource::File(Path::new(reference).join(&release.profile)),
+            None => profile::find(reference)?,
+        };
+        anyhow::Ok((workshop.locked(&source)?, release))
+    };
+    let sides = [side(&args.a)?, side(&args.b)?];
+    drop(workshop);
+    let notes = nodekiln_images::notes(
+        sides.each_ref().map(|(locked, release)| (locked, release.as_ref())),
+    )?;
+    args.output.print(&notes, &notes)
+}

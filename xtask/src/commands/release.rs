@@ -1,0 +1,57 @@
+//! `release`: writes a folder that is fit to publish.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use nodekiln_images::DiskFormat;
+
+use crate::{
+    host_packages,
+    output::Output,
+    profile::{LockArgs, Workshop},
+};
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example: nodekiln release worker.toml --out dist --sign-key release_ed25519"
+)]
+pub(crate) struct Args {
+    /// A built-in profile's name, or a profile's path
+    #[arg(value_name = "P")]
+    profile: String,
+    /// The folder to write, which must be new or empty
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// The disk formats: qcow2, raw, raw.zst or vmdk
+    #[arg(long, default_value = "qcow2,raw.zst", value_delimiter = ',')]
+    format: Vec<DiskFormat>,
+    /// Sign SHA256SUMS with this OpenSSH private key, or with the agent that holds this public one
+    #[arg(long, value_name = "FILE")]
+    sign_key: Option<PathBuf>,
+    #[command(flatten)]
+    lock: LockArgs,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub(crate) fn run(mut args: Args) -> Result<()> {
+    let key = args.sign_key.as_deref();
+    host_packages::ensure_installed(key.map(|_| nodekiln_images::SIGNER).as_slice())?;
+    let (workshop, locked) = Workshop::for_baking(&args.profile, args.lock)?;
+    args.format.sort();
+    args.format.dedup();
+    let manifest = nodekiln_images::publish(
+        &locked,
+        &workshop.store,
+        &args.format,
+        key,
+        &args.out,
+        &*workshop.progress,
+    )?;
+    drop(workshop);
+    let lines = manifest
+        .files
+        .iter()
+        .map(|file| format!("{}  {}\n", file.sha256, args.out.join(&file.path).display()));
+    args.output.print(String::from_iter(lines), &manifest)
+}

@@ -1,0 +1,111 @@
+//! Bakes real Debian images, and boots them through their own boot loaders.
+//!
+//! These tests download Debian's packages and boot VMs, so they run only when asked for.
+
+mod common;
+
+use std::{fs, process::Command};
+
+use common::{
+    Project,
+    firmware::{Firmware, Hardware, boot},
+};
+
+const PROFILE: &str = "debian13-kubeadm-1.32";
+
+fn shell(project: &Project, script: &str) -> String {
+    project.transcript(Command::new("sh").args(["-ec", script]).current_dir(project.path("")))
+}
+
+fn survey_of_the_shipped_image(firmware: Firmware) -> String {
+    let project = Project::with_kept_store(&[]);
+    boot(&project.build(PROFILE), firmware, Hardware::Virtio, "findmnt -no FSTYPE /boot/efi")
+        .unwrap()
+}
+
+#[test]
+#[ignore = "downloads packages and boots a VM"]
+fn boots_under_seabios() {
+    insta::assert_snapshot!(survey_of_the_shipped_image(Firmware::Bios));
+}
+
+#[test]
+#[ignore = "downloads packages and boots a VM"]
+fn boots_under_secure_boot() {
+    insta::assert_snapshot!(survey_of_the_shipped_image(Firmware::SecureBoot));
+}
+
+/// One image has every kind of addition, since each boot is slow.
+#[test]
+#[ignore = "downloads packages and boots a VM"]
+fn a_metal_image_with_additions_and_selinux_boots_from_nvme() {
+    let profile = format!(
+        "extends = '{PROFILE}'
+        platform = 'metal'
+        selinux = true
+        packages = ['acl', 'attr', 'libcap2-bin']
+        # Debian's policy is not written for cloud-init, so this guest only logs denials.
+        kernel_arguments = ['enforcing=0', 'mine=a;b']
+        scripts = ['set-up.sh']
+        sysctls.vm.max_map_count = 262145
+        units = {{ 'mine.service' = 'enabled', 'fstrim.timer' = 'masked' }}
+        files.'/opt/a \"b\"\\c' = {{ text = 'odd', mode = '0640' }}
+        files.'/etc/systemd/system/mine.service'.source = 'mine.service'"
+    );
+    let set_up = "cp /usr/bin/true /opt/tool\r\nchown 123:456 /opt/tool\r\nchmod 2750 /opt/tool\r\n\
+        setcap cap_net_raw+ep /opt/tool\r\nsetfacl -m u:789:r /opt/a*\r\n";
+    let unit = "[Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=true\n[Install]\nWantedBy=multi-user.target\n";
+    let project = Project::with_kept_store(&[
+        ("metal.toml", &profile),
+        ("set-up.sh", set_up),
+        ("mine.service", unit),
+    ]);
+    let script = "grep -o 'mine=[^ ]*' /proc/cmdline; sysctl vm.max_map_count
+        systemctl is-active mine.service; systemctl is-enabled fstrim.timer
+        stat -c '%a %u:%g %n' /opt/tool /opt/a*; getcap -n /opt/tool; getfacl -pcn /opt/a* | grep 789
+        head -c 600 /boot/initrd.img-* | grep -ao kernel/x86/microcode | uniq
+        getenforce; grep ^SELINUX= /etc/selinux/config; stat -c '%C %n' / /usr/sbin/sshd /etc/hosts /opt/a*
+        echo \"mislabelled under /usr, /boot and /opt: $(restorecon -nvrFx /usr /boot /opt | grep -vc /boot/efi)\"";
+    insta::assert_snapshot!(
+        boot(&project.build("metal.toml"), Firmware::Uefi, Hardware::Metal, script).unwrap()
+    );
+}
+
+#[test]
+#[ignore = "downloads packages"]
+fn a_release_is_signed_describes_its_image_and_can_be_verified() {
+    let profile = format!("extends = '{PROFILE}'\nfiles.'/etc/motd'.source = 'motd'");
+    let project = Project::with_kept_store(&[("node.toml", &profile), ("motd", "one\n")]);
+    let lock = nodekiln_profiles::Builtin::named(PROFILE).unwrap().lock.unwrap();
+    project.write("node.lock", lock);
+    shell(&project, "ssh-keygen -q -t ed25519 -N '' -f key");
+    project.json("release node.toml --out dist --format raw,vmdk,raw.zst --sign-key key");
+    let checks = "cd dist; sha256sum --check SHA256SUMS; echo \"me $(cat ../key.pub)\" >../signers
+        ssh-keygen -Y verify -f ../signers -I me -n file -s SHA256SUMS.sig <SHA256SUMS | cut -d ' ' -f 1-5
+        qemu-img compare node.raw node.vmdk; zstd -dc node.raw.zst | cmp - node.raw";
+    insta::assert_snapshot!(shell(&project, checks));
+
+    let status = "PATH=$PATH:/sbin debugfs -R 'cat /var/lib/dpkg/status' 'dist/node.raw?offset=134217728' 2>/dev/null |
+        awk '/^Package:/ { name = $2 } /^Version:/ { print name, $2 }'";
+    let database = shell(&project, status);
+    let mut installed = Vec::from_iter(database.lines().skip(1));
+    let sbom: serde_json::Value =
+        serde_json::from_str(&project.read("dist/node.cdx.json")).unwrap();
+    let mut listed: Vec<_> = (sbom["components"].as_array().unwrap().iter())
+        .filter(|it| it["properties"][0]["value"] == "os" && it["hashes"][0].is_object())
+        .map(|it| format!("{} {}", it["name"].as_str().unwrap(), it["version"].as_str().unwrap()))
+        .collect();
+    installed.sort_unstable();
+    listed.sort_unstable();
+    assert!(installed.len() > 100, "{database}");
+    assert_eq!(listed, installed);
+    if let Some(folder) = std::env::var_os("NODEKILN_TEST_SBOM") {
+        fs::copy(project.path("dist/node.cdx.json"), folder).unwrap();
+    }
+
+    // The release's own profile gives its bytes. With one file changed, that file is named.
+    assert_eq!(project.json("build dist/node.toml --format vmdk")["cached"], true);
+    project.write("dist/files/etc/motd", "two\n");
+    let verdict = project.json("verify dist/node.toml --against dist/node.vmdk");
+    insta::assert_snapshot!(verdict["differing_files"]);
+}
