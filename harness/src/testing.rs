@@ -19,6 +19,8 @@ pub(crate) fn plan() -> Plan {
 
 pub(crate) fn image() -> Image {
     Image {
+        selinux: false,
+        needs_avx2: false,
         disk: "/store/disk.qcow2".into(),
         format: DiskFormat::Qcow2,
         sha256: Sha256Digest::of(""),

@@ -130,7 +130,7 @@ impl<'a> Kiln<'a> {
 
     fn build(&self, format: DiskFormat) -> Result<Image> {
         if let Some(folder) = self.store.find(&image::entry(self, format)?) {
-            return Image::read(&folder, true);
+            return Image::read(&folder, self.locked.profile(), true);
         }
         check_sandbox()?;
         if self.store.find(&disk::entry(self)?).is_none() {
@@ -143,7 +143,7 @@ impl<'a> Kiln<'a> {
             }
             parallel::join(|| os::bake(self), || oci::bake_all(self))?;
         }
-        Image::read(&image::bake(self, format)?, false)
+        Image::read(&image::bake(self, format)?, self.locked.profile(), false)
     }
 
     fn family(&self) -> &'static dyn Family {

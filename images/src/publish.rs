@@ -177,9 +177,7 @@ fn copy_sparse(source: &Path, target: &Path) -> Result<u64> {
     loop {
         match source.read(&mut block)? {
             0 => break,
-            count if block[..count] == zeros[..count] => {
-                target.seek_relative(count.try_into()?)?
-            }
+            count if block[..count] == zeros[..count] => target.seek_relative(count.try_into()?)?,
             count => target.write_all(&block[..count])?,
         }
     }

@@ -19,8 +19,13 @@ fn shell(project: &Project, script: &str) -> String {
 
 fn survey_of_the_shipped_image(firmware: Firmware) -> String {
     let project = Project::with_kept_store(&[]);
-    boot(&project.build(PROFILE), firmware, Hardware::Virtio, "findmnt -no FSTYPE /boot/efi")
-        .unwrap()
+    boot(
+        &project.build(PROFILE),
+        firmware,
+        Hardware::Virtio,
+        "mount -a; findmnt -no FSTYPE /boot/efi",
+    )
+    .unwrap()
 }
 
 #[test]

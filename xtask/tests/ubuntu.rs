@@ -33,6 +33,7 @@ empty() {
 mkdir -p pool/new ../corp
 empty linux-image-virtual 1 linux-image-cloud-amd64 pool/main
 empty initramfs-tools 1 tiny-initramfs pool/main
+empty grub-pc 1 grub-pc-bin pool/main
 empty app 1 apt pool/main
 empty other 1 apt pool/main
 empty app 2 apt pool/new
@@ -113,7 +114,8 @@ fn a_stand_in_for_ubuntu_locks_reproduces_and_boots() {
     assert_eq!(versions(" --update app"), ["2", "1"]);
 
     assert_eq!(project.json("verify node.toml")["identical"], true);
-    let script = "dpkg-query -W app other corp-agent linux-image-virtual; ls /boot/efi/EFI";
+    let script =
+        "dpkg-query -W app other corp-agent linux-image-virtual; mount -a; ls /boot/efi/EFI";
     insta::assert_snapshot!(
         boot(&project.build("node.toml"), Firmware::Bios, Hardware::Virtio, script).unwrap()
     );

@@ -22,12 +22,28 @@ const DEADLINE: Duration = Duration::from_secs(240);
 
 impl Cluster {
     /// Waits until the API server is ready, every planned node is Ready with a kubelet that
-    /// answers, and every system pod is rolled out and ready.
+    /// answers, and every system pod is rolled out and ready. Fails if SELinux has denied anything.
     pub async fn await_health(&self) -> Result<()> {
         // A Node stays Ready for most of a minute after its kubelet stops, so systemd is asked first.
         let units = self.plan.nodes().iter().map(|node| self.check_kubelet_unit(node));
         self.within("the kubelets' units", DEADLINE, try_join_all(units)).await?;
-        self.until("a healthy cluster", DEADLINE, async || self.check_health().await).await
+        self.until("a healthy cluster", DEADLINE, async || self.check_health().await).await?;
+        if self.state.image.image.selinux {
+            let audits = self.plan.nodes().iter().map(|node| self.check_denials(&node.name));
+            self.within("the audit logs", DEADLINE, try_join_all(audits)).await?;
+        }
+        Ok(())
+    }
+
+    async fn check_denials(&self, node: &Name) -> Result<()> {
+        let audit = "journalctl --quiet --output cat _TRANSPORT=audit + _TRANSPORT=kernel; \
+            grep -s avc: /var/log/audit/audit.log";
+        match first_denial(&self.try_run(node, audit).await?.text) {
+            Some(denial) => {
+                Err(Fault::fatal(node, Log::Journal, format!("SELinux on {node}: {denial}")))
+            }
+            None => Ok(()),
+        }
     }
 
     async fn check_kubelet_unit(&self, node: &nodekiln_bootstrap::Node) -> Result<()> {
@@ -47,7 +63,11 @@ impl Cluster {
         let client = self.api().await?;
         let server = &self.plan.first_server().name;
         api::get_text(client, "/readyz").await.map_err(|error| {
-            Fault::pending(server, Log::Containers, format!("the API server is not ready: {error}"))
+            // The answer lists every check, and marks those that fail.
+            let error = error.to_string();
+            let failing = error.lines().find_map(|line| line.split_once("[-]"));
+            let cause = failing.map_or(&*error, |(_, check)| check);
+            Fault::pending(server, Log::Containers, format!("the API server is not ready: {cause}"))
         })?;
         let nodes = api::nodes(client).await?;
         for planned in self.plan.nodes() {
@@ -70,6 +90,12 @@ impl Cluster {
         }
         Ok(())
     }
+}
+
+/// A domain that the policy makes permissive logs denials too, and goes on.
+fn first_denial(log: &str) -> Option<&str> {
+    let mut records = log.lines().filter_map(|line| Some(line.split_once("avc:")?.1.trim()));
+    records.find(|record| record.starts_with("denied") && !record.contains("permissive=1"))
 }
 
 /// Returns the node if it is registered and Ready.
@@ -112,6 +138,15 @@ mod tests {
 
     use super::*;
     use crate::testing::pod;
+
+    #[test]
+    fn only_an_enforced_denial_counts() {
+        let harmless = "AVC avc:  denied  { read } for pid=1 permissive=1\navc:  op=load_policy\n";
+        assert_eq!(first_denial(harmless), None);
+        let log =
+            format!("{harmless}type=AVC msg=audit(1:2): avc:  denied  {{ write }} permissive=0\n");
+        assert_eq!(first_denial(&log), Some("denied  { write } permissive=0"));
+    }
 
     #[test]
     fn a_node_that_is_not_ready_is_named_with_the_reason() {

@@ -68,14 +68,18 @@ impl Machine<'_> {
                 (Accel::builder().accel_type(AccelType::Tcg).thread(TCGThreadType::Multi))
                     .tb_size(TRANSLATION_CACHE_MIB)
                     .build(),
-                CpuTypeX86_64::Westmere,
+                if self.image.needs_avx2 {
+                    CpuTypeX86_64::HaswellnoTSX
+                } else {
+                    CpuTypeX86_64::Westmere
+                },
             ),
         };
         let q35 = machine::Machine::builder().machine_type(MachineTypeX86_64::Q35).build();
         let kernel_arguments = format!(
             "{} loglevel=5 module_blacklist=ahci ds=nocloud {}",
             self.image.cmdline,
-            self.accelerator.kernel_arguments()
+            self.accelerator.kernel_arguments(self.image.selinux)
         );
         let clock = self.clock.strftime("%Y-%m-%dT%H:%M:%S").to_string();
         let clock =

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use fs_err as fs;
-use nodekiln_profiles::{Sha256Digest, keyword_enum};
+use nodekiln_profiles::{Os, Profile, Sha256Digest, keyword_enum};
 use serde::{Deserialize, Serialize};
 
 use super::{Kiln, disk, script, tools};
@@ -41,6 +41,9 @@ pub struct Image {
     pub kernel: PathBuf,
     pub initrd: PathBuf,
     pub cmdline: String,
+    pub selinux: bool,
+    /// Whether its programs need x86-64-v3, which has AVX2. Others run on v2.
+    pub needs_avx2: bool,
     /// Whether it was in the store already.
     pub cached: bool,
 }
@@ -95,7 +98,7 @@ pub(super) fn describe(folder: &Path, format: DiskFormat) -> Result<()> {
 }
 
 impl Image {
-    pub(super) fn read(folder: &Path, cached: bool) -> Result<Self> {
+    pub(super) fn read(folder: &Path, profile: &Profile, cached: bool) -> Result<Self> {
         let read = || anyhow::Ok(serde_json::from_slice(&fs::read(folder.join(MANIFEST))?)?);
         let Manifest { format, sha256, cmdline } = read().with_context(|| {
             format!("{} is damaged\nhint: delete it, and build again", folder.display())
@@ -108,6 +111,8 @@ impl Image {
             kernel,
             initrd,
             cmdline,
+            selinux: profile.selinux,
+            needs_avx2: profile.os == Os::Rocky10,
             cached,
         })
     }

@@ -90,6 +90,8 @@ pub(super) fn for_node(profile: &Profile, components: &[NodeComponent]) -> Vec<&
         // A kernel that is installed on the node needs some maker of initramfs.
         ("initramfs-tools", ubuntu),
         ("tiny-initramfs", !ubuntu),
+        // As in Ubuntu's cloud images, this is what its signed GRUB is installed with.
+        ("grub-pc", ubuntu),
         ("selinux-policy-default", profile.selinux),
         ("systemd-resolved", profile.os != Os::Ubuntu2204),
     ];

@@ -61,7 +61,8 @@ pub(crate) fn boot(
         .status()?;
     ensure!(overlay.success(), "qemu-img failed");
 
-    let mut arguments = "-nodefaults -display none -m 1536 -accel tcg -cpu Westmere -no-reboot \
+    // On a CPU by AMD the kernel does without page-table isolation, which is slow to emulate.
+    let mut arguments = "-nodefaults -display none -m 1536 -accel tcg -cpu Westmere,vendor=AuthenticAMD -no-reboot \
         -serial file:console -smbios type=1,serial=ds=nocloud -device virtio-rng-pci \
         -netdev user,id=net,restrict=on -drive if=none,id=root,file=disk,cache=unsafe \
         -drive if=none,id=seed,driver=vvfat,dir=seed,label=CIDATA,read-only=on "
