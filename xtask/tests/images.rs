@@ -108,7 +108,8 @@ fn a_release_is_signed_describes_its_image_and_can_be_verified() {
         fs::copy(project.path("dist/node.cdx.json"), folder).unwrap();
     }
 
-    // The release's own profile gives its bytes. With one file changed, that file is named.
+    // The release's own profile gives its bytes. With one file changed, that file is named, and
+    // those that hold the ids which follow from it.
     assert_eq!(project.json("build dist/node.toml --format vmdk")["cached"], true);
     project.write("dist/files/etc/motd", "two\n");
     let verdict = project.json("verify dist/node.toml --against dist/node.vmdk");

@@ -43,4 +43,6 @@ for database in $DATABASES; do
     mv "$root$database" /out/
 done
 chmod 644 /out/*.db
+# Each node's containerd draws an id of its own.
+rm -rf "$root/var/lib/containerd/io.containerd.grpc.v1.introspection"
 pack /out/containerd.tar ./var/lib/containerd
