@@ -21,9 +21,10 @@ until [ -S "$root/run/containerd/containerd.sock" ]; do
     sleep 0.05
 done
 
-# Once unpacked, a layer's archive would only double its size.
+# Once unpacked, a layer's archive would only double its size. containerd 1.6 keeps it all the same.
+discard=$(ctr images import --help | sed -n 's/.*\(--discard-unpacked-layers\).*/\1/p')
 for image in /in/images/*.tar; do
-    ctr images import --snapshotter overlayfs --discard-unpacked-layers - <"$image"
+    ctr images import --snapshotter overlayfs $discard - <"$image"
 done
 
 # Nothing could pull these again, so the kubelet must not collect them.
