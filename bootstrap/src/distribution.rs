@@ -16,13 +16,17 @@ use crate::{
     pki::{Certified, Pki},
     plan::Check,
     rancher::Rancher,
-    recipe::{Recipe, Requirements, Versions},
+    recipe::{File, Recipe, Requirements, Versions},
 };
 
 pub(crate) trait Bootstrap {
     // The image.
     fn requirements(&self, profile: &Profile) -> Result<Requirements>;
     fn recipe(&self, software: &Software) -> Result<Recipe>;
+    /// What the image gains when it enforces SELinux.
+    fn selinux_files(&self) -> Vec<File> {
+        Vec::new()
+    }
     fn kubernetes_version(&self, versions: &Versions) -> Result<KubernetesVersion>;
 
     // The plan.

@@ -25,7 +25,12 @@ pub fn requirements(profile: &Profile) -> Result<Requirements> {
 
 pub fn recipe(profile: &Profile, versions: &Versions) -> Result<Recipe> {
     let software = Software::new(&profile.kubernetes, versions.clone())?;
-    distribution::of(software.distribution).recipe(&software)
+    let distribution = distribution::of(software.distribution);
+    let mut recipe = distribution.recipe(&software)?;
+    if profile.selinux {
+        recipe.files.extend(distribution.selinux_files());
+    }
+    Ok(recipe)
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]

@@ -10,7 +10,7 @@ use nodekiln_profiles::{
     lock::{Package, PackageSet},
 };
 
-use crate::{Progress, Store, deb, mirrors::Mirrors, sandbox::Sandbox};
+use crate::{Progress, Store, deb, mirrors::Mirrors, rpm::Rpm, sandbox::Sandbox};
 
 pub(crate) trait Family: Sync {
     /// What to ask the resolver for, beside the profile's own packages.
@@ -70,6 +70,7 @@ pub(crate) struct Lookup<'a> {
 pub(crate) fn of(os: Os) -> &'static dyn Family {
     match os {
         Os::Debian12 | Os::Debian13 | Os::Ubuntu2204 | Os::Ubuntu2404 => &deb::Deb,
-        Os::Rocky9 | Os::Rocky10 => &deb::Deb,
+        Os::Rocky9 => &Rpm::Rocky9,
+        Os::Rocky10 => &Rpm::Rocky10,
     }
 }

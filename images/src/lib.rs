@@ -28,6 +28,7 @@ mod publish;
 pub mod registry;
 mod release;
 mod resolve;
+mod rpm;
 mod sandbox;
 mod store;
 #[cfg(test)]

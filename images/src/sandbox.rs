@@ -37,6 +37,7 @@ const AWAIT_IDS: &str = r#"echo && read -r _ && exec "$@""#;
 const NAMESPACES: [&str; 7] =
     ["--mount", "--pid", "--net", "--uts", "--ipc", "--fork", "--kill-child"];
 
+#[derive(Clone)]
 pub(crate) struct Sandbox {
     tools: PathBuf,
     inputs: PathBuf,

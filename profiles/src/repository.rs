@@ -26,9 +26,9 @@ pub struct RepositorySpec {
     /// May hold a password.
     pub url: String,
     pub key: SigningKey,
-    /// For apt. Without one, the repository is flat.
+    /// For apt: without one, the repository is flat. For dnf: a folder beneath the address.
     pub suite: Option<String>,
-    /// For apt.
+    /// For apt, and for a copy of Rocky's repositories.
     pub components: Vec<String>,
 }
 

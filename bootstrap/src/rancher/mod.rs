@@ -6,6 +6,7 @@ mod image;
 mod keys;
 mod manifests;
 mod node;
+mod selinux;
 mod upgrade;
 
 use anyhow::{Context, Result};
@@ -24,7 +25,7 @@ use crate::{
     lifecycle::{API_PORT, ExpectedPods, Step, Units},
     pki::{Certified, Pki},
     plan::Check,
-    recipe::{Recipe, Requirements, Versions},
+    recipe::{File, Recipe, Requirements, Versions},
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -92,6 +93,10 @@ impl Bootstrap for Rancher {
 
     fn recipe(&self, software: &Software) -> Result<Recipe> {
         image::recipe(*self, software)
+    }
+
+    fn selinux_files(&self) -> Vec<File> {
+        selinux::files(*self).into()
     }
 
     fn kubernetes_version(&self, versions: &Versions) -> Result<KubernetesVersion> {

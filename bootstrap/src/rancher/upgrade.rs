@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{Rancher, image::image_prefix};
+use super::{Rancher, image::image_prefix, selinux::RELABEL};
 use crate::{
     Node, Plan, Software,
     lifecycle::{BUNDLE_VARIABLE, Step},
@@ -38,7 +38,8 @@ pub(super) fn steps(rancher: Rancher, plan: &Plan, to: &Software) -> Vec<Step> {
     let upgrade = |node: &Node| {
         let unit = rancher.unit(node.role);
         let script = format!(
-            "{extract} --exclude {images} files\nsystemctl daemon-reload\nsystemctl restart {unit}\n"
+            "{extract} --exclude {images} files\n{RELABEL}\n\
+             systemctl daemon-reload\nsystemctl restart {unit}\n"
         );
         [Step::run("upgrade", node, script), Step::AwaitKubelet(node.name.clone())]
     };

@@ -1,0 +1,102 @@
+//! The Red Hat family, which is Rocky: which packages a node needs, resolving them, and installing
+//! them. dnf and rpm come from the tools tree, so the host needs neither.
+
+mod dnf;
+mod file;
+mod packages;
+mod repodata;
+mod sources;
+
+use std::path::Path;
+
+use anyhow::Result;
+use fs_err as fs;
+use nodekiln_bootstrap::recipe::NodeComponent;
+use nodekiln_profiles::{Os, Profile, lock::PackageSet};
+
+use self::dnf::Dnf;
+use crate::{
+    family::{Family, Lookup, Resolver},
+    sandbox::Sandbox,
+};
+
+pub(crate) enum Rpm {
+    Rocky9,
+    Rocky10,
+}
+
+impl Rpm {
+    fn major(&self) -> u32 {
+        match self {
+            Self::Rocky9 => 9,
+            Self::Rocky10 => 10,
+        }
+    }
+
+    /// Embedded, because no package that holds it can be trusted before it is known.
+    fn key(&self) -> &'static str {
+        match self {
+            Self::Rocky9 => include_str!("rpm/keys/rocky9.asc"),
+            Self::Rocky10 => include_str!("rpm/keys/rocky10.asc"),
+        }
+    }
+
+    /// Where the release's own rpm looks for its database.
+    fn database(&self) -> &'static str {
+        match self {
+            Self::Rocky9 => "/var/lib/rpm",
+            Self::Rocky10 => "/usr/lib/sysimage/rpm",
+        }
+    }
+}
+
+impl Family for Rpm {
+    fn node_packages(
+        &self,
+        profile: &Profile,
+        components: &[NodeComponent],
+    ) -> Result<Vec<&'static str>> {
+        packages::for_node(self, profile, components)
+    }
+
+    fn tools(&self) -> &'static [&'static str] {
+        packages::TOOLS
+    }
+
+    fn resolver(
+        &self,
+        profile: &Profile,
+        tools: &PackageSet,
+        lookup: &Lookup,
+    ) -> Result<Box<dyn Resolver>> {
+        Ok(Box::new(Dnf::load(self, profile, tools, lookup)?))
+    }
+
+    fn conventions(&self, _: Os) -> String {
+        format!("rpm_database={}\n{}", self.database(), include_str!("rpm/conventions.sh"))
+    }
+
+    fn install_script(&self) -> &'static str {
+        include_str!("rpm/install.sh")
+    }
+
+    fn prepare(&self, profile: &Profile, sandbox: &mut Sandbox) -> Result<()> {
+        for (repository, key) in sources::keys(self, &profile.repositories) {
+            let name = format!("keys/{repository}.{}", key.extension());
+            fs::write(sandbox.input(&name)?, key.bytes())?;
+        }
+        Ok(())
+    }
+
+    fn build_time(&self, package: &Path) -> Result<u64> {
+        file::build_time(fs::File::open(package)?)
+    }
+
+    fn is_kernel(&self, package: &str) -> bool {
+        package == "kernel-core"
+    }
+
+    fn purl_prefix(&self, _: Os) -> &'static str {
+        "rpm/rocky"
+    }
+}

@@ -1,0 +1,130 @@
+//! Resolves packages with the tools tree's dnf, in the sandbox. `solve.py` is the other half.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
+
+use anyhow::{Context, Result, bail};
+use fs_err as fs;
+use nodekiln_profiles::{
+    Profile, Sha256Digest,
+    lock::{Package, PackageSet, PackageVersion, Repository},
+};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{
+    Rpm, repodata,
+    sources::{self, Source},
+};
+use crate::{
+    bake::tools,
+    family::{Lookup, Resolver},
+    fetch, parallel,
+    sandbox::Sandbox,
+    store::{Entry, Work},
+};
+
+const CONNECTIONS: usize = 4;
+
+/// A dnf whose indexes are fetched. It keeps what it has parsed from one question to the next.
+pub(super) struct Dnf {
+    major: u32,
+    sources: Vec<Source>,
+    sandbox: Sandbox,
+    log: PathBuf,
+    work: Work,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Answer {
+    Solved { minor: String, packages: Vec<Found> },
+    Refused { cause: String, hint: String },
+}
+
+#[derive(Deserialize)]
+struct Found {
+    name: String,
+    version: PackageVersion,
+    /// An index into the sources.
+    source: usize,
+    location: String,
+    size: u64,
+    sha256: Sha256Digest,
+}
+
+impl Dnf {
+    pub(super) fn load(
+        release: &Rpm,
+        profile: &Profile,
+        tools: &PackageSet,
+        lookup: &Lookup,
+    ) -> Result<Self> {
+        let tree = tools_tree(tools, &profile.name, lookup)?;
+        lookup.progress.activity(&format!("resolving {} packages", profile.os));
+        let work = lookup.store.work("dnf")?;
+        fs::create_dir(work.out())?;
+        let sandbox = Sandbox::new(&tree, &work)?;
+        fs::write(sandbox.input("solve.py")?, include_str!("solve.py"))?;
+        let key = sources::rocky_key(release, &profile.repositories);
+        fs::write(sandbox.input("rocky.key")?, key.bytes())?;
+
+        let sources = sources::sources(release, &profile.repositories);
+        let numbered = Vec::from_iter(sources.iter().enumerate());
+        parallel::map(&numbered, CONNECTIONS, |(number, source)| {
+            repodata::download(source, &sandbox.input(&format!("sources/{number}"))?, lookup)
+        })?;
+        let log = lookup.store.log(&Entry::new("dnf", &profile.name)?);
+        Ok(Self { major: release.major(), sources, sandbox, log, work })
+    }
+
+    fn package(&self, found: Found, minor: &str) -> Result<Package> {
+        let Found { name, version, source, location, size, sha256 } = found;
+        let source = self.sources.get(source).context("dnf answered from an unknown source")?;
+        let path = (source.lasting_path(minor, location.trim_start_matches("./")).parse())
+            .with_context(|| format!("the index of `{}` misplaces {name}", source.repository))?;
+        let repository = source.repository.clone();
+        Ok(Package { name, version, repository, path, size, sha256, bootstrap: false })
+    }
+}
+
+impl Resolver for Dnf {
+    fn resolve(&self, names: &BTreeSet<String>, held: &[&Package]) -> Result<Vec<Package>> {
+        let describe = |source: &Source| {
+            let label = format!("{}/{}", source.repository, source.path(""));
+            json!({"label": label.trim_end_matches('/'), "is_rocky": source.repository == Repository::Rocky})
+        };
+        let question = json!({
+            "major": self.major.to_string(),
+            "sources": Vec::from_iter(self.sources.iter().map(describe)),
+            "names": names,
+            "held": BTreeMap::from_iter(held.iter().map(|it| (&it.name, &it.version))),
+        });
+        fs::write(self.sandbox.input("question.json")?, question.to_string())?;
+        let script = "exec python3 /in/solve.py </in/question.json >/out/answer.json";
+        self.sandbox.clone().run(script, &self.log).context("dnf failed")?;
+        let answer = fs::read(self.work.out().join("answer.json"))?;
+        match serde_json::from_slice(&answer).context("cannot read dnf's answer")? {
+            Answer::Solved { minor, packages } => {
+                packages.into_iter().map(|found| self.package(found, &minor)).collect()
+            }
+            Answer::Refused { cause, hint } => bail!("{cause}\nhint: {hint}"),
+        }
+    }
+}
+
+/// The same stage that a bake of this lock will use.
+fn tools_tree(set: &PackageSet, profile: &str, lookup: &Lookup) -> Result<PathBuf> {
+    let (entry, store) = (tools::entry_of(set)?, lookup.store);
+    if let Some(folder) = store.find(&entry) {
+        return Ok(folder);
+    }
+    let missing = fetch::missing(&[set], store);
+    if !missing.is_empty() {
+        fetch::fetch(&missing, profile, lookup.mirrors, store, lookup.progress)?;
+    }
+    lookup.progress.activity("unpacking the tools");
+    store.stage(&entry, |work| tools::unpack(set, store, work))
+}

@@ -1,0 +1,150 @@
+"""Answers the question from dnf.rs on standard input, out of the indexes in /in/sources."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+from xml.etree import ElementTree
+
+import dnf
+import hawkey
+
+REPOMD = "{http://linux.duke.edu/metadata/repo}"
+ANOTHER_MIRROR = "the mirror may be in the middle of an update: try again, or use another"
+
+
+class Refusal(Exception):
+    """A cause and a hint."""
+
+
+def check_signature(folder, label):
+    contents = folder / "repodata/repomd.xml"
+    command = ["sqv", "--keyring", "/in/rocky.key", "--signature-file", f"{contents}.asc", contents]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        raise Refusal(
+            f"the index of {label} is not signed by the repository's key:\n{result.stderr.strip()}",
+            "use another mirror; for a copy that you sign, give its key in `[repositories.rocky]`",
+        )
+
+
+def trimmed_copy(folder, label):
+    """dnf insists on every part that an index names, so this one names only those fetched."""
+    copy = Path(shutil.copytree(folder, f"/work/{folder.name}"))
+    contents = copy / "repodata/repomd.xml"
+    ElementTree.register_namespace("", REPOMD.strip("{}"))
+    try:
+        tree = ElementTree.parse(contents)
+    except ElementTree.ParseError as error:
+        raise Refusal(f"the index of {label} is not XML: {error}", ANOTHER_MIRROR)
+    for record in tree.findall(f"{REPOMD}data"):
+        if record.get("type") not in ("primary", "filelists", "modules"):
+            tree.getroot().remove(record)
+    tree.write(contents)
+    return copy
+
+
+def repo_name(number, source):
+    """dnf quotes this in its explanations."""
+    return f"{number}:" + re.sub(r"[^A-Za-z0-9.]", "-", source["label"])
+
+
+def load(major, sources):
+    conf = dnf.conf.Conf()
+    conf.cachedir, conf.installroot = "/out/cache", "/work/root"
+    conf.logdir = conf.persistdir = "/tmp"
+    conf.substitutions.update(releasever=major, arch="x86_64", basearch="x86_64")
+    conf.module_platform_id = f"platform:el{major}"
+    conf.optional_metadata_types = ["filelists"]
+    conf.best, conf.install_weak_deps = True, False
+    base = dnf.Base(conf)
+    for number, source in enumerate(sources):
+        folder, label = Path(f"/in/sources/{number}"), source["label"]
+        if source["is_rocky"]:
+            check_signature(folder, label)
+        address = trimmed_copy(folder, label).as_uri()
+        name = repo_name(number, source)
+        repo = base.repos.add_new_repo(name, conf, [address], skip_if_unavailable=False)
+        try:
+            repo.load()
+        except dnf.exceptions.RepoError as error:
+            raise Refusal(f"the index of {label} is damaged: {error}", ANOTHER_MIRROR)
+    base.fill_sack(load_system_repo=False)
+    base.sack.add_excludes(base.sack.query().filter(arch__neq=["x86_64", "noarch"]))
+    return base
+
+
+def minor_release(base, major, sources):
+    own = [repo_name(number, source) for number, source in enumerate(sources) if source["is_rocky"]]
+    for package in base.sack.query().filter(name="rocky-release", reponame=own).latest():
+        if package.version.startswith(f"{major}."):
+            return package.version
+    raise Refusal(
+        f"the repository `rocky` has no rocky-release {major}.x",
+        "check its address, and that its `components` include BaseOS",
+    )
+
+
+def hold(base, held):
+    for name, version in held.items():
+        builds = list(base.sack.query().filter(name=name))
+        others = [package for package in builds if package.evr != version]
+        if 0 < len(others) < len(builds):
+            base.sack.add_excludes(base.sack.query().filter(pkg=others))
+
+
+def solve(base, names):
+    query = base.sack.query()
+    candidates = {name: query.filter(name=name) or query.filter(provides=name) for name in names}
+    if unknown := [f"`{name}`" for name in names if not candidates[name]]:
+        raise Refusal(
+            f"no repository has the package {', '.join(unknown)}",
+            "check the name, or add its repository to the profile",
+        )
+    for packages in candidates.values():
+        base.goal.install(select=dnf.selector.Selector(base.sack).set(pkg=packages))
+    hint = "remove one of the packages named, or add the repository that has what they need"
+    try:
+        base.resolve()
+    except dnf.exceptions.DepsolveError as error:
+        raise Refusal(f"the packages cannot be installed together:\n{str(error).strip()}", hint)
+    packages = sorted(base.transaction.install_set)
+    # dnf lets kernels stand side by side, and a lock has one version for each name.
+    for name, count in Counter(package.name for package in packages).items():
+        if count > 1:
+            raise Refusal(f"the packages need {count} versions of {name}", hint)
+    return packages
+
+
+def describe(package):
+    kind, digest = package.chksum
+    if kind != hawkey.CHKSUM_SHA256:
+        raise Refusal(
+            f"{package} has no SHA-256 digest in its index",
+            "index its repository with `createrepo_c --checksum sha256`",
+        )
+    return {
+        "name": package.name,
+        "version": package.evr,
+        "source": int(package.reponame.partition(":")[0]),
+        "location": package.location,
+        "size": package.downloadsize,
+        "sha256": digest.hex(),
+    }
+
+
+def answer(major, sources, names, held):
+    try:
+        base = load(major, sources)
+        minor = minor_release(base, major, sources)
+        hold(base, held)
+        return {"solved": {"minor": minor, "packages": list(map(describe, solve(base, names)))}}
+    except Refusal as refusal:
+        cause, hint = refusal.args
+        return {"refused": {"cause": cause, "hint": hint}}
+
+
+json.dump(answer(**json.load(sys.stdin)), sys.stdout)
