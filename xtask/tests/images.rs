@@ -17,7 +17,7 @@ fn shell(project: &Project, script: &str) -> String {
     project.transcript(Command::new("sh").args(["-ec", script]).current_dir(project.path("")))
 }
 
-fn survey_of_the_shipped_image(firmware: Firmware) -> String {
+fn survey_of_the_shipped_image(firmware: Firmware) -> anyhow::Result<String> {
     let project = Project::with_kept_store(&[]);
     boot(
         &project.build(PROFILE),
@@ -25,19 +25,18 @@ fn survey_of_the_shipped_image(firmware: Firmware) -> String {
         Hardware::Virtio,
         "mount -a; findmnt -no FSTYPE /boot/efi",
     )
-    .unwrap()
 }
 
 #[test]
 #[ignore = "downloads packages and boots a VM"]
 fn boots_under_seabios() {
-    insta::assert_snapshot!(survey_of_the_shipped_image(Firmware::Bios));
+    insta::assert_snapshot!(survey_of_the_shipped_image(Firmware::Bios).unwrap());
 }
 
 #[test]
 #[ignore = "downloads packages and boots a VM"]
 fn boots_under_secure_boot() {
-    insta::assert_snapshot!(survey_of_the_shipped_image(Firmware::SecureBoot));
+    insta::assert_snapshot!(survey_of_the_shipped_image(Firmware::SecureBoot).unwrap());
 }
 
 /// One image has every kind of addition, since each boot is slow.
@@ -113,5 +112,11 @@ fn a_release_is_signed_describes_its_image_and_can_be_verified() {
     assert_eq!(project.json("build dist/node.toml --format vmdk")["cached"], true);
     project.write("dist/files/etc/motd", "two\n");
     let verdict = project.json("verify dist/node.toml --against dist/node.vmdk");
-    insta::assert_snapshot!(verdict["differing_files"]);
+    let ids = [
+        "/boot/efi/EFI/BOOT/grub.cfg",
+        "/boot/efi/EFI/debian/grub.cfg",
+        "/boot/grub/grub.cfg",
+        "/etc/fstab",
+    ];
+    assert_eq!(verdict["differing_files"], serde_json::json!([&ids[..], &["/etc/motd"]].concat()));
 }

@@ -19,6 +19,9 @@ for argument in $arguments; do
     esac
 done
 
+# Some kernels have the file system and its checksum as modules.
+busybox modprobe -qa crc32c_generic ext4 2>/dev/null
+
 # Virtio comes first because it is the common case and needs the least. Later rounds try every
 # bus, since one driver may bring up the devices of the next. They wait three minutes in all.
 buses=virtio round=0

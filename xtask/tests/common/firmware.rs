@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use super::Project;
 
 /// Far more than a boot under emulation takes on a busy machine.
-const DEADLINE: Duration = Duration::from_secs(900);
+const DEADLINE: Duration = Duration::from_secs(1500);
 const MARK: &str = "SURVEY ";
 
 /// What every guest reports: how it started, and whether its root fills a disk of 8 GiB.
@@ -99,7 +99,8 @@ pub(crate) fn boot(
         String::from_utf8_lossy(&fs::read(project.path("console")).unwrap_or_default()).into_owned()
     };
     let (start, end) = (Instant::now(), format!("{MARK}end"));
-    while !console().contains(&end) && start.elapsed() < DEADLINE && qemu.try_wait()?.is_none() {
+    let has_ended = |console: String| console.contains(&end) || console.contains("Kernel panic");
+    while !has_ended(console()) && start.elapsed() < DEADLINE && qemu.try_wait()?.is_none() {
         thread::sleep(Duration::from_secs(1));
     }
     qemu.kill()?;
