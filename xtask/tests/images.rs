@@ -64,12 +64,13 @@ fn a_metal_image_with_additions_and_selinux_boots_from_nvme() {
         ("set-up.sh", set_up),
         ("mine.service", unit),
     ]);
+    // containerd makes the folders under /opt/containerd at boot, so the bake did not label them.
     let script = "grep -o 'mine=[^ ]*' /proc/cmdline; sysctl vm.max_map_count
         systemctl is-active mine.service; systemctl is-enabled fstrim.timer
         stat -c '%a %u:%g %n' /opt/tool /opt/a*; getcap -n /opt/tool; getfacl -pcn /opt/a* | grep 789
         head -c 600 /boot/initrd.img-* | grep -ao kernel/x86/microcode | uniq
         getenforce; grep ^SELINUX= /etc/selinux/config; stat -c '%C %n' / /usr/sbin/sshd /etc/hosts /opt/a*
-        echo \"mislabelled under /usr, /boot and /opt: $(restorecon -nvrFx /usr /boot /opt | grep -vc /boot/efi)\"";
+        echo mislabelled:; restorecon -nvrFx -e /boot/efi /usr /boot /opt 2>&1 | sort";
     insta::assert_snapshot!(
         boot(&project.build("metal.toml"), Firmware::Uefi, Hardware::Metal, script).unwrap()
     );

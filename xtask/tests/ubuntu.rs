@@ -32,8 +32,8 @@ empty() {
 }
 mkdir -p pool/new ../corp
 empty linux-image-virtual 1 linux-image-cloud-amd64 pool/main
-empty initramfs-tools 1 tiny-initramfs pool/main
-empty grub-pc 1 grub-pc-bin pool/main
+empty initramfs-tools 1 apt pool/main
+empty grub-pc 3 grub-pc-bin pool/main
 empty app 1 apt pool/main
 empty other 1 apt pool/main
 empty app 2 apt pool/new
