@@ -6,6 +6,7 @@ pub mod cloud_init;
 mod common_image;
 mod distribution;
 pub mod firewall;
+pub mod gpu;
 mod join_unit;
 mod kubeadm;
 pub mod lifecycle;

@@ -1,6 +1,6 @@
 //! What a running cluster should look like, and the steps that upgrade it and shrink it.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nodekiln_profiles::{Name, Role};
 
 use crate::{Node, Plan, Software, distribution};
@@ -73,14 +73,29 @@ pub fn check_upgrade(from: &Software, to: &Software) -> Result<()> {
         from.distribution,
         to.distribution,
     );
+    ensure!(
+        from.gpu.is_some() == to.gpu.is_some(),
+        "an upgrade in place neither adds nor removes a GPU driver\n\
+         hint: upgrade a GPU profile to another, and a plain one to a plain one"
+    );
     ensure!(new >= old, "{old} to {new} is a downgrade\nhint: upgrade to a later version");
     let next = old.minor.next();
     ensure!(new.minor <= next, "{old} to {new} skips a minor\nhint: upgrade to {next} first");
     Ok(())
 }
 
+/// One bundle goes to every node, so all must have one image.
+pub fn check_one_image(plan: &Plan) -> Result<()> {
+    let Some(pool) = plan.pools_with_own_image().next() else { return Ok(()) };
+    bail!(
+        "the pool `{pool}` has an image of its own, so the cluster cannot be upgraded in place\n\
+         hint: make it again from the new profiles, or use `upgrade --emit-plans`"
+    )
+}
+
 pub fn upgrade(plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>> {
     check_upgrade(from, to)?;
+    check_one_image(plan)?;
     distribution::of(to.distribution).upgrade(plan, from, to)
 }
 

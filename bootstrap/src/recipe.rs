@@ -9,7 +9,7 @@ use nodekiln_profiles::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Software, distribution};
+use crate::{Software, distribution, gpu};
 
 /// The made-up registry that baked OCI images are named under, so that none passes for upstream's.
 pub const IMAGE_REPOSITORY: &str = "localhost/nodekiln";
@@ -24,9 +24,12 @@ pub fn requirements(profile: &Profile) -> Result<Requirements> {
 }
 
 pub fn recipe(profile: &Profile, versions: &Versions) -> Result<Recipe> {
-    let software = Software::new(&profile.kubernetes, versions.clone())?;
+    let software = Software::new(profile, versions.clone())?;
     let distribution = distribution::of(software.distribution);
     let mut recipe = distribution.recipe(&software)?;
+    if let Some(setup) = &software.gpu {
+        gpu::extend_recipe(&mut recipe, setup);
+    }
     if profile.selinux {
         recipe.files.extend(distribution.selinux_files());
     }
@@ -127,7 +130,7 @@ pub enum Content {
         member: Option<String>,
     },
     /// A symbolic link to this target.
-    Link(&'static str),
+    Link(String),
 }
 
 /// A one-layer OCI image.
@@ -163,8 +166,8 @@ impl File {
         Self { path: path.into(), mode: 0o644, content: Content::Text(text.into()) }
     }
 
-    pub(crate) fn link(path: impl Into<String>, target: &'static str) -> Self {
-        Self { path: path.into(), mode: 0o777, content: Content::Link(target) }
+    pub(crate) fn link(path: impl Into<String>, target: &str) -> Self {
+        Self { path: path.into(), mode: 0o777, content: Content::Link(target.to_owned()) }
     }
 
     pub(crate) fn program(path: impl Into<String>, content: Content) -> Self {

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use nodekiln_profiles::{
     Cni, Distribution, Kubernetes, KubernetesVersion, OciReference, Profile, VersionRequest,
+    gpu::GpuSetup,
 };
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +14,7 @@ use crate::{distribution, recipe::Versions};
 pub struct Software {
     pub distribution: Distribution,
     pub kubernetes: KubernetesVersion,
+    pub gpu: Option<GpuSetup>,
     pub(crate) cni: Option<Cni>,
     pub(crate) cis: bool,
     pub(crate) versions: Versions,
@@ -21,28 +23,33 @@ pub struct Software {
 /// What is known of an image from its profile, with or without a lock.
 #[derive(Debug, Clone)]
 pub struct Contents {
-    pub(crate) cni: Option<Cni>,
-    pub(crate) cis: bool,
+    pub(crate) kubernetes: Kubernetes,
+    pub(crate) gpu: Option<GpuSetup>,
     pub(crate) images: Vec<OciReference>,
     pub(crate) software: Option<Software>,
 }
 
 impl Software {
-    pub fn new(asked: &Kubernetes, versions: Versions) -> Result<Self> {
-        let Kubernetes { distribution, cni, cis, .. } = *asked;
+    pub fn new(profile: &Profile, versions: Versions) -> Result<Self> {
+        let Kubernetes { distribution, cni, cis, .. } = profile.kubernetes;
         let kubernetes = distribution::of(distribution).kubernetes_version(&versions)?;
-        Ok(Self { distribution, kubernetes, cni, cis, versions })
-    }
-
-    /// What a profile would say to get exactly this.
-    pub fn as_request(&self) -> Kubernetes {
-        let Self { distribution, kubernetes, cni, cis, .. } = *self;
-        Kubernetes { distribution, version: VersionRequest::Exact(kubernetes), cni, cis }
+        let gpu = profile.gpu.as_ref().map(|gpu| gpu.setup());
+        Ok(Self { distribution, kubernetes, gpu, cni, cis, versions })
     }
 
     pub fn contents(&self) -> Contents {
-        let images = self.versions.images.clone();
-        Contents { cni: self.cni, cis: self.cis, images, software: Some(self.clone()) }
+        let Self { distribution, kubernetes, cni, cis, .. } = *self;
+        Contents {
+            kubernetes: Kubernetes {
+                distribution,
+                version: VersionRequest::Exact(kubernetes),
+                cni,
+                cis,
+            },
+            gpu: self.gpu.clone(),
+            images: self.versions.images.clone(),
+            software: Some(self.clone()),
+        }
     }
 }
 
@@ -53,7 +60,11 @@ impl Contents {
     }
 
     pub fn of_profile(profile: &Profile) -> Self {
-        let Kubernetes { cni, cis, .. } = profile.kubernetes;
-        Self { cni, cis, images: profile.images.iter().cloned().collect(), software: None }
+        Self {
+            kubernetes: profile.kubernetes,
+            gpu: profile.gpu.as_ref().map(|gpu| gpu.setup()),
+            images: profile.baked_images().into_iter().collect(),
+            software: None,
+        }
     }
 }

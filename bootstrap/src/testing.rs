@@ -3,16 +3,15 @@
 use std::time::SystemTime;
 
 use nodekiln_profiles::{
-    ClusterFile, Distribution, FileErrors, Kubernetes, KubernetesVersion, Sha256Digest,
-    VersionRequest,
-    cluster::Inputs,
+    ClusterFile, Distribution, FileErrors, KubernetesVersion, Sha256Digest, VersionRequest,
+    cluster::{ByPool, Inputs},
     lock::{Asset, ReleasePins},
     read::Text,
     release::AssetRole,
 };
 
 use crate::{
-    Assignments, Plan, Secrets, Software,
+    Assignments, Contents, Plan, Secrets, Software,
     cloud_init::{Payload, Payloads},
     recipe::Versions,
 };
@@ -62,12 +61,21 @@ impl Fixture {
             "rke2" => "1.36.4+rke2r1",
             _ => "1.31.4",
         });
+        Self::of(software.contents().into(), text, kept)
+    }
+
+    pub(crate) fn of(
+        images: ByPool<Contents>,
+        text: &str,
+        kept: &mut Assignments,
+    ) -> Result<Self, FileErrors> {
+        let software = images.cluster.software.clone().unwrap();
         let file = ClusterFile::parse(Text::new("edge.toml", text), None).unwrap();
         let variable = |name: &str| {
             VARIABLES.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string())
         };
         let (inputs, ..) = file.read_inputs(variable);
-        let plan = Plan::new(&file, &software.as_request(), &inputs, kept)?;
+        let plan = Plan::new(&file, &images, &inputs, kept)?;
         let mut secrets = Secrets::generate(SystemTime::now()).unwrap();
         secrets.cover(&plan, &inputs).unwrap();
         Ok(Self { plan, software, secrets, inputs })
@@ -99,6 +107,5 @@ pub(crate) fn software(version: &str) -> Software {
         images: Vec::new(),
     };
     let distribution = parsed.build.map_or(Distribution::Kubeadm, |(distribution, _)| distribution);
-    Software::new(&Kubernetes { distribution, version: requested, cni: None, cis: false }, versions)
-        .unwrap()
+    Software { distribution, kubernetes: parsed, gpu: None, cni: None, cis: false, versions }
 }

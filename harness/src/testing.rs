@@ -1,20 +1,23 @@
 //! Inputs shared by this crate's tests.
 
 use k8s_openapi::api::core::v1::Pod;
-use nodekiln_bootstrap::{Assignments, Plan};
+use nodekiln_bootstrap::{Assignments, Contents, Plan};
 use nodekiln_images::{DiskFormat, Image};
 use nodekiln_profiles::{ClusterFile, ProfileSource, Sha256Digest, read::Text};
 use serde_json::json;
 
 pub(crate) fn plan() -> Plan {
     let text = Text::new("x", "name = 'x'\nprofile = 'x'\npools.cp.role = 'server'");
-    let kubernetes = ProfileSource::find("debian13-kubeadm-1.31", "".as_ref())
-        .unwrap()
-        .load()
-        .unwrap()
-        .kubernetes;
+    let profile =
+        ProfileSource::find("debian13-kubeadm-1.31", "".as_ref()).unwrap().load().unwrap();
     let file = ClusterFile::parse(text, None).unwrap();
-    Plan::new(&file, &kubernetes, &Default::default(), &mut Assignments::default()).unwrap()
+    Plan::new(
+        &file,
+        &Contents::of_profile(&profile).into(),
+        &Default::default(),
+        &mut Assignments::default(),
+    )
+    .unwrap()
 }
 
 pub(crate) fn image() -> Image {
@@ -27,6 +30,7 @@ pub(crate) fn image() -> Image {
         kernel: "/store/vmlinuz".into(),
         initrd: "/store/initrd".into(),
         cmdline: "root=LABEL=root rw".into(),
+        gpu: None,
         cached: false,
     }
 }

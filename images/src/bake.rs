@@ -2,7 +2,8 @@
 //!
 //! ```text
 //! tools ─┬─ os ──────────┬─ containerd ─┬─ disk ─ format
-//! conda ─┴─ oci (each) ──┘   files ─────┘
+//! conda ─┴─ oci (each) ──┘   files ─────┤
+//!                    modules ─ signed ──┘
 //! ```
 //!
 //! Each stage's module has `entry`, which names its output from the lock alone, and `bake`, which
@@ -15,6 +16,7 @@ mod custom;
 mod disk;
 mod explain;
 mod image;
+mod modules;
 mod oci;
 mod os;
 mod payloads;
@@ -44,7 +46,7 @@ pub use self::{
 use crate::{
     Locked, Progress, Store, check_sandbox,
     family::{self, Family},
-    fetch,
+    fetch, gpu,
     mirrors::Mirrors,
     parallel, registry,
     release::Release,
@@ -141,6 +143,8 @@ impl<'a> Kiln<'a> {
                 Some(_) => self.fetch(&[&pins.tools, &pins.conda])?,
                 None => self.fetch(&[&pins.tools, &pins.conda, &pins.os])?,
             }
+            // A driver that does not compile is the likeliest failure.
+            modules::bake(self)?;
             parallel::join(|| os::bake(self), || oci::bake_all(self))?;
         }
         Image::read(&image::bake(self, format)?, self.locked.profile(), false)
@@ -148,6 +152,12 @@ impl<'a> Kiln<'a> {
 
     fn family(&self) -> &'static dyn Family {
         family::of(self.locked.profile().os)
+    }
+
+    /// Gives the family's scripts what they read beside packages.
+    fn prepare(&self, sandbox: &mut sandbox::Sandbox) -> Result<()> {
+        let repositories = gpu::repositories::of(self.locked.profile(), &self.locked.pins().keys);
+        self.family().prepare(&repositories, sandbox)
     }
 
     /// A whole script for the sandbox, which may use the conventions of the profile's OS.

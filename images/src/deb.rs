@@ -4,6 +4,7 @@ mod apt;
 mod archive;
 mod file;
 mod host_sources;
+mod nvidia;
 pub(crate) mod packages;
 
 use std::{collections::BTreeMap, path::Path};
@@ -11,13 +12,18 @@ use std::{collections::BTreeMap, path::Path};
 use anyhow::Result;
 use nodekiln_bootstrap::recipe::NodeComponent;
 use nodekiln_profiles::{
-    Os, Profile,
-    lock::{PackageSet, PackageVersion},
+    FileError, Os, Profile,
+    gpu::DriverSource,
+    lock::{Package, PackageSet, PackageVersion},
 };
 
 use self::apt::Apt;
 pub(crate) use self::{file::unpack, host_sources::host_mirrors};
-use crate::family::{Family, Lookup, Resolver};
+use crate::{
+    family::{Family, Index, Lookup, Resolver},
+    gpu::{Driver, Needs, repositories::Specs},
+    preference::without_epoch,
+};
 
 /// The tools tree comes from this release whatever the node's OS.
 pub(crate) const TOOLS_RELEASE: Os = Os::Debian13;
@@ -40,11 +46,12 @@ impl Family for Deb {
     fn resolver(
         &self,
         profile: &Profile,
+        repositories: &Specs,
         _: &PackageSet,
         lookup: &Lookup,
-    ) -> Result<Box<dyn Resolver>> {
+    ) -> Result<Box<dyn Index>> {
         lookup.progress.activity(&format!("resolving {} packages", profile.os));
-        let sources = archive::sources(profile.os, &profile.repositories);
+        let sources = archive::sources(profile.os, repositories);
         let apt = Apt::update(&sources, &lookup.scratch.join("os"), lookup.mirrors, lookup.now)?;
         Ok(Box::new(apt.for_system(packages::bootstrap(profile.os))))
     }
@@ -55,7 +62,11 @@ impl Family for Deb {
     }
 
     fn install_script(&self) -> &'static str {
-        include_str!("deb/install.sh")
+        concat!(include_str!("deb/lay_out.sh"), include_str!("deb/install.sh"))
+    }
+
+    fn unpack_script(&self) -> &'static str {
+        concat!(include_str!("deb/lay_out.sh"), "lay_out /in/packages/*\n")
     }
 
     fn build_time(&self, package: &Path) -> Result<u64> {
@@ -66,6 +77,24 @@ impl Family for Deb {
         package
             .strip_prefix("linux-image-")
             .is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
+    }
+
+    fn kernel_packages(&self) -> &'static [&'static str] {
+        &["linux-*"]
+    }
+
+    fn driver(&self, os: Os, needs: &Needs) -> Result<Driver, FileError> {
+        nvidia::driver(os, needs)
+    }
+
+    fn compiler(&self, kernel: &Package, driver: &Driver) -> Vec<String> {
+        let cxx = (driver.source == DriverSource::Nvidia).then_some("g++");
+        let names = ["gcc", "libc6-dev", "make", "patch"].into_iter().chain(cxx).map(str::to_owned);
+        names.chain([kernel.name.replace("-image-", "-headers-")]).collect()
+    }
+
+    fn toolkit_folder(&self) -> &'static str {
+        "deb/amd64"
     }
 
     fn purl_prefix(&self, os: Os) -> &'static str {
@@ -82,7 +111,7 @@ pub(crate) fn tools_resolver(lookup: &Lookup) -> Result<impl Resolver + use<>> {
 
 /// The version without Debian's epoch, revision and repacking suffix.
 pub(crate) fn upstream_version(version: &PackageVersion) -> &str {
-    let version = version.0.split_once(':').map_or(version.0.as_str(), |(_epoch, rest)| rest);
+    let version = without_epoch(version);
     let version = version.rsplit_once('-').map_or(version, |(rest, _revision)| rest);
     let suffixes = ["+dfsg", "+ds", "~dfsg", "~ds"].into_iter().filter_map(|it| version.find(it));
     &version[..suffixes.min().unwrap_or(version.len())]

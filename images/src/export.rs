@@ -15,10 +15,7 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use fs_err as fs;
 use nodekiln_bootstrap::recipe;
-use nodekiln_profiles::{
-    ProfileSource, Sha256Digest,
-    lock::{PackageSet, Pins},
-};
+use nodekiln_profiles::{ProfileSource, Sha256Digest, lock::Pins};
 use serde::{Deserialize, Serialize};
 
 pub use self::import::{Imported, import};
@@ -86,7 +83,7 @@ fn gather(
     progress: &dyn Progress,
 ) -> Result<BTreeSet<Sha256Digest>> {
     let (pins, profile) = (locked.pins(), locked.profile());
-    let missing = fetch::missing(&package_sets(pins), store);
+    let missing = fetch::missing(&pins.sets(), store);
     if !missing.is_empty() {
         fetch::fetch(&missing, locked.reference(), &Mirrors::of(profile)?, store, progress)?;
     }
@@ -104,15 +101,9 @@ fn gather(
     Ok(files)
 }
 
-fn package_sets(pins: &Pins) -> Vec<&PackageSet> {
-    // Every field is named, so that a new kind of pin cannot be left out of an export.
-    let Pins { conda, os, tools, release: _, repositories: _, kubernetes: _, images: _ } = pins;
-    vec![conda, os, tools]
-}
-
 /// The files that the lock names itself. An OCI image's manifest names more.
 fn pinned_files(pins: &Pins) -> BTreeSet<Sha256Digest> {
-    let packages = package_sets(pins).into_iter().flat_map(|set| &set.packages);
+    let packages = pins.sets().into_iter().flat_map(|set| &set.packages);
     let assets = pins.kubernetes.iter().flat_map(|release| release.assets.values());
     (packages.map(|package| package.sha256))
         .chain(assets.map(|asset| asset.sha256))

@@ -6,11 +6,18 @@ use anyhow::Result;
 use jiff::Timestamp;
 use nodekiln_bootstrap::recipe::NodeComponent;
 use nodekiln_profiles::{
-    Os, Profile,
+    FileError, Os, Profile,
     lock::{Package, PackageSet},
 };
 
-use crate::{Progress, Store, deb, mirrors::Mirrors, rpm::Rpm, sandbox::Sandbox};
+use crate::{
+    Progress, Store, deb,
+    gpu::{Driver, Needs, repositories::Specs},
+    mirrors::Mirrors,
+    preference::Preference,
+    rpm::Rpm,
+    sandbox::Sandbox,
+};
 
 pub(crate) trait Family: Sync {
     /// What to ask the resolver for, beside the profile's own packages.
@@ -27,9 +34,10 @@ pub(crate) trait Family: Sync {
     fn resolver(
         &self,
         profile: &Profile,
+        repositories: &Specs,
         tools: &PackageSet,
         lookup: &Lookup,
-    ) -> Result<Box<dyn Resolver>>;
+    ) -> Result<Box<dyn Index>>;
 
     /// Shell variables and functions that say how the family lays out a system. `bake/boot.sh`
     /// lists them.
@@ -38,8 +46,11 @@ pub(crate) trait Family: Sync {
     /// Installs `/in/bootstrap/*` and `/in/packages/*` into `$root`, and leaves it mounted.
     fn install_script(&self) -> &'static str;
 
-    /// Gives the install script whatever else it reads. That must follow from the lock.
-    fn prepare(&self, _profile: &Profile, _sandbox: &mut Sandbox) -> Result<()> {
+    /// Lays out the files of `/in/packages/*` in `$root`, and runs none of their scripts.
+    fn unpack_script(&self) -> &'static str;
+
+    /// Gives those scripts whatever else they read. That must follow from the lock.
+    fn prepare(&self, _repositories: &Specs, _sandbox: &mut Sandbox) -> Result<()> {
         Ok(())
     }
 
@@ -47,6 +58,17 @@ pub(crate) trait Family: Sync {
     fn build_time(&self, package: &Path) -> Result<u64>;
 
     fn is_kernel(&self, package: &str) -> bool;
+
+    /// Patterns for the packages that carry the kernel's version.
+    fn kernel_packages(&self) -> &'static [&'static str];
+
+    fn driver(&self, os: Os, needs: &Needs) -> Result<Driver, FileError>;
+
+    /// What compiles the driver's modules for `kernel`.
+    fn compiler(&self, kernel: &Package, driver: &Driver) -> Vec<String>;
+
+    /// The family's folder in the repository of NVIDIA's container toolkit.
+    fn toolkit_folder(&self) -> &'static str;
 
     /// The type and namespace of a package URL: `deb/debian`.
     fn purl_prefix(&self, os: Os) -> &'static str;
@@ -56,6 +78,15 @@ pub(crate) trait Resolver {
     /// The named packages and what they depend on. Each of `held` stays at its version, if it is
     /// needed and the index still lists that version.
     fn resolve(&self, names: &BTreeSet<String>, held: &[&Package]) -> Result<Vec<Package>>;
+}
+
+/// A resolver for a node's repositories.
+pub(crate) trait Index: Resolver {
+    /// Applies to the questions that follow. What `apart` provides counts as installed.
+    fn steer(&mut self, preferences: Vec<Preference>, apart: Option<Package>);
+
+    /// One package, without what it depends on.
+    fn newest(&self, name: &str) -> Result<Package>;
 }
 
 /// What a resolver works with.

@@ -14,6 +14,7 @@ mod export;
 mod family;
 mod fetch;
 mod gc;
+mod gpu;
 mod hold;
 mod host;
 mod http;
@@ -24,6 +25,7 @@ mod network;
 mod notes;
 mod oci;
 mod parallel;
+mod preference;
 mod publish;
 pub mod registry;
 mod release;
@@ -31,6 +33,7 @@ mod resolve;
 mod rpm;
 mod sandbox;
 mod store;
+mod system;
 #[cfg(test)]
 mod testing;
 
@@ -41,6 +44,7 @@ pub use bake::{
 pub use export::{Exported, Imported, export, import};
 pub use fetch::DroppedFile;
 pub use gc::{Collection, collect_garbage};
+pub use gpu::{caveat, proof::GpuProof};
 pub use host::{HostNeed, host_needs};
 pub use locked::{LockMode, Locked, lock, open, relock_scratch};
 pub use notes::{Notes, notes};

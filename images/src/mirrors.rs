@@ -9,7 +9,10 @@ use nodekiln_profiles::{Profile, flat::without_credentials, lock::Repository};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use rattler_conda_types::ChannelConfig;
 
-use crate::deb;
+use crate::{
+    deb,
+    gpu::repositories::{self, Keys},
+};
 
 const DEBIAN_SNAPSHOTS: &str = "https://snapshot.debian.org/archive";
 const UBUNTU: &str = "http://archive.ubuntu.com/ubuntu";
@@ -31,8 +34,9 @@ pub(crate) struct Url(String);
 
 impl Mirrors {
     pub(crate) fn of(profile: &Profile) -> Result<Self> {
-        let own =
-            profile.repositories.iter().map(|(name, spec)| (name.clone(), Url::new(&spec.url)));
+        let own = repositories::of(profile, &Keys::new())
+            .into_iter()
+            .map(|(name, spec)| (name, Url::new(&spec.url)));
         Self::choose(own.collect(), |name| env::var(name).ok(), deb::host_mirrors)
     }
 
@@ -102,7 +106,8 @@ impl Mirrors {
 
     /// The chosen addresses that are not a vendor's own, without their scheme or password.
     pub(crate) fn private_addresses(&self, profile: &Profile) -> Vec<String> {
-        let vendors = [".debian.org", ".rockylinux.org", ".ubuntu.com"];
+        let vendors =
+            [".debian.org", ".nvidia.com", "nvidia.github.io", ".rockylinux.org", ".ubuntu.com"];
         // An extra repository is the user's to name on the node too.
         let is_published = |repository: &Repository, url: &Url| {
             let own = profile.repositories.get(repository).map(|spec| Url::new(&spec.url));

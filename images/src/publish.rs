@@ -16,7 +16,8 @@ use nodekiln_profiles::{Sha256Digest, flat::Attachment};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    DiskFormat, HostNeed, Locked, Progress, Store, archive::sha256_of_file, build_all, command,
+    DiskFormat, GpuProof, HostNeed, Locked, Progress, Store, archive::sha256_of_file, build_all,
+    command,
 };
 
 const FORMAT: u32 = 1;
@@ -38,6 +39,8 @@ pub struct Manifest {
     format: u32,
     pub profile: String,
     pub files: Vec<Shipped>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<GpuProof>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -67,7 +70,8 @@ pub fn publish(
         );
     }
     let (images, _) = build_all(locked, store, formats, progress)?;
-    let installed = images.first().context("no format was given")?.packages()?;
+    let first = images.first().context("no format was given")?;
+    let (installed, gpu) = (first.packages()?, first.gpu.clone());
 
     progress.activity("writing the release");
     let out = std::path::absolute(out)?;
@@ -78,7 +82,7 @@ pub fn publish(
             .tempdir_in(parent)?;
     let (folder, name) = (draft.path(), &locked.profile().name);
     let mut manifest =
-        Manifest { format: FORMAT, profile: format!("{name}.toml"), files: Vec::new() };
+        Manifest { format: FORMAT, profile: format!("{name}.toml"), files: Vec::new(), gpu };
     for image in images {
         let path = format!("{name}.{}", image.format);
         let size = copy_sparse(&image.disk, &folder.join(&path))?;

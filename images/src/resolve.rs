@@ -14,10 +14,12 @@ use nodekiln_profiles::{
 use crate::{
     Progress, Store, conda, deb,
     family::{self, Lookup},
+    gpu::repositories::{self, Keys},
     hold,
     mirrors::Mirrors,
     registry,
     release::Release,
+    system::{Answer, System},
 };
 
 /// Stands for the Kubernetes release in [`Update::Only`].
@@ -33,10 +35,9 @@ pub enum Update {
 }
 
 /// All that a profile asks of the resolvers.
-#[derive(Debug)]
 pub(crate) struct Request<'a> {
     profile: &'a Profile,
-    os: BTreeSet<String>,
+    system: System<'a>,
     tools: BTreeSet<String>,
     conda: Vec<CondaRequest>,
     kubernetes: Option<Release>,
@@ -50,12 +51,11 @@ pub fn check_profile(profile: &Profile) -> Result<()> {
 impl<'a> Request<'a> {
     pub(crate) fn of(profile: &'a Profile) -> Result<Self> {
         let (requirements, family) = (recipe::requirements(profile)?, family::of(profile.os));
-        let node = family.node_packages(profile, &requirements.components)?.into_iter();
         let tools =
             deb::packages::TOOLS.iter().chain(family.tools()).chain(&requirements.tool_packages);
         Ok(Self {
             profile,
-            os: node.map(str::to_owned).chain(profile.packages.iter().cloned()).collect(),
+            system: System::of(profile, &requirements.components)?,
             tools: tools.map(|&name| name.to_owned()).collect(),
             conda: requirements.conda_packages,
             kubernetes: requirements.release.map(|wanted| Release::new(profile, wanted)),
@@ -68,11 +68,11 @@ impl<'a> Request<'a> {
         if pins.release != self.profile.os {
             differences.push(format!("it is for {}, not {}", pins.release, self.profile.os));
         }
-        if pins.repositories != self.repositories() {
+        if pins.repositories != self.repositories(&pins.keys) {
             differences.push("the profile's repositories or their keys have changed".to_owned());
         }
         for (noun, wanted, set) in [
-            ("OS package", &self.os, &pins.os),
+            ("OS package", &self.system.requested(), &pins.os),
             ("tool", &self.tools, &pins.tools),
             ("conda package", &self.conda_specs(), &pins.conda),
         ] {
@@ -85,15 +85,13 @@ impl<'a> Request<'a> {
         differences
             .extend(self.kubernetes.iter().flat_map(|it| it.differences(pins.kubernetes.as_ref())));
         let locked: BTreeSet<OciReference> = pins.images.keys().cloned().collect();
+        let wanted = self.profile.baked_images();
         differences.extend(
-            self.profile
-                .images
-                .difference(&locked)
-                .map(|image| format!("the image {image} is not locked")),
+            wanted.difference(&locked).map(|image| format!("the image {image} is not locked")),
         );
         differences.extend(
             locked
-                .difference(&self.profile.images)
+                .difference(&wanted)
                 .map(|image| format!("the image {image} is no longer wanted")),
         );
         differences
@@ -120,14 +118,7 @@ impl<'a> Request<'a> {
             if let Some(old) = fresh.filter(|old| !old.packages.iter().any(is_freed)) {
                 return anyhow::Ok(old.clone());
             }
-            let mut packages = resolve(old.map_or(&[], |old| &old.packages))?;
-            packages.sort_by(|a, b| a.name.cmp(&b.name));
-            let unmoved = fresh.filter(|old| old.packages == packages).cloned();
-            Ok(unmoved.unwrap_or(PackageSet {
-                resolved: now,
-                requested: requested.clone(),
-                packages,
-            }))
+            Ok(set_of(requested.clone(), resolve(old.map_or(&[], |old| &old.packages))?, old, now))
         };
 
         let old_release =
@@ -141,22 +132,14 @@ impl<'a> Request<'a> {
                 None => Ok((image.clone(), registry::resolve(image, store, progress)?)),
             }
         };
-        let images = profile.images.iter().map(digest).collect::<Result<_>>()?;
+        let images = profile.baked_images().iter().map(digest).collect::<Result<_>>()?;
         let tools = pin(old.map(|old| &old.tools), &self.tools, &|old| {
             hold::resolve(&deb::tools_resolver(&lookup)?, &self.tools, old, freed)
         })?;
-        let repositories = self.repositories();
-        // Asking for nothing marks the set as stale, and keeps its pins as preferences.
-        let old_os = old.filter(|old| old.release == profile.os).map(|old| {
-            match old.repositories == repositories {
-                true => old.os.clone(),
-                false => PackageSet { requested: BTreeSet::new(), ..old.os.clone() },
-            }
-        });
-        let os = pin(old_os.as_ref(), &self.os, &|old| {
-            let resolver = family::of(profile.os).resolver(profile, &tools, &lookup)?;
-            hold::resolve(&*resolver, &self.os, old, freed)
-        })?;
+        let same_release = old.filter(|old| old.release == profile.os);
+        let keys = repositories::pin_keys(profile, same_release.map(|old| &old.keys), &lookup)?;
+        let (os, modules) = self.resolve_system(same_release, freed, &keys, &tools, &lookup)?;
+        let repositories = self.repositories(&keys);
         let old_conda = old.map(|old| &old.conda);
         let conda = pin(old_conda, &self.conda_specs(), &|_| {
             let newest = conda::resolve(&self.conda, mirrors, now, work.path(), progress)?;
@@ -169,7 +152,17 @@ impl<'a> Request<'a> {
             };
             Ok(self.conda.iter().zip(newest).map(keep).collect())
         })?;
-        Ok(Pins { release: profile.os, conda, os, tools, repositories, kubernetes, images })
+        Ok(Pins {
+            release: profile.os,
+            conda,
+            os,
+            tools,
+            modules,
+            keys,
+            repositories,
+            kubernetes,
+            images,
+        })
     }
 
     /// The conda packages that were asked for by version are Kubernetes, and move together.
@@ -185,17 +178,57 @@ impl<'a> Request<'a> {
         self.conda.iter().map(conda::spec).collect()
     }
 
-    fn repositories(&self) -> BTreeMap<Repository, Sha256Digest> {
-        self.profile
-            .repositories
+    /// The `os` and `modules` sets, which move together. `old` is for the same release.
+    fn resolve_system(
+        &self,
+        old: Option<&Pins>,
+        freed: &BTreeSet<String>,
+        keys: &Keys,
+        tools: &PackageSet,
+        lookup: &Lookup,
+    ) -> Result<(PackageSet, Option<PackageSet>)> {
+        let requested = self.system.requested();
+        let is_kept = |old: &&Pins| {
+            let mut packages = old.modules.iter().chain([&old.os]).flat_map(|set| &set.packages);
+            old.os.requested == requested
+                && old.repositories == self.repositories(keys)
+                && !packages.any(|it| freed.contains(&it.name))
+        };
+        if let Some(old) = old.filter(is_kept) {
+            return Ok((old.os.clone(), old.modules.clone()));
+        }
+        let (profile, specs) = (self.profile, repositories::of(self.profile, keys));
+        let mut index = family::of(profile.os).resolver(profile, &specs, tools, lookup)?;
+        let Answer { installed, modules } = self.system.resolve(&mut *index, old, freed)?;
+        let old_modules = old.and_then(|old| old.modules.as_ref());
+        Ok((
+            set_of(requested, installed, old.map(|old| &old.os), lookup.now),
+            modules.map(|(names, packages)| set_of(names, packages, old_modules, lookup.now)),
+        ))
+    }
+
+    fn repositories(&self, keys: &Keys) -> BTreeMap<Repository, Sha256Digest> {
+        repositories::of(self.profile, keys)
             .iter()
             .map(|(name, spec)| (name.clone(), spec.fingerprint()))
             .collect()
     }
 }
 
+/// An answer that has not moved keeps its date.
+fn set_of(
+    requested: BTreeSet<String>,
+    mut packages: Vec<Package>,
+    old: Option<&PackageSet>,
+    now: Timestamp,
+) -> PackageSet {
+    packages.sort_by(|a, b| a.name.cmp(&b.name));
+    let unmoved = old.filter(|old| old.requested == requested && old.packages == packages);
+    unmoved.cloned().unwrap_or(PackageSet { resolved: now, requested, packages })
+}
+
 fn check_names(freed: &BTreeSet<String>, pins: &Pins) -> Result<()> {
-    let packages = [&pins.os, &pins.tools, &pins.conda].into_iter().flat_map(|set| &set.packages);
+    let packages = pins.sets().into_iter().flat_map(|set| &set.packages);
     let others = pins.images.keys().map(ToString::to_string).chain([KUBERNETES.to_owned()]);
     let known: BTreeSet<String> = packages.map(|it| it.name.clone()).chain(others).collect();
     let Some(name) = freed.difference(&known).next() else { return Ok(()) };

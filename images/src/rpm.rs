@@ -3,6 +3,7 @@
 
 mod dnf;
 mod file;
+mod nvidia;
 mod packages;
 mod repodata;
 mod sources;
@@ -12,11 +13,15 @@ use std::path::Path;
 use anyhow::Result;
 use fs_err as fs;
 use nodekiln_bootstrap::recipe::NodeComponent;
-use nodekiln_profiles::{Os, Profile, lock::PackageSet};
+use nodekiln_profiles::{
+    FileError, Os, Profile,
+    lock::{Package, PackageSet},
+};
 
 use self::dnf::Dnf;
 use crate::{
-    family::{Family, Lookup, Resolver},
+    family::{Family, Index, Lookup},
+    gpu::{Driver, Needs, repositories::Specs},
     sandbox::Sandbox,
 };
 
@@ -66,10 +71,11 @@ impl Family for Rpm {
     fn resolver(
         &self,
         profile: &Profile,
+        repositories: &Specs,
         tools: &PackageSet,
         lookup: &Lookup,
-    ) -> Result<Box<dyn Resolver>> {
-        Ok(Box::new(Dnf::load(self, profile, tools, lookup)?))
+    ) -> Result<Box<dyn Index>> {
+        Ok(Box::new(Dnf::load(self, profile, repositories, tools, lookup)?))
     }
 
     fn conventions(&self, _: Os) -> String {
@@ -77,11 +83,19 @@ impl Family for Rpm {
     }
 
     fn install_script(&self) -> &'static str {
-        include_str!("rpm/install.sh")
+        concat!(include_str!("rpm/check.sh"), include_str!("rpm/install.sh"))
     }
 
-    fn prepare(&self, profile: &Profile, sandbox: &mut Sandbox) -> Result<()> {
-        for (repository, key) in sources::keys(self, &profile.repositories) {
+    fn unpack_script(&self) -> &'static str {
+        concat!(
+            include_str!("rpm/check.sh"),
+            "root_rpm rpm --install --excludedocs --ignoresize --nosysusers --nodeps --noscripts \
+             --notriggers /in/packages/*\nunmount_system\n"
+        )
+    }
+
+    fn prepare(&self, repositories: &Specs, sandbox: &mut Sandbox) -> Result<()> {
+        for (repository, key) in sources::keys(self, repositories) {
             let name = format!("keys/{repository}.{}", key.extension());
             fs::write(sandbox.input(&name)?, key.bytes())?;
         }
@@ -94,6 +108,22 @@ impl Family for Rpm {
 
     fn is_kernel(&self, package: &str) -> bool {
         package == "kernel-core"
+    }
+
+    fn kernel_packages(&self) -> &'static [&'static str] {
+        &["kernel*"]
+    }
+
+    fn driver(&self, _: Os, needs: &Needs) -> Result<Driver, FileError> {
+        nvidia::driver(self, needs)
+    }
+
+    fn compiler(&self, _: &Package, _: &Driver) -> Vec<String> {
+        packages::COMPILER.iter().map(|&name| name.to_owned()).collect()
+    }
+
+    fn toolkit_folder(&self) -> &'static str {
+        "rpm/x86_64"
     }
 
     fn purl_prefix(&self, _: Os) -> &'static str {

@@ -34,6 +34,9 @@ pub(crate) const PRELUDE: &str = include_str!("sandbox/prelude.sh");
 /// Says that the user namespace exists, waits for its ids to be mapped, and goes on as its root.
 const AWAIT_IDS: &str = r#"echo && read -r _ && exec "$@""#;
 
+/// As in the prelude.
+const CAUSE: &str = "==== the cause ====\n";
+
 const NAMESPACES: [&str; 7] =
     ["--mount", "--pid", "--net", "--uts", "--ipc", "--fork", "--kill-child"];
 
@@ -43,6 +46,7 @@ pub(crate) struct Sandbox {
     inputs: PathBuf,
     out: PathBuf,
     variables: Vec<String>,
+    secret: Vec<u8>,
 }
 
 /// Fails, with the fix, on a host where this user cannot bake.
@@ -56,7 +60,7 @@ pub fn check_sandbox() -> Result<()> {
     }
     let log = tempfile::NamedTempFile::new()?;
     let probe = "echo; mount -t proc proc /proc; mount -t tmpfs tmpfs /tmp; chown 65534:65534 /tmp";
-    run_isolated(IdMaps::of_user()?, probe, &[], log.path()).map_err(|error| {
+    run_isolated(IdMaps::of_user()?, probe, &[], &[], log.path()).map_err(|error| {
         let said = command::tail(&fs::read(log.path()).unwrap_or_default());
         anyhow!("cannot make a sandbox: {error:#}\n{said}\nhint: {}", remedy(read_sysctl))
     })
@@ -66,7 +70,13 @@ impl Sandbox {
     pub(crate) fn new(tools: &Path, work: &Work) -> Result<Self> {
         let inputs = work.path().join("in");
         fs::create_dir(&inputs)?;
-        Ok(Self { tools: tools.to_owned(), inputs, out: work.out(), variables: Vec::new() })
+        Ok(Self {
+            tools: tools.to_owned(),
+            inputs,
+            out: work.out(),
+            variables: Vec::new(),
+            secret: Vec::new(),
+        })
     }
 
     /// The place on the host of `/in/<name>`, for the caller to write.
@@ -91,12 +101,18 @@ impl Sandbox {
         self.variables.push(format!("{variable}={value}"));
     }
 
+    /// For the script's `read_secret`. It goes through a pipe.
+    pub(crate) fn give_secret(&mut self, secret: Vec<u8>) {
+        self.secret = secret;
+    }
+
     pub(crate) fn run(self, script: &str, log: &Path) -> Result<()> {
         fs::write(self.input("script")?, script)?;
         let mut arguments = vec![self.tools, self.inputs, self.out];
         arguments.extend(self.variables.into_iter().map(PathBuf::from));
-        run_isolated(IdMaps::of_user()?, ENTER, &arguments, log).map_err(|error| {
-            let said = command::tail(&fs::read(log).unwrap_or_default());
+        run_isolated(IdMaps::of_user()?, ENTER, &arguments, &self.secret, log).map_err(|error| {
+            let said = String::from_utf8_lossy(&fs::read(log).unwrap_or_default()).into_owned();
+            let said = command::tail(said.rsplit(CAUSE).next().unwrap_or_default().as_bytes());
             let hint = match said.contains("No space left on device") {
                 true => "a bake needs room in the store, and half of the memory for its root; ",
                 false => "",
@@ -107,7 +123,13 @@ impl Sandbox {
 }
 
 /// Runs `script` with the host's shell in new namespaces. It must start by printing a line.
-fn run_isolated(maps: IdMaps, script: &str, arguments: &[PathBuf], log: &Path) -> Result<()> {
+fn run_isolated(
+    maps: IdMaps,
+    script: &str,
+    arguments: &[PathBuf],
+    secret: &[u8],
+    log: &Path,
+) -> Result<()> {
     let mount = MOUNT.locate()?;
     let search = format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", mount.with_file_name("").display());
     let mut child = (UNSHARE.command()?.env_clear().env("PATH", search).current_dir("/"))
@@ -125,7 +147,7 @@ fn run_isolated(maps: IdMaps, script: &str, arguments: &[PathBuf], log: &Path) -
         .stderr(fs::File::create(log)?.into_file())
         .spawn()
         .context("cannot run unshare")?;
-    let started = start(&mut child, &maps);
+    let started = start(&mut child, &maps, secret);
     let status = child.wait()?;
     started?;
     ensure!(status.success(), "the sandbox ended with {status}");
@@ -134,7 +156,7 @@ fn run_isolated(maps: IdMaps, script: &str, arguments: &[PathBuf], log: &Path) -
 
 /// The child exits if this returns early, since its pipes close. Its second line proves that we
 /// were still alive once its parent-death signal was set.
-fn start(child: &mut Child, maps: &IdMaps) -> Result<()> {
+fn start(child: &mut Child, maps: &IdMaps, secret: &[u8]) -> Result<()> {
     let (Some(mut stdin), Some(stdout)) = (child.stdin.take(), child.stdout.take()) else {
         bail!("the sandbox has no pipes");
     };
@@ -143,7 +165,7 @@ fn start(child: &mut Child, maps: &IdMaps) -> Result<()> {
     maps.apply(child.id())?;
     stdin.write_all(b"\n")?;
     lines.next().context("the host refused the sandbox's namespaces")??;
-    Ok(())
+    Ok(stdin.write_all(secret)?)
 }
 
 fn read_sysctl(name: &str) -> Option<String> {
@@ -195,7 +217,8 @@ mod tests {
         }
         let log = tempfile::NamedTempFile::new().unwrap();
         let script = "echo; exec >&2; id -u; echo $$; readlink /proc/self/ns/net; exit 7";
-        let error = run_isolated(IdMaps::of_user().unwrap(), script, &[], log.path()).unwrap_err();
+        let error =
+            run_isolated(IdMaps::of_user().unwrap(), script, &[], &[], log.path()).unwrap_err();
         assert_eq!(error.to_string(), "the sandbox ended with exit status: 7");
         let said = fs::read_to_string(log.path()).unwrap();
         let network = said.strip_prefix("0\n1\n").unwrap().trim();
@@ -206,7 +229,8 @@ mod tests {
     fn a_script_dies_with_its_parent() {
         if let Some(log) = env::var_os(LOG_VARIABLE) {
             let script = "echo; echo started >&2; sleep 60; echo survived >&2";
-            return run_isolated(IdMaps::of_user().unwrap(), script, &[], Path::new(&log)).unwrap();
+            return run_isolated(IdMaps::of_user().unwrap(), script, &[], &[], Path::new(&log))
+                .unwrap();
         }
         if !host_has_sandbox() {
             return;

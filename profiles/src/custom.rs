@@ -10,7 +10,7 @@ use std::{
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
-use crate::{FileError, InvalidValue, keyword_enum, read::Text};
+use crate::{FileError, InvalidValue, checked_string, keyword_enum, read::Text};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Custom {
@@ -35,6 +35,7 @@ pub enum FileContent {
     Source(PathBuf),
 }
 
+/// A script or a patch.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Script {
     /// Its file's name, for messages.
@@ -48,38 +49,6 @@ keyword_enum! {
         Disabled = "disabled",
         Masked = "masked",
     }
-}
-
-/// Defines a string type that holds only what `$is_valid` accepts.
-macro_rules! checked_string {
-    ($(#[$meta:meta])* $name:ident, $expected:literal, $is_valid:expr) => {
-        $(#[$meta])*
-        #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-        pub struct $name(String);
-
-        impl $name {
-            pub fn as_str(&self) -> &str {
-                &self.0
-            }
-        }
-
-        impl FromStr for $name {
-            type Err = InvalidValue;
-
-            fn from_str(text: &str) -> Result<Self, InvalidValue> {
-                let is_valid: fn(&str) -> bool = $is_valid;
-                is_valid(text).then(|| Self(text.to_owned())).ok_or_else(|| InvalidValue::new(text, $expected))
-            }
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(&self.0)
-            }
-        }
-
-        crate::serde_as_string!($name);
-    };
 }
 
 checked_string!(
@@ -160,9 +129,7 @@ impl Custom {
         }
         self.kernel_arguments.extend(layer.kernel_arguments);
         for script in layer.scripts {
-            let path = existing(&script, text, folder)?;
-            let name = path.file_name().unwrap_or_default().display().to_string();
-            self.scripts.push(Script { name, text: Text::load(&path)?.as_str().to_owned() });
+            self.scripts.push(Script::load(&script, text, folder)?);
         }
         Ok(())
     }
@@ -186,6 +153,18 @@ impl Custom {
         };
         self.sysctls.insert(name, value);
         Ok(())
+    }
+}
+
+impl Script {
+    pub(crate) fn load(
+        path: &Spanned<String>,
+        text: &Text,
+        folder: &Path,
+    ) -> Result<Self, FileError> {
+        let path = existing(path, text, folder)?;
+        let name = path.file_name().unwrap_or_default().display().to_string();
+        Ok(Self { name, text: Text::load(&path)?.as_str().to_owned() })
     }
 }
 

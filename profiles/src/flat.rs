@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use toml::{Table, Value};
 
-use crate::{Profile, custom::FileContent, profile::FORMAT};
+use crate::{Profile, custom::FileContent, gpu::Gpu, profile::FORMAT};
 
 /// A profile that stands on its own. Its addresses hold no password.
 #[derive(Debug)]
@@ -67,16 +67,19 @@ impl Profile {
                 Attachment::Bytes(script.text.clone().into()),
             )
         }));
+        let gpu = self.gpu.as_ref().map(|it| gpu(it, &mut attach)).transpose()?;
         let document = table([
             ("format", Some(FORMAT.into())),
             ("os", Some(word(self.os))),
             ("platform", Some(word(self.platform))),
             ("selinux", Some(self.selinux.into())),
+            ("kernel", self.kernel.as_ref().map(word)),
             ("packages", list(self.packages.iter().map(word))),
             ("images", list(self.images.iter().map(word))),
             ("kernel_arguments", list(custom.kernel_arguments.iter().map(word))),
             ("scripts", scripts),
             ("kubernetes", Some(kubernetes)),
+            ("gpu", gpu),
             ("repositories", repositories),
             ("files", node_files),
             ("units", map(custom.units.iter().map(|(unit, state)| (unit, word(state))))),
@@ -84,6 +87,43 @@ impl Profile {
         ]);
         Ok(Flat { toml: toml::to_string_pretty(&document)?, files })
     }
+}
+
+/// The signing key is named and left out.
+fn gpu(
+    gpu: &Gpu,
+    attach: &mut impl FnMut(String, Attachment) -> Value,
+) -> Result<Value, toml::ser::Error> {
+    let (ids, models): (Vec<_>, Vec<_>) =
+        gpu.devices.iter().partition(|it| it.name == it.id.to_string());
+    let patches = list((1..).zip(&gpu.patches).map(|(number, patch)| {
+        attach(
+            format!("patches/{number}/{}", patch.name),
+            Attachment::Bytes(patch.text.clone().into()),
+        )
+    }));
+    let signing = gpu.signing.as_ref().map(|signing| {
+        let certificate =
+            attach("keys/modules.crt".into(), Attachment::Copy(signing.certificate.clone()));
+        table([("key", Some(word("keys/modules.key"))), ("certificate", Some(certificate))])
+    });
+    Ok(table([
+        ("model", list(models.iter().map(|it| word(&it.name)))),
+        ("pci_id", list(ids.iter().map(|it| word(it.id)))),
+        ("branch", gpu.branch.map(word)),
+        ("flavour", gpu.flavour.map(word)),
+        ("source", gpu.source.map(word)),
+        ("driver", gpu.driver.as_ref().map(Value::try_from).transpose()?),
+        ("patches", patches),
+        ("signing", signing),
+        ("secure_boot", Some(gpu.secure_boot.into())),
+        ("vgpu", Some(gpu.vgpu.into())),
+        ("fabric_manager", Some(gpu.fabric_manager.into())),
+        ("toolkit", gpu.toolkit.map(Value::from)),
+        ("runtime", gpu.runtime.as_ref().map(word)),
+        ("device_plugin", gpu.device_plugin.map(Value::from)),
+        ("device_plugin_image", Some(word(&gpu.device_plugin_image))),
+    ]))
 }
 
 /// An address without the `user:password@` that it may hold.

@@ -9,6 +9,7 @@ pub mod cluster;
 pub mod custom;
 mod digest;
 pub mod flat;
+pub mod gpu;
 pub mod lock;
 mod name;
 mod oci_reference;
@@ -25,7 +26,7 @@ pub use cluster::{ClusterFile, ClusterSpec, Role};
 pub use digest::Sha256Digest;
 pub use name::Name;
 pub use oci_reference::OciReference;
-pub use profile::{Cni, Distribution, Kubernetes, Os, Platform, Profile};
+pub use profile::{Cni, Distribution, KernelVersion, Kubernetes, Os, Platform, Profile};
 pub use read::{FileError, FileErrors};
 pub use size::ByteSize;
 pub use source::{ProfileSource, UnknownProfile};
@@ -88,6 +89,44 @@ macro_rules! keyword_enum {
                     $($word => Ok(Self::$variant),)+
                     _ => Err($crate::InvalidValue::new(text, concat!("one of:", $(" `", $word, "`"),+))),
                 }
+            }
+        }
+
+        $crate::serde_as_string!($name);
+    };
+}
+
+/// Defines a string type that holds only what `$is_valid` accepts.
+#[macro_export]
+macro_rules! checked_string {
+    ($(#[$meta:meta])* $name:ident, $expected:literal, $is_valid:expr) => {
+        $(#[$meta])*
+        #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+        pub struct $name(String);
+
+        impl $name {
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+
+            /// For a constant of ours.
+            pub fn known(text: &'static str) -> Self {
+                Self(text.to_owned())
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = $crate::InvalidValue;
+
+            fn from_str(text: &str) -> Result<Self, $crate::InvalidValue> {
+                let is_valid: fn(&str) -> bool = $is_valid;
+                is_valid(text).then(|| Self(text.to_owned())).ok_or_else(|| $crate::InvalidValue::new(text, $expected))
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(&self.0)
             }
         }
 

@@ -47,7 +47,13 @@ pub struct Pins {
     pub os: PackageSet,
     /// The programs that write the image, and those that OCI images take.
     pub tools: PackageSet,
-    /// The fingerprint of each repository that the profile describes.
+    /// Where GPU modules are compiled: their source, the kernel's headers and a compiler.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub modules: Option<PackageSet>,
+    /// The OpenPGP key of each repository that serves its own.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub keys: BTreeMap<Repository, String>,
+    /// The fingerprint of each repository that the profile describes or implies.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub repositories: BTreeMap<Repository, Sha256Digest>,
     /// The K3s or RKE2 release.
@@ -118,6 +124,24 @@ impl Lock {
 
     pub fn to_toml(&self) -> Result<String, toml::ser::Error> {
         Ok(format!("{HEADER}{}", toml::to_string_pretty(self)?))
+    }
+}
+
+impl Pins {
+    pub fn sets(&self) -> Vec<&PackageSet> {
+        // Every field is named, so that a new kind of pin cannot be left out of an export.
+        let Self {
+            conda,
+            os,
+            tools,
+            modules,
+            release: _,
+            keys: _,
+            repositories: _,
+            kubernetes: _,
+            images: _,
+        } = self;
+        [conda, os, tools].into_iter().chain(modules).collect()
     }
 }
 

@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
 use crate::{
-    FileError, OciReference, VersionRequest,
+    FileError, OciReference, VersionRequest, checked_string,
     custom::{Custom, CustomLayer, FileLayer, KernelArgument, NodePath, UnitName, UnitState},
+    gpu::{Gpu, GpuLayer},
     keyword_enum,
     read::{self, Text},
     release::{AssetLayer, AssetRole, ReleaseSource},
@@ -28,10 +29,12 @@ pub struct Profile {
     pub platform: Platform,
     /// Whether files are labelled, and the policy enforced.
     pub selinux: bool,
+    pub kernel: Option<KernelVersion>,
     pub kubernetes: Kubernetes,
+    pub gpu: Option<Gpu>,
     /// OS packages beyond those that every node needs.
     pub packages: BTreeSet<String>,
-    /// OCI images to bake in, beyond the distribution's own.
+    /// As the profile lists them. See [`Self::baked_images`].
     pub images: BTreeSet<OciReference>,
     pub release: ReleaseSource,
     pub repositories: BTreeMap<Repository, RepositorySpec>,
@@ -47,6 +50,16 @@ pub struct Kubernetes {
     /// Whether the node is prepared for RKE2's CIS profile.
     pub cis: bool,
 }
+
+checked_string!(
+    /// The start of the kernel package's version.
+    KernelVersion,
+    "the start of a kernel package's version, such as \"6.1.176\"",
+    |text| {
+        text.starts_with(|c: char| c.is_ascii_digit())
+            && text.chars().all(|c| c.is_ascii_alphanumeric() || ".-_+~".contains(c))
+    }
+);
 
 keyword_enum! {
     pub enum Os {
@@ -95,6 +108,8 @@ pub(crate) struct Layer {
     os: Option<Os>,
     platform: Option<Platform>,
     selinux: Option<bool>,
+    kernel: Option<KernelVersion>,
+    gpu: Option<Spanned<GpuLayer>>,
     #[serde(default)]
     kubernetes: KubernetesLayer,
     #[serde(default)]
@@ -160,6 +175,11 @@ impl Layer {
         let same_os = base.as_ref().filter(|base| base.os == os);
         let selinux =
             self.selinux.or(same_os.map(|base| base.selinux)).unwrap_or(os.ships_selinux());
+        let kernel = self.kernel.or(same_os.and_then(|base| base.kernel.clone()));
+        let gpu = match (self.gpu, base.as_ref().and_then(|base| base.gpu.clone())) {
+            (Some(layer), inherited) => Some(GpuLayer::over(layer, inherited, text, folder)?),
+            (None, inherited) => inherited,
+        };
         let (mut packages, mut images, mut release, mut repositories, mut custom) = base
             .map(|base| (base.packages, base.images, base.release, base.repositories, base.custom))
             .unwrap_or_default();
@@ -194,7 +214,9 @@ impl Layer {
             os,
             platform,
             selinux,
+            kernel,
             kubernetes,
+            gpu,
             packages,
             images,
             release,
@@ -204,13 +226,21 @@ impl Layer {
     }
 }
 
+impl Profile {
+    /// The OCI images to bake in, beyond the distribution's own.
+    pub fn baked_images(&self) -> BTreeSet<OciReference> {
+        let plugin = self.gpu.as_ref().and_then(|gpu| gpu.setup().device_plugin);
+        self.images.iter().cloned().chain(plugin).collect()
+    }
+}
+
 impl Os {
     fn ships_selinux(self) -> bool {
         matches!(self, Self::Rocky9 | Self::Rocky10)
     }
 }
 
-fn is_package_name(name: &str) -> bool {
+pub(crate) fn is_package_name(name: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_alphanumeric())
         && !name.ends_with('-')
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "+-._".contains(c))

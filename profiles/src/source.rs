@@ -6,7 +6,7 @@ use std::{
 };
 
 use crate::{
-    Builtin, FileError, Profile,
+    Builtin, FileError, Minor, Profile,
     profile::Layer,
     read::{self, Text},
 };
@@ -68,9 +68,7 @@ impl ProfileSource {
 
     /// The built-in profile that is this one with the next Kubernetes minor, if there is one.
     pub fn next_builtin(profile: &Profile) -> Option<Self> {
-        let kubernetes = profile.kubernetes;
-        let next = kubernetes.version.minor()?.next();
-        let name = format!("{}-{}-{next}", profile.os, kubernetes.distribution);
+        let name = builtin_name(profile, profile.kubernetes.version.minor()?.next());
         Builtin::named(&name).map(Self::Builtin)
     }
 
@@ -102,6 +100,11 @@ impl ProfileSource {
     fn canonical_path(&self) -> Option<PathBuf> {
         self.path()?.canonicalize().ok()
     }
+}
+
+fn builtin_name(profile: &Profile, minor: Minor) -> String {
+    let suffix = if profile.gpu.is_some() { "-nvidia" } else { "" };
+    format!("{}-{}-{minor}{suffix}", profile.os, profile.kubernetes.distribution)
 }
 
 impl UnknownProfile {
@@ -140,9 +143,8 @@ mod tests {
     fn builtin_names_say_what_the_profiles_hold() {
         assert!(!Builtin::ALL.is_empty());
         for builtin in Builtin::ALL {
-            let Profile { os, kubernetes, .. } = ProfileSource::Builtin(builtin).load().unwrap();
-            let name =
-                format!("{os}-{}-{}", kubernetes.distribution, kubernetes.version.minor().unwrap());
+            let profile = ProfileSource::Builtin(builtin).load().unwrap();
+            let name = builtin_name(&profile, profile.kubernetes.version.minor().unwrap());
             assert_eq!(builtin.name, name);
         }
     }
@@ -162,6 +164,8 @@ mod tests {
     const KEY: &str = "-----BEGIN PGP PUBLIC KEY BLOCK-----\n\nAAAA\n";
     const FULL: &str = "extends = 'debian13-k3s-1.36'
         platform = 'metal'
+        kernel = '6.12.9'
+        gpu = { model = 'H100', pci_id = ['20b0'], branch = 595, patches = ['set-up.sh'], toolkit = false }
         kernel_arguments = ['iommu=pt']
         scripts = ['set-up.sh']
         units.'iscsid.service' = 'enabled'
@@ -225,6 +229,7 @@ mod tests {
             ProfileSource::next_builtin(&profile).map(|source| source.to_string())
         };
         assert_eq!(next("debian13-kubeadm-1.31").as_deref(), Some("debian13-kubeadm-1.32"));
+        assert_eq!(next("rocky9-k3s-1.35-nvidia").as_deref(), Some("rocky9-k3s-1.36-nvidia"));
         assert_eq!(next("debian13-kubeadm-1.32"), None);
     }
 

@@ -1,6 +1,7 @@
 //! The built-in scenarios, the cluster that they run on, and their snapshots.
 
 pub const CLUSTER: &str = include_str!("../cluster.toml");
+pub const GPU_CLUSTER: &str = include_str!("../gpu-cluster.toml");
 
 /// By name, in an order in which they can share one cluster.
 pub const SCENARIOS: &[(&str, &str)] = &[
@@ -10,6 +11,7 @@ pub const SCENARIOS: &[(&str, &str)] = &[
     ("replace", include_str!("../scenarios/replace.toml")),
     ("upgrade", include_str!("../scenarios/upgrade.toml")),
     ("rebuild", include_str!("../scenarios/rebuild.toml")),
+    ("gpu", include_str!("../scenarios/gpu.toml")),
 ];
 
 /// What `e2e` runs when it is given no name.

@@ -1,12 +1,14 @@
 //! A cluster file with what it points at, and with what is remembered of it between runs.
 
-use std::{path::PathBuf, time::SystemTime};
+use std::{collections::BTreeMap, path::PathBuf, time::SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use nodekiln_bootstrap::{Assignments, Plan, Secrets, addons::Addon};
+use nodekiln_bootstrap::{Assignments, Contents, Plan, Secrets, addons::Addon};
 use nodekiln_harness::{Blueprint, Home, NodeImage, files};
 use nodekiln_profiles::{
-    ClusterFile, FileError, FileErrors, ProfileSource, cluster::Inputs, read::Text,
+    ClusterFile, FileError, FileErrors, Name, ProfileSource,
+    cluster::{ByPool, Inputs},
+    read::Text,
 };
 
 use crate::profile::Workshop;
@@ -41,6 +43,9 @@ pub(crate) enum NeedsSecrets {
 pub(crate) struct Fleet {
     pub(crate) file: ClusterFile,
     pub(crate) profile: ProfileSource,
+    /// What the profiles say of their images, without a lock.
+    pub(crate) contents: ByPool<Contents>,
+    pools: BTreeMap<Name, ProfileSource>,
     pub(crate) plan: Plan,
     pub(crate) inputs: Inputs,
     assignments: Assignments,
@@ -59,9 +64,11 @@ impl Fleet {
         profile: Option<ProfileSource>,
         secrets: NeedsSecrets,
     ) -> Result<Self> {
-        let profile = profile.map_or_else(|| file.profile(), Ok)?;
-        let loaded = profile.load()?;
-        nodekiln_bootstrap::recipe::requirements(&loaded)?;
+        let profiles = file.profiles(profile.map_or_else(|| file.profile(), Ok)?)?;
+        let contents = profiles.try_map(|source| {
+            let profile = source.load()?;
+            nodekiln_images::check_profile(&profile).map(|()| Contents::of_profile(&profile))
+        })?;
         let mut assignments = match file.companion(ASSIGNMENTS).filter(|path| path.exists()) {
             Some(path) => Assignments::parse(&Text::load(&path)?)?,
             None => Assignments::default(),
@@ -70,7 +77,7 @@ impl Fleet {
         if secrets == NeedsSecrets::Yes {
             errors.append(&mut warnings);
         }
-        let plan = Plan::new(&file, &loaded.kubernetes, &inputs, &mut assignments);
+        let plan = Plan::new(&file, &contents, &inputs, &mut assignments);
         let plan =
             plan.map_err(|faults| errors.extend(faults.0)).ok().filter(|_| errors.is_empty());
         let Some(plan) = plan else {
@@ -81,7 +88,8 @@ impl Fleet {
             .iter()
             .chain(&plan.warnings)
             .for_each(|warning: &FileError| eprintln!("warning: {warning}"));
-        Ok(Self { file, profile, plan, inputs, assignments })
+        let ByPool { cluster: profile, pools } = profiles;
+        Ok(Self { file, profile, contents, pools, plan, inputs, assignments })
     }
 
     /// From now on, and in later runs once committed, no server's payload founds the cluster.
@@ -106,7 +114,7 @@ impl Fleet {
         )
     }
 
-    /// For a copy of the cluster in QEMU.
+    /// For a copy of the cluster in QEMU. `image` is the cluster's, and pools' own are baked here.
     pub(crate) fn blueprint(self, image: NodeImage, workshop: &Workshop) -> Result<Blueprint> {
         let addons = self.addons(workshop)?;
         for image in self.plan.unbaked(&image.software.contents(), &addons) {
@@ -114,8 +122,14 @@ impl Fleet {
                 .progress
                 .note(&format!("warning: not baked, and a sealed node cannot pull it: {image}"));
         }
+        let mut images = ByPool::from(image);
+        for (pool, source) in &self.pools {
+            images
+                .pools
+                .insert(pool.clone(), workshop.node_image(source, workshop.locked(source)?)?.1);
+        }
         let Self { file, inputs, assignments, .. } = self;
-        Ok(Blueprint { file, inputs, addons, assignments, image })
+        Ok(Blueprint { file, inputs, addons, assignments, images })
     }
 
     /// Nothing in QEMU's network would answer for an outside balancer.

@@ -32,7 +32,7 @@ pub(crate) fn find(reference: &str) -> Result<ProfileSource> {
 }
 
 pub(crate) fn software(locked: &Locked) -> Result<Software> {
-    Software::new(&locked.profile().kubernetes, locked.versions()?)
+    Software::new(locked.profile(), locked.versions()?)
 }
 
 pub(crate) fn is_offline_by_setting() -> bool {
@@ -65,7 +65,11 @@ impl Workshop {
     }
 
     pub(crate) fn locked(&self, source: &ProfileSource) -> Result<Locked> {
-        nodekiln_images::open(source, &self.store, self.mode, &*self.progress)
+        let locked = nodekiln_images::open(source, &self.store, self.mode, &*self.progress)?;
+        if let Some(caveat) = nodekiln_images::caveat(locked.profile()) {
+            self.progress.note(&format!("note: {caveat}"));
+        }
+        Ok(locked)
     }
 
     /// Finds the profile and its lock, on a host that has what baking needs.

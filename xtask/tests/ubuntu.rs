@@ -10,6 +10,7 @@ use std::{fs, os::unix::fs::symlink, process::Command};
 use common::{
     Project,
     firmware::{Firmware, Hardware, boot},
+    nvidia,
     server::serve_folder,
 };
 use nodekiln_profiles::{
@@ -76,6 +77,10 @@ fn a_stand_in_for_ubuntu_locks_reproduces_and_boots() {
         let link = project.path("served/ubuntu/pool/main").join(package.path.file_name());
         symlink(project.path(format!("home/store/v1/files/{}", package.sha256)), link).unwrap();
     }
+    let installed = lock(builtin.lock.unwrap()).os.packages;
+    let mut images = installed.iter().filter_map(|it| it.name.strip_prefix("linux-image-"));
+    let release = images.find(|rest| rest.starts_with(char::is_numeric)).unwrap();
+    nvidia::make(&["ubuntu", release], &project.path("served/ubuntu/pool/main")).unwrap();
     let made = project.transcript(
         Command::new("sh").args(["-ec", MAKE_REPOSITORY]).current_dir(project.path("")),
     );
@@ -112,6 +117,12 @@ fn a_stand_in_for_ubuntu_locks_reproduces_and_boots() {
     fs::rename(suites.join("later"), suites.join("noble-updates")).unwrap();
     assert_eq!(versions(""), ["1", "1"]);
     assert_eq!(versions(" --update app"), ["2", "1"]);
+
+    let with_gpu =
+        format!("{}\ngpu = {{ model = 'h100', toolkit = false }}", project.read("node.toml"));
+    project.write("gpu.toml", &with_gpu);
+    assert_eq!(project.json("build gpu.toml --format raw")["gpu"]["driver"], "580.10.01");
+    assert!(!project.read("gpu.lock").contains(".modules]"), "Ubuntu's modules come compiled");
 
     assert_eq!(project.json("verify node.toml")["identical"], true);
     let script =

@@ -8,6 +8,7 @@ use nodekiln_profiles::{KubernetesVersion, Minor, Profile};
 use crate::{
     Software,
     common_image::{BUSYBOX_PACKAGE, busybox, image, kernel_settings, toolbox_image},
+    gpu,
     recipe::{
         CondaRequest, Content, File, IMAGE_REPOSITORY, NodeComponent, OciImage, Recipe,
         Requirements, Versions,
@@ -78,7 +79,7 @@ pub(crate) fn recipe(software: &Software) -> Result<Recipe> {
         conda_program(NODE, "kubeadm"),
         conda_program(CLIENT, "kubectl"),
         File::text("/etc/systemd/system/kubelet.service", include_str!("files/kubelet.service")),
-        File::text("/etc/containerd/config.toml", containerd_config(&pause.reference)),
+        File::text("/etc/containerd/config.toml", containerd_config(&pause.reference, software)),
     ];
     files.extend(kernel_settings());
     oci_images.push(pause);
@@ -106,21 +107,35 @@ pub(super) fn coredns_reference(versions: &Versions) -> Result<String> {
     Ok(format!("{IMAGE_REPOSITORY}/coredns:v{}", versions.of(COREDNS)?))
 }
 
-fn containerd_config(pause: &str) -> String {
+fn containerd_config(pause: &str, software: &Software) -> String {
+    let runc = toml::toml! {
+        runtime_type = "io.containerd.runc.v2"
+        options = { SystemdCgroup = true }
+    };
+    let mut runtimes = toml::Table::from_iter([("runc".to_owned(), runc.into())]);
+    let nvidia = software.gpu.as_ref().and_then(|gpu| gpu.runtime.as_ref());
+    let has_cdi = nvidia.is_some();
+    if let Some(program) = nvidia.map(|path| path.as_str()) {
+        let runtime = toml::toml! {
+            runtime_type = "io.containerd.runc.v2"
+            options = { SystemdCgroup = true, BinaryName = program }
+        };
+        runtimes.insert(gpu::RUNTIME_CLASS.to_owned(), runtime.into());
+    }
     let config = toml::toml! {
         version = 2
 
         [plugins."io.containerd.grpc.v1.cri"]
         sandbox_image = pause
+        enable_cdi = has_cdi
 
         [plugins."io.containerd.grpc.v1.cri".cni]
         bin_dir = "/opt/cni/bin"
         conf_dir = "/etc/cni/net.d"
         conf_template = CNI_TEMPLATE
 
-        [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
-        runtime_type = "io.containerd.runc.v2"
-        options = { SystemdCgroup = true }
+        [plugins."io.containerd.grpc.v1.cri".containerd]
+        runtimes = runtimes
     };
     config.to_string()
 }

@@ -7,13 +7,14 @@ use super::{KUBECTL, config, coredns, pod_network};
 use crate::{
     Node, Secret, Secrets,
     cloud_init::{NodeSetup, Payloads, WriteFile},
-    join_unit,
+    gpu, join_unit,
     lifecycle::API_PORT,
     text::yaml_documents,
 };
 
 const CONFIG: &str = "/etc/kubernetes/kubeadm.yaml";
 const COREDNS: &str = "/etc/kubernetes/coredns.yaml";
+const GPU: &str = "/etc/kubernetes/gpu.yaml";
 
 /// containerd's unit counts as started before its CRI plugin is.
 const AWAIT_CONTAINERD: &str =
@@ -39,6 +40,10 @@ pub(super) fn setup(payloads: &Payloads, node: &Node) -> Result<NodeSetup> {
         files.push(WriteFile::public(COREDNS, coredns::manifest(plan, software)?));
         script += &format!("kubeadm init --config {CONFIG} --skip-token-print\n");
         script += &format!("{KUBECTL} apply --server-side --validate=false -f {COREDNS}\n");
+        if let Some(manifest) = gpu::manifest(plan, false)? {
+            files.push(WriteFile::public(GPU, manifest));
+            script += &format!("{KUBECTL} apply --server-side --validate=false -f {GPU}\n");
+        }
         config::init(plan, software, secrets)?
     } else {
         // A server's API port opens only once it is a member of etcd.

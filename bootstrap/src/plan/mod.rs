@@ -3,6 +3,7 @@
 mod addresses;
 mod check;
 mod difference;
+mod images;
 mod networks;
 mod pools;
 #[cfg(test)]
@@ -18,10 +19,9 @@ pub(crate) use check::{Check, span};
 use ipnet::Ipv4Net;
 pub use networks::{Network, Nic};
 use nodekiln_profiles::{
-    ByteSize, ClusterFile, ClusterSpec, Cni, Distribution, FileError, FileErrors, Kubernetes, Name,
-    Role,
+    ByteSize, ClusterFile, ClusterSpec, Cni, Distribution, FileError, FileErrors, Name, Role,
     addon::AddonSpec,
-    cluster::{DataDisk, Host, Inputs, Taint},
+    cluster::{ByPool, DataDisk, Host, Inputs, PciAddress, Taint},
 };
 use serde::Serialize;
 
@@ -62,6 +62,8 @@ pub struct Plan {
     /// For the settings that pass into payloads as they were written.
     #[serde(skip)]
     pub(crate) spec: ClusterSpec,
+    #[serde(skip)]
+    pub(crate) images: ByPool<Contents>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -79,16 +81,19 @@ pub struct Node {
     pub data_disk: Option<DataDisk>,
     pub labels: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub vfio: Vec<PciAddress>,
 }
 
 impl Plan {
     /// Reports every problem at once. On success, `assignments` has gained the new nodes.
     pub fn new(
         file: &ClusterFile,
-        kubernetes: &Kubernetes,
+        images: &ByPool<Contents>,
         inputs: &Inputs,
         assignments: &mut Assignments,
     ) -> Result<Self, FileErrors> {
+        let kubernetes = images.cluster.kubernetes;
         let (spec, bootstrap) = (&file.spec, distribution::of(kubernetes.distribution));
         let mut check = Check::new(file);
         let api = spec.api.as_ref().map(|api| api.get_ref());
@@ -107,6 +112,7 @@ impl Plan {
             founded: false,
             warnings: Vec::new(),
             spec: spec.clone(),
+            images: images.clone(),
         };
         let mut updated = assignments.clone();
         plan.nodes = pools::expand(&mut check, &plan, &mut updated);
@@ -114,6 +120,7 @@ impl Plan {
         plan.firewall = bootstrap.firewall(&plan);
         networks::check_ranges(&mut check, &plan);
         check.general(&plan);
+        images::check(&mut check, &plan);
         bootstrap.check(&mut check, &plan, inputs);
         plan.warnings = check.finish()?;
         *assignments = updated;

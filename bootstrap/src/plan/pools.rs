@@ -9,7 +9,7 @@ use nodekiln_profiles::{
 };
 use toml::Spanned;
 
-use super::{Assignments, Check, Network, Nic, Node, Plan, addresses::Refusal, span};
+use super::{Assignments, Check, Network, Nic, Node, Plan, addresses::Refusal, images, span};
 use crate::distribution;
 
 const DEFAULT_DISK: ByteSize = ByteSize::gib(16);
@@ -89,7 +89,7 @@ fn pool_drafts<'a>(
         Role::Agent => {}
     }
     pool.labels.iter().for_each(|(key, value)| check_label(check, key, value));
-    let model = Node {
+    let mut model = Node {
         name: name.clone(),
         pool: name.clone(),
         role: pool.role,
@@ -105,7 +105,9 @@ fn pool_drafts<'a>(
             .map(|(key, value)| (key.get_ref().clone(), value.clone()))
             .collect(),
         taints,
+        vfio: Vec::new(),
     };
+    images::mark(plan, pool, &mut model);
     let networks = pool_networks(check, plan, spanned);
     let count = pool.count.map_or(pool.nodes.len().max(1), usize::from);
     let mut drafts = Vec::new();
@@ -121,7 +123,11 @@ fn pool_drafts<'a>(
         let numbered = || format!("{}-{name}-{}", plan.name, index + 1).parse();
         match stated.and_then(|node| node.name.clone()).map_or_else(numbered, Ok) {
             Ok(name) => drafts.push(Draft {
-                node: Node { name, ..model.clone() },
+                node: Node {
+                    name,
+                    vfio: stated.map(|it| it.vfio.clone()).unwrap_or_default(),
+                    ..model.clone()
+                },
                 stated,
                 networks: networks.clone(),
                 at,

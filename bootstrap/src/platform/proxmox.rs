@@ -1,6 +1,7 @@
 //! A script that makes the cluster's VMs on a Proxmox VE host.
 
 use anyhow::Result;
+use nodekiln_profiles::Name;
 
 use crate::{Network, Node, Plan, cloud_init::DATA_DISK_SERIAL, text::quote};
 
@@ -14,9 +15,18 @@ pub fn script(plan: &Plan) -> Result<String> {
         cluster = plan.name,
         bridges = bridges.collect::<String>()
     );
+    for pool in plan.pools_with_own_image() {
+        let (variable, hint) =
+            (variable("IMAGE", pool), format!("give the path of the image for the pool {pool}"));
+        script += &format!(
+            "{0}=$(template_of \"${{{variable}:?{hint}}}\")\n",
+            self::variable("TEMPLATE", pool)
+        );
+    }
     for node in plan.nodes() {
         script += &format!(
-            "node {} {} {}\n",
+            "node {} {} {} {}\n",
+            template(plan.images.pools.contains_key(&node.pool).then_some(&node.pool)),
             quote(&node.name)?,
             quote(format!("{}M", node.disk.as_mib()))?,
             hardware(plan, node).join(" ")
@@ -26,7 +36,15 @@ pub fn script(plan: &Plan) -> Result<String> {
 }
 
 fn bridge(network: &Network) -> String {
-    format!("BRIDGE_{}", network.name.as_str().to_ascii_uppercase().replace('-', "_"))
+    variable("BRIDGE", &network.name)
+}
+
+fn template(pool: Option<&Name>) -> String {
+    format!("\"${}\"", pool.map_or("template".to_owned(), |pool| variable("TEMPLATE", pool)))
+}
+
+fn variable(prefix: &str, name: &Name) -> String {
+    format!("{prefix}_{}", name.as_str().to_ascii_uppercase().replace('-', "_"))
 }
 
 /// Options of `qm set`. The guest tags its own VLANs, so no NIC is given a tag.

@@ -29,7 +29,7 @@ pub(super) fn config(
     if rancher == Rancher::K3s && plan.cni == Cni::Flannel {
         config["flannel-iface"] = json!(plan.cluster_network().interface());
     }
-    if contents.cis {
+    if contents.kubernetes.cis {
         config["profile"] = json!("cis");
     }
     let labels = node.labels.iter().map(|(key, value)| format!("{key}={value}"));

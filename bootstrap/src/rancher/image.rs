@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
-use nodekiln_profiles::{Cni, Profile, Role, VersionRequest, release::AssetRole};
+use nodekiln_profiles::{Cni, Profile, Role, VersionRequest, custom::NodePath, release::AssetRole};
 
 use super::Rancher;
 use crate::{
@@ -79,6 +79,9 @@ pub(super) fn recipe(rancher: Rancher, software: &Software) -> Result<Recipe> {
         Rancher::Rke2 => rke2_files(software.cis),
     };
     files.extend(kernel_settings());
+    if let Some(runtime) = software.gpu.as_ref().and_then(|gpu| gpu.runtime.as_ref()) {
+        files.extend(gpu_runtime(rancher, runtime));
+    }
     files.push(File::text(
         "/etc/sysctl.d/90-inotify.conf",
         "fs.inotify.max_user_instances = 8192\nfs.inotify.max_user_watches = 524288\n",
@@ -123,6 +126,20 @@ pub(super) fn recipe(rancher: Rancher, software: &Software) -> Result<Recipe> {
 /// Our archives are told from the user's own by this, so that an upgrade replaces only ours.
 pub(super) fn image_prefix(rancher: Rancher) -> String {
     rancher.data_path("agent/images/nodekiln-")
+}
+
+/// Both look for NVIDIA's runtime on their `PATH` when they start, and configure containerd for it.
+fn gpu_runtime(rancher: Rancher, runtime: &NodePath) -> Vec<File> {
+    let setting = "[Service]\nEnvironment=PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin\n";
+    let drop_in = |role| {
+        File::text(format!("/etc/systemd/system/{}.d/gpu.conf", rancher.unit(role)), setting)
+    };
+    let mut files = Vec::from([Role::Server, Role::Agent].map(drop_in));
+    let found = ["/usr/local/bin/nvidia-container-runtime", "/usr/bin/nvidia-container-runtime"];
+    if !found.contains(&runtime.as_str()) {
+        files.push(File::link(found[0], runtime.as_str()));
+    }
+    files
 }
 
 fn k3s_files() -> Vec<File> {

@@ -1,4 +1,4 @@
-//! What servers apply when they start: the CNI's settings, kube-vip and the add-ons.
+//! What servers apply when they start: the CNI's settings, kube-vip, the GPUs' and the add-ons.
 
 use anyhow::{Context, Result};
 use nodekiln_profiles::{Cni, Name, OciReference, addon::AddonSpec};
@@ -8,6 +8,7 @@ use super::Rancher;
 use crate::{
     Contents, Plan, Secret,
     cloud_init::{Payloads, WriteFile},
+    gpu,
     lifecycle::API_PORT,
     text::{yaml, yaml_documents},
 };
@@ -35,6 +36,9 @@ pub(super) fn files(rancher: Rancher, payloads: &Payloads) -> Result<Vec<WriteFi
     if plan.kube_vip {
         manifests.push(("kube-vip".to_owned(), kube_vip(plan, payloads.contents)?));
     }
+    let minor = payloads.contents.kubernetes.version.minor();
+    let has_class = minor.is_none_or(|minor| minor >= rancher.packages_runtime_classes_from());
+    manifests.extend(gpu::manifest(plan, has_class)?.map(|text| ("gpu".to_owned(), text)));
     let context = plan.addon_context();
     for addon in payloads.addons {
         manifests.push((format!("addon-{}", addon.name), addon.manifest(&context)?));

@@ -11,7 +11,7 @@ mod upgrade;
 
 use anyhow::{Context, Result};
 use nodekiln_profiles::{
-    ByteSize, Cni, KubernetesVersion, Name, Profile, Role,
+    ByteSize, Cni, KubernetesVersion, Minor, Name, Profile, Role,
     addon::AddonSpec,
     cluster::{Inputs, Taint, TaintEffect},
 };
@@ -65,6 +65,14 @@ impl Rancher {
 
     fn data_path(self, name: &str) -> String {
         format!("/var/lib/rancher/{}/{name}", self.name())
+    }
+
+    /// From this minor on, the release brings NVIDIA's RuntimeClass, and a second would clash with it.
+    fn packages_runtime_classes_from(self) -> Minor {
+        match self {
+            Self::K3s => Minor::new(1, 29),
+            Self::Rke2 => Minor::new(1, 32),
+        }
     }
 
     fn kubectl(self) -> &'static str {
@@ -151,7 +159,7 @@ impl Bootstrap for Rancher {
 
     fn unbaked(&self, plan: &Plan, contents: &Contents) -> Vec<String> {
         let mut unbaked = Vec::new();
-        let baked = contents.cni.unwrap_or(self.cnis()[0]);
+        let baked = contents.kubernetes.cni.unwrap_or(self.cnis()[0]);
         if *self == Self::Rke2 && ![baked, Cni::None].contains(&plan.cni) {
             unbaked.push(format!(
                 "rke2-images-{0} (set `kubernetes.cni = \"{0}\"` in the profile)",

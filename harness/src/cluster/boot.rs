@@ -84,7 +84,8 @@ impl Cluster {
 
     async fn power_on(&self, node: &Node, clock: Timestamp) -> Result<Ports> {
         let name = &node.name;
-        let image = &self.state.image;
+        node.vfio.iter().try_for_each(qemu::check_vfio)?;
+        let image = self.state.images.of(&node.pool);
         let (overlay, seed, data) =
             (self.disk(name, OVERLAY), self.disk(name, SEED), self.disk(name, DATA));
         if let Some(disk) = node.data_disk.as_ref().filter(|_| !data.exists()) {

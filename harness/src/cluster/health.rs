@@ -9,7 +9,10 @@ use k8s_openapi::api::{
     core::v1::{Node, Pod},
 };
 use kube::{Api, ResourceExt, api::ListParams};
-use nodekiln_bootstrap::lifecycle::{self, ExpectedPods};
+use nodekiln_bootstrap::{
+    gpu::DEVICE_PLUGIN,
+    lifecycle::{self, ExpectedPods},
+};
 use nodekiln_profiles::Name;
 
 use super::Cluster;
@@ -28,10 +31,9 @@ impl Cluster {
         let units = self.plan.nodes().iter().map(|node| self.check_kubelet_unit(node));
         self.within("the kubelets' units", DEADLINE, try_join_all(units)).await?;
         self.until("a healthy cluster", DEADLINE, async || self.check_health().await).await?;
-        if self.state.image.image.selinux {
-            let audits = self.plan.nodes().iter().map(|node| self.check_denials(&node.name));
-            self.within("the audit logs", DEADLINE, try_join_all(audits)).await?;
-        }
+        let enforcing = self.plan.nodes().iter().filter(|node| self.image(node).selinux);
+        let audits = enforcing.map(|node| self.check_denials(&node.name));
+        self.within("the audit logs", DEADLINE, try_join_all(audits)).await?;
         Ok(())
     }
 
@@ -74,10 +76,13 @@ impl Cluster {
             check_node(&planned.name, &nodes)?;
         }
         let pods = Api::<Pod>::namespaced(client.clone(), SYSTEM_NAMESPACE);
-        let pods = pods.list(&ListParams::default()).await?.items;
+        let mut pods = pods.list(&ListParams::default()).await?.items;
+        // The device plugin cannot start without a device. The step `check-gpu` judges it.
+        pods.retain(|pod| pod.workload() != DEVICE_PLUGIN);
         check_pods(&pods, &lifecycle::expected_pods(&self.plan, &self.state.software))?;
         let sets = Api::<DaemonSet>::namespaced(client.clone(), SYSTEM_NAMESPACE);
-        sets.list(&ListParams::default()).await?.iter().try_for_each(check_rollout)?;
+        let sets = sets.list(&ListParams::default()).await?;
+        sets.iter().filter(|set| set.name_any() != DEVICE_PLUGIN).try_for_each(check_rollout)?;
         for name in self.plan.nodes().iter().map(|node| &node.name) {
             let path = format!("/api/v1/nodes/{name}/proxy/healthz");
             api::get_text(client, &path).await.map_err(|error| {

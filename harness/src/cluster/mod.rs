@@ -24,8 +24,11 @@ use std::{
 use anyhow::{Context, Result, ensure};
 pub use holdings::held_files;
 use nodekiln_bootstrap::{Assignments, Node, Plan, Secrets, Software, SshKey, addons::Addon};
-use nodekiln_images::Progress;
-use nodekiln_profiles::{ClusterFile, Name, cluster::Inputs};
+use nodekiln_images::{Image, Progress};
+use nodekiln_profiles::{
+    ClusterFile, Name,
+    cluster::{ByPool, Inputs},
+};
 pub use state::{ClusterFolder, NodeImage};
 use state::{Keys, Lock, Ports, State};
 pub(crate) use upgrade::GateRefusal;
@@ -51,7 +54,7 @@ pub struct Blueprint {
     pub addons: Vec<Addon>,
     /// The addresses that the cluster's nodes have elsewhere, if any.
     pub assignments: Assignments,
-    pub image: NodeImage,
+    pub images: ByPool<NodeImage>,
 }
 
 pub struct Cluster {
@@ -77,7 +80,7 @@ impl Cluster {
         logs: PathBuf,
         progress: Arc<dyn Progress>,
     ) -> Result<Self> {
-        let Blueprint { file, inputs, addons, mut assignments, image } = blueprint;
+        let Blueprint { file, inputs, addons, mut assignments, images } = blueprint;
         assignments.founded = false;
         let folder = ClusterFolder::new(home, &file.spec.name);
         let (lock, sockets) = folder.create().await?;
@@ -87,9 +90,9 @@ impl Cluster {
             counts: BTreeMap::new(),
             environment: file.environment,
             assignments,
-            profile: image.profile.clone(),
-            software: image.software.clone(),
-            image,
+            profile: images.cluster.profile.clone(),
+            software: images.cluster.software.clone(),
+            images,
             accelerator,
             sockets,
             logs,
@@ -145,6 +148,11 @@ impl Cluster {
 
     pub fn software(&self) -> &Software {
         &self.state.software
+    }
+
+    /// What `node` was booted from.
+    pub(crate) fn image(&self, node: &Node) -> &Image {
+        &self.state.images.of(&node.pool).image
     }
 
     /// Lets the cluster outlive this process.

@@ -51,7 +51,7 @@ impl Cluster {
 
     fn must_boot_its_own_version(&self) -> Result<()> {
         ensure!(
-            self.state.software == self.state.image.software,
+            self.state.software == self.state.images.cluster.software,
             "the cluster was upgraded in place, so it is newer than the image that new nodes boot"
         );
         Ok(())

@@ -11,7 +11,11 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use nodekiln_bootstrap::{Assignments, Plan, Secrets, Software, SshKey, addons::Addon};
 use nodekiln_images::Image;
-use nodekiln_profiles::{ClusterFile, Name, cluster::Inputs, read::Text};
+use nodekiln_profiles::{
+    ClusterFile, Name,
+    cluster::{ByPool, Inputs},
+    read::Text,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{Accelerator, Home, files, supervisor::Supervisor};
@@ -45,7 +49,7 @@ pub(super) struct State {
     pub(super) counts: BTreeMap<Name, u16>,
     pub(super) assignments: Assignments,
     /// What new nodes boot.
-    pub(super) image: NodeImage,
+    pub(super) images: ByPool<NodeImage>,
     /// What the nodes run, which an in-place upgrade moves ahead of the image.
     pub(super) profile: String,
     pub(super) software: Software,
@@ -90,7 +94,11 @@ impl State {
                 pool.get_mut().count = Some(*count);
             }
         }
-        Ok(Plan::new(&file, &self.software.as_request(), inputs, &mut self.assignments)?)
+        let images = ByPool {
+            cluster: self.software.contents(),
+            ..self.images.map(|it| it.software.contents())
+        };
+        Ok(Plan::new(&file, &images, inputs, &mut self.assignments)?)
     }
 }
 

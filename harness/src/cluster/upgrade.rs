@@ -50,7 +50,7 @@ impl Cluster {
         (self.state.profile, self.state.software) =
             (target.profile.clone(), target.software.clone());
         if let Some(image) = &target.image {
-            self.state.image = image.clone();
+            self.state.images.cluster = image.clone();
         }
         self.save()
     }

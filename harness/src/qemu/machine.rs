@@ -142,6 +142,14 @@ impl Machine<'_> {
                 device("virtio-blk-pci", &[("drive", "data"), ("serial", DATA_DISK_SERIAL)])
             }),
         );
+        for (index, address) in self.node.vfio.iter().enumerate() {
+            let (port, chassis) = (format!("gpu{index}"), (index + 2).to_string());
+            devices.push(device("pcie-root-port", &[("id", &port), ("chassis", &chassis)]));
+            devices.push(device(
+                "vfio-pci",
+                &[("host", address.as_str()), ("bus", &port), ("rombar", "0")],
+            ));
+        }
         devices
     }
 }

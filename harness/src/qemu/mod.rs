@@ -3,6 +3,7 @@
 mod accelerator;
 mod machine;
 mod qmp;
+mod vfio;
 
 use std::path::Path;
 
@@ -12,6 +13,7 @@ pub(crate) use machine::{CONTROL_ADDRESS, CONTROL_MAC, Machine};
 use nodekiln_images::Image;
 use nodekiln_profiles::ByteSize;
 pub(crate) use qmp::Qmp;
+pub(crate) use vfio::check_vfio;
 
 pub(crate) const PROGRAM: &str = "qemu-system-x86_64";
 pub(crate) const IMAGE_PROGRAM: &str = "qemu-img";

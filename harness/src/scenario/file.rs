@@ -53,6 +53,8 @@ pub(super) enum Step {
     Scale {
         add: NonZeroU16,
     },
+    JoinGpu {},
+    CheckGpu {},
     Replace {
         node: NodeChoice,
     },
@@ -151,6 +153,10 @@ pub(super) fn keep_needed(
 }
 
 impl Scenario {
+    pub fn needs_gpu(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step, Step::JoinGpu {} | Step::CheckGpu {}))
+    }
+
     pub fn upgrades(&self) -> bool {
         self.steps.iter().any(|step| matches!(step, Step::Upgrade {} | Step::PlantApi {}))
     }

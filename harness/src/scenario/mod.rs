@@ -1,6 +1,7 @@
 //! Scenarios: lists of steps, run in turn on one shared cluster.
 
 mod file;
+mod gpu;
 mod identity;
 mod markers;
 mod observe;

@@ -65,7 +65,7 @@ pub(super) async fn describe(
     cluster.until("the web replicas", workload::DEADLINE, settled).await?;
 
     let version = cluster.software().kubernetes;
-    let upgraded = *cluster.software() != run.blueprint.image.software;
+    let upgraded = *cluster.software() != run.blueprint.images.cluster.software;
     let (version_text, label) = (version.to_string(), if upgraded { "[to]" } else { "[from]" });
     let checked = |what: &str, reported: &str| {
         ensure!(reported == version_text, "{what} reports {reported}, and should be {version}");

@@ -3,9 +3,9 @@
 use std::{path::PathBuf, pin::Pin, sync::Arc, time::Instant};
 
 use anyhow::{Result, anyhow};
-use nodekiln_bootstrap::{Assignments, Plan};
+use nodekiln_bootstrap::{Assignments, Contents, Plan};
 use nodekiln_images::Progress;
-use nodekiln_profiles::{ClusterFile, Kubernetes};
+use nodekiln_profiles::{ClusterFile, cluster::ByPool};
 
 use super::{
     Scenario, Snapshots,
@@ -35,17 +35,16 @@ pub struct Runner {
 /// The cluster as it is when `scenarios` have grown it, to size the host by.
 pub fn largest_plan(
     file: &ClusterFile,
-    kubernetes: &Kubernetes,
+    images: &ByPool<Contents>,
     scenarios: &[Scenario],
 ) -> Result<Plan> {
     let expand = |file: &ClusterFile| {
-        Plan::new(file, kubernetes, &Default::default(), &mut Assignments::default())
+        Plan::new(file, images, &Default::default(), &mut Assignments::default())
     };
     let mut file = file.clone();
     let mut plan = expand(&file)?;
     for step in scenarios.iter().flat_map(|scenario| &scenario.steps) {
-        if let Step::Scale { add } = step {
-            let (name, count) = steps::grown_pool(&plan, *add);
+        if let Some((name, count)) = steps::grown_pool(&plan, step) {
             if let Some(pool) = file.spec.pools.get_mut(&name) {
                 pool.get_mut().count = Some(count);
             }
@@ -63,7 +62,7 @@ impl Runner {
         mut interrupt: Pin<&mut dyn Future<Output = ()>>,
     ) -> Result<Report> {
         let mut report = Report {
-            profile: self.blueprint.image.profile.clone(),
+            profile: self.blueprint.images.cluster.profile.clone(),
             upgrade_to: self.upgrade_to.as_ref().map(|target| target.profile.clone()),
             accelerator: self.accelerator,
             evidence: self.evidence.clone(),
@@ -72,17 +71,13 @@ impl Runner {
         };
         let mut story = Story::default();
         let mut broken_by = None;
-        let runnable = |scenario: &Scenario| self.upgrade_to.is_some() || !scenario.upgrades();
+        let runnable = |scenario: &Scenario| self.obstacle(scenario).is_none();
         for scenario in file::keep_needed(scenarios, runnable) {
             let suffix = if scenario.requested { "" } else { " (set-up)" };
             let name = format!("{}{suffix}", scenario.name);
             let skipped = match &broken_by {
                 Some(failed) => Some(format!("{failed} failed")),
-                None if runnable(&scenario) => None,
-                None => Some(format!(
-                    "no built-in profile follows {}; name one with --upgrade-to",
-                    self.blueprint.image.profile
-                )),
+                None => self.obstacle(&scenario),
             };
             let mut steps = Vec::new();
             for step in scenario.steps.iter().filter(|_| skipped.is_none()) {
@@ -115,6 +110,25 @@ impl Runner {
         }
         self.save(&report)?;
         Ok(report)
+    }
+
+    /// Why the scenario cannot run with these images.
+    fn obstacle(&self, scenario: &Scenario) -> Option<String> {
+        let images = &self.blueprint.images;
+        let profile = &images.cluster.profile;
+        if scenario.needs_gpu() && images.iter().all(|image| image.software.gpu.is_none()) {
+            return Some(format!(
+                "{profile} has no GPU driver; name a profile that has with --profile"
+            ));
+        }
+        match images.pools.keys().next() {
+            _ if !scenario.upgrades() => None,
+            Some(pool) => Some(format!("the pool `{pool}` has an image of its own")),
+            None if self.upgrade_to.is_some() => None,
+            None => {
+                Some(format!("no built-in profile follows {profile}; name one with --upgrade-to"))
+            }
+        }
     }
 
     /// Also says whether the cluster is still fit for the next step.

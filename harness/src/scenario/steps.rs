@@ -1,6 +1,6 @@
 //! What each step does, and what later steps remember of earlier ones.
 
-use std::{collections::BTreeSet, num::NonZeroU16};
+use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
 use nodekiln_bootstrap::{Node, Plan, lifecycle};
@@ -9,6 +9,7 @@ use nodekiln_profiles::Name;
 use super::{
     Runner,
     file::{NodeChoice, Step},
+    gpu,
     identity::Identity,
     markers::{self, Markers},
     observe,
@@ -34,7 +35,8 @@ impl Story {
         let detail = match step {
             Step::Up {} => self.up(run).await?,
             Step::Destroy {} => self.destroy().await?,
-            Step::Scale { add } => self.scale(*add).await?,
+            Step::Scale { .. } | Step::JoinGpu {} => self.grow(step).await?,
+            Step::CheckGpu {} => gpu::check(self.cluster()?).await?,
             Step::Replace { node } => {
                 let node = self.node(*node)?.clone();
                 self.cluster.as_mut().context(NO_CLUSTER)?.replace(&node).await?;
@@ -132,10 +134,11 @@ impl Story {
         Ok(format!("{} processes ended; no socket, disk or secret is left", pids.len()))
     }
 
-    async fn scale(&mut self, add: NonZeroU16) -> Result<String> {
+    async fn grow(&mut self, step: &Step) -> Result<String> {
         let cluster = self.cluster.as_mut().context(NO_CLUSTER)?;
         let before = cluster.plan().nodes().len();
-        let (pool, count) = grown_pool(cluster.plan(), add);
+        let (pool, count) =
+            grown_pool(cluster.plan(), step).context("no pool boots a GPU image")?;
         cluster.scale(&pool, count).await?;
         let nodes = cluster.plan().nodes();
         self.newest = nodes.iter().rfind(|node| node.pool == pool).map(|node| node.name.clone());
@@ -198,16 +201,21 @@ impl Story {
 
 const NO_CLUSTER: &str = "no `up` step came first";
 
-/// The pool that `scale` grows, and its size afterwards.
-pub(super) fn grown_pool(plan: &Plan, add: NonZeroU16) -> (Name, u16) {
-    let pool = &first_worker(plan).pool;
+/// The pool that `step` grows, if any, and its size afterwards.
+pub(super) fn grown_pool(plan: &Plan, step: &Step) -> Option<(Name, u16)> {
+    let (pool, add) = match step {
+        Step::Scale { add } => (&first_worker(plan).pool, add.get()),
+        Step::JoinGpu {} => (plan.gpu_pools().next()?, 1),
+        _ => return None,
+    };
     let members = plan.nodes().iter().filter(|node| node.pool == *pool);
-    (pool.clone(), members.fold(add.get(), |count, _| count.saturating_add(1)))
+    Some((pool.clone(), members.fold(add, |count, _| count.saturating_add(1))))
 }
 
-/// The first agent. In a cluster of servers alone, the last server stands in for it.
+/// The first agent that takes any pod. In a cluster of servers alone, the last server stands in for it.
 fn first_worker(plan: &Plan) -> &Node {
-    plan.agents().next().or(plan.servers().last()).unwrap_or(plan.first_server())
+    let untainted = plan.agents().find(|node| node.taints.is_empty());
+    untainted.or(plan.agents().next()).or(plan.servers().last()).unwrap_or(plan.first_server())
 }
 
 fn target(run: &Runner) -> Result<&UpgradeTarget> {
@@ -215,7 +223,8 @@ fn target(run: &Runner) -> Result<&UpgradeTarget> {
 }
 
 fn nothing_planted(run: &Runner) -> Result<Outcome> {
-    let (from, to) = (run.blueprint.image.software.kubernetes, target(run)?.software.kubernetes);
+    let (from, to) =
+        (run.blueprint.images.cluster.software.kubernetes, target(run)?.software.kubernetes);
     let reason = format!("{from} to {to} removes no served API that an object can be stored in");
     Ok(Outcome::NotApplicable { reason })
 }

@@ -7,6 +7,7 @@ use fs_err as fs;
 use nodekiln_profiles::{
     Profile, Sha256Digest,
     custom::{FileContent, UnitState},
+    gpu::Gpu,
 };
 
 use super::Kiln;
@@ -29,7 +30,17 @@ pub(crate) fn additions(profile: &Profile) -> Result<Inputs> {
         };
         inputs = inputs.with(format!("the file {path}"), (file.mode, digest))?;
     }
+    // A stage in the store counts as proven, so what the proof asks is part of its name.
+    let asked = |gpu: &Gpu| {
+        (
+            Vec::from_iter(gpu.devices.iter().map(|it| it.id)),
+            gpu.flavour,
+            gpu.secure_boot,
+            gpu.setup(),
+        )
+    };
     inputs
+        .with("the GPUs", profile.gpu.as_ref().map(asked))?
         .with("SELinux", profile.selinux)?
         .with("the profile's units", &custom.units)?
         .with("the profile's sysctls", &custom.sysctls)?

@@ -9,9 +9,14 @@ use nodekiln_profiles::Sha256Digest;
 use super::{
     Kiln, containerd, content, custom,
     image::{self, DiskFormat},
-    os, tools,
+    modules, os, tools,
 };
-use crate::{mirrors::Mirrors, sandbox::Sandbox, store::Entry};
+use crate::{
+    gpu::{self, proof},
+    mirrors::Mirrors,
+    sandbox::Sandbox,
+    store::Entry,
+};
 
 pub(super) const HYGIENE: &str = include_str!("hygiene.sh");
 
@@ -27,6 +32,7 @@ pub(super) fn entry(kiln: &Kiln) -> Result<Entry> {
         .with("the OCI images", (containerd::entry(kiln)?, &recipe.image_prefix))?
         .with("Kubernetes' files", (&recipe.files, content::entries(kiln, &recipe.files)?))?
         .with("Kubernetes' units and users", (&recipe.enabled_units, &recipe.users))?
+        .with("the GPU modules", modules::entry(kiln)?)?
         .with("nodekiln's script", script(kiln))?;
     super::entry_of("disk", inputs)
 }
@@ -38,11 +44,18 @@ pub(super) fn bake(kiln: &Kiln) -> Result<PathBuf> {
     }
     let (tools, system) = (tools::bake(kiln)?, os::bake(kiln)?);
     let images = kiln.recipe.image_prefix.is_none().then(|| containerd::bake(kiln)).transpose()?;
-    let files = content::node_files(kiln, "")?;
+    let (files, modules) = (content::node_files(kiln, "")?, modules::bake(kiln)?);
     kiln.stage(&entry, "the disk", |work| {
         let mut sandbox = system.sandbox(&tools, work)?;
         for (name, layer) in images.iter().flatten() {
             sandbox.link(name, layer)?;
+        }
+        modules.iter().try_for_each(|layer| sandbox.link("modules.tar", layer))?;
+        if let Some(gpu) = &profile.gpu {
+            sandbox.set(
+                "GPU_RUNTIME",
+                gpu.setup().runtime.map(|it| it.to_string()).unwrap_or_default(),
+            );
         }
         files.write(&sandbox.input("files.tar")?)?;
         custom::lay_out(kiln, &sandbox)?;
@@ -58,8 +71,20 @@ pub(super) fn bake(kiln: &Kiln) -> Result<PathBuf> {
         sandbox.set("SELINUX", profile.selinux);
         sandbox.set("USERS", kiln.recipe.users.join(" "));
         sandbox.run(&script(kiln), &kiln.store.log(&entry))?;
-        image::describe(&work.out(), DiskFormat::Raw)
+        image::describe(&work.out(), DiskFormat::Raw, prove_gpu(kiln, &work.out())?)
     })
+}
+
+/// Judges the script's survey of a GPU image, and takes it out of the stage.
+fn prove_gpu(kiln: &Kiln, out: &Path) -> Result<Option<proof::GpuProof>> {
+    let (profile, survey) = (kiln.locked.profile(), out.join("survey"));
+    let Some((gpu, driver)) = profile.gpu.as_ref().zip(gpu::driver(profile)?) else {
+        return Ok(None);
+    };
+    let proof = proof::prove(&survey, gpu, &driver)?;
+    fs::remove_dir_all(survey)?;
+    kiln.progress.note(&format!("proved that {proof}"));
+    Ok(Some(proof))
 }
 
 fn script(kiln: &Kiln) -> String {
@@ -67,6 +92,7 @@ fn script(kiln: &Kiln) -> String {
         include_str!("boot.sh"),
         include_str!("xattrs.sh"),
         HYGIENE,
+        proof::SURVEY,
         include_str!("disk.sh"),
     ])
 }

@@ -1,7 +1,7 @@
 # Joins the layers, applies the profile's additions, and writes /out/disk.raw, with a copy of its
 # kernel and initramfs and a list of its packages.
 
-for layer in os containerd containerd-metadata files custom; do
+for layer in os modules containerd containerd-metadata files custom; do
     [ ! -e "/in/$layer.tar" ] || unpack "/in/$layer.tar"
 done
 
@@ -36,6 +36,13 @@ done </in/units
 
 kernel=$(printf '%s\n' "$root"/boot/vmlinuz-* | sort --version-sort | tail -n 1)
 version=${kernel##*/vmlinuz-}
+if [ "${GPU_RUNTIME+set}" ]; then
+    in_root depmod "$version"
+    in_root ldconfig
+    rm -f "$root/var/cache/ldconfig/aux-cache"
+    hold_kernel_and_driver
+    survey_gpu "$version"
+fi
 cp "$kernel" /out/vmlinuz
 cp "$root$(initrd_of "$version")" /out/initrd.img
 printf 'root=UUID=%s %s' "$ROOT_UUID" "$KERNEL_ARGUMENTS" >/out/cmdline

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Kiln, disk, script, tools};
 use crate::{
+    GpuProof,
     archive::sha256_of_file,
     sandbox::Sandbox,
     store::{Entry, Inputs},
@@ -44,6 +45,7 @@ pub struct Image {
     pub selinux: bool,
     /// Whether its programs need x86-64-v3, which has AVX2. Others run on v2.
     pub needs_avx2: bool,
+    pub gpu: Option<GpuProof>,
     /// Whether it was in the store already.
     pub cached: bool,
 }
@@ -62,6 +64,7 @@ struct Manifest {
     format: DiskFormat,
     sha256: Sha256Digest,
     cmdline: String,
+    gpu: Option<GpuProof>,
 }
 
 pub(super) fn entry(kiln: &Kiln, format: DiskFormat) -> Result<Entry> {
@@ -86,21 +89,22 @@ pub(super) fn bake(kiln: &Kiln, format: DiskFormat) -> Result<PathBuf> {
         for name in [CMDLINE, INITRD, KERNEL, PACKAGES] {
             fs::copy(raw.join(name), work.out().join(name))?;
         }
-        describe(&work.out(), format)
+        describe(&work.out(), format, Image::read(&raw, kiln.locked.profile(), true)?.gpu)
     })
 }
 
 /// Completes a folder that holds a disk.
-pub(super) fn describe(folder: &Path, format: DiskFormat) -> Result<()> {
+pub(super) fn describe(folder: &Path, format: DiskFormat, gpu: Option<GpuProof>) -> Result<()> {
     let sha256 = sha256_of_file(&disk_path(folder, format))?;
-    let manifest = Manifest { format, sha256, cmdline: fs::read_to_string(folder.join(CMDLINE))? };
+    let manifest =
+        Manifest { format, sha256, cmdline: fs::read_to_string(folder.join(CMDLINE))?, gpu };
     Ok(fs::write(folder.join(MANIFEST), serde_json::to_vec_pretty(&manifest)?)?)
 }
 
 impl Image {
     pub(super) fn read(folder: &Path, profile: &Profile, cached: bool) -> Result<Self> {
         let read = || anyhow::Ok(serde_json::from_slice(&fs::read(folder.join(MANIFEST))?)?);
-        let Manifest { format, sha256, cmdline } = read().with_context(|| {
+        let Manifest { format, sha256, cmdline, gpu } = read().with_context(|| {
             format!("{} is damaged\nhint: delete it, and build again", folder.display())
         })?;
         let (kernel, initrd) = (folder.join(KERNEL), folder.join(INITRD));
@@ -113,6 +117,7 @@ impl Image {
             cmdline,
             selinux: profile.selinux,
             needs_avx2: profile.os == Os::Rocky10,
+            gpu,
             cached,
         })
     }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use fs_err as fs;
+use nodekiln_profiles::lock::{Package, PackageSet};
 
 use super::{Kiln, tools, unpacked_size};
 use crate::{
@@ -41,23 +42,36 @@ pub(super) fn bake(kiln: &Kiln) -> Result<System> {
     let folder = kiln.stage(&entry, "the operating system", |work| {
         kiln.store.require_space(unpacked_size(os), "it")?;
         let mut sandbox = Sandbox::new(&tools, work)?;
-        let mut epoch = 0;
-        for package in &os.packages {
-            let (file, name) = (kiln.store.file(package.sha256), package.path.file_name());
-            let folder = if package.bootstrap { "bootstrap" } else { "packages" };
-            sandbox.link(&format!("{folder}/{name}"), &file)?;
-            epoch = epoch.max(
-                kiln.family().build_time(&file).with_context(|| format!("cannot read {name}"))?,
-            );
-        }
+        let folder = |package: &Package| if package.bootstrap { "bootstrap" } else { "packages" };
+        let epoch = link_packages(kiln, os, &sandbox, folder)?;
         fs::write(work.out().join(EPOCH_FILE), epoch.to_string())?;
         fs::write(sandbox.input("init")?, INIT)?;
         sandbox.set("SOURCE_DATE_EPOCH", epoch);
         sandbox.set("PLATFORM", kiln.locked.profile().platform);
-        kiln.family().prepare(kiln.locked.profile(), &mut sandbox)?;
+        if kiln.locked.pins().modules.is_some() {
+            sandbox.set("MODULES_APART", true);
+        }
+        kiln.prepare(&mut sandbox)?;
         sandbox.run(&script(kiln), &kiln.store.log(&entry))
     })?;
     Ok(System(folder))
+}
+
+/// Shows each package in its `folder` under `/in`, and returns the date of the newest.
+pub(super) fn link_packages(
+    kiln: &Kiln,
+    set: &PackageSet,
+    sandbox: &Sandbox,
+    folder: fn(&Package) -> &'static str,
+) -> Result<u64> {
+    let mut epoch = 0;
+    for package in &set.packages {
+        let (file, name) = (kiln.store.file(package.sha256), package.path.file_name());
+        sandbox.link(&format!("{}/{name}", folder(package)), &file)?;
+        epoch = epoch
+            .max(kiln.family().build_time(&file).with_context(|| format!("cannot read {name}"))?);
+    }
+    Ok(epoch)
 }
 
 fn script(kiln: &Kiln) -> String {

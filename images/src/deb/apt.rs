@@ -15,10 +15,11 @@ use percent_encoding::percent_decode_str;
 use super::archive::Source;
 use crate::{
     command,
-    family::Resolver,
+    family::{Index, Resolver},
     host::{APT_CONFIG, APT_GET},
     mirrors::{Mirrors, Url},
     network,
+    preference::Preference,
 };
 
 /// How the host reaches its mirrors, and how old an index it takes from them.
@@ -41,24 +42,33 @@ pub(super) struct Apt {
     roots: Vec<(Repository, Url)>,
     /// Added to every question, and marked in the answer.
     bootstrap: &'static [&'static str],
+    preferences: Vec<Preference>,
 }
 
 impl Resolver for Apt {
     fn resolve(&self, names: &BTreeSet<String>, held: &[&Package]) -> Result<Vec<Package>> {
-        let pin = |it: &&Package| {
-            format!("Package: {}\nPin: version {}\nPin-Priority: 1001\n\n", it.name, it.version)
-        };
-        fs::write(
-            self.config.with_file_name("preferences"),
-            String::from_iter(held.iter().map(pin)),
+        self.prefer(held)?;
+        let bootstrap = self.uris("install", self.bootstrap.iter().copied())?;
+        let mut packages = self.uris(
+            "install",
+            names.iter().map(String::as_str).chain(self.bootstrap.iter().copied()),
         )?;
-        let bootstrap = self.plan(self.bootstrap.iter().copied())?;
-        let mut packages =
-            self.plan(names.iter().map(String::as_str).chain(self.bootstrap.iter().copied()))?;
         for package in &mut packages {
             package.bootstrap = bootstrap.iter().any(|first| first.name == package.name);
         }
         Ok(packages)
+    }
+}
+
+impl Index for Apt {
+    /// No Debian package of the driver depends on its modules, so nothing need stand in for them.
+    fn steer(&mut self, preferences: Vec<Preference>, _: Option<Package>) {
+        self.preferences = preferences;
+    }
+
+    fn newest(&self, name: &str) -> Result<Package> {
+        self.prefer(&[])?;
+        self.uris("download", [name])?.pop().with_context(|| format!("apt did not offer {name}"))
     }
 }
 
@@ -117,7 +127,12 @@ impl Apt {
         if let Some(bundle) = network::ca_bundle(folder)? {
             writeln!(config, "Acquire::https::CaInfo \"{}\";", bundle.display())?;
         }
-        let apt = Self { config: folder.join("private.conf"), roots, bootstrap: &[] };
+        let apt = Self {
+            config: folder.join("private.conf"),
+            roots,
+            bootstrap: &[],
+            preferences: Vec::new(),
+        };
         fs::write(&apt.config, config + SETTINGS)?;
         apt.run(["update", "--error-on=any"]).context("cannot read the signed package indexes")?;
         Ok(apt)
@@ -128,10 +143,27 @@ impl Apt {
         Self { bootstrap, ..self }
     }
 
-    fn plan<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> Result<Vec<Package>> {
+    fn prefer(&self, held: &[&Package]) -> Result<()> {
+        let pin = |names: &str, version: String, priority| {
+            format!("Package: {names}\nPin: version {version}\nPin-Priority: {priority}\n\n")
+        };
+        let held = held.iter().map(|it| pin(&it.name, it.version.to_string(), 1001));
+        let preferred = (self.preferences.iter())
+            .map(|it| pin(&it.packages.join(" "), format!("/{}/", it.pattern()), 1000));
+        Ok(fs::write(
+            self.config.with_file_name("preferences"),
+            String::from_iter(held.chain(preferred)),
+        )?)
+    }
+
+    fn uris<'a>(
+        &self,
+        action: &'a str,
+        names: impl IntoIterator<Item = &'a str>,
+    ) -> Result<Vec<Package>> {
         // Without this, apt reads an unknown name that holds a dot as a regular expression.
         let literal_names = "-oAPT::Cmd::Pattern-Only=true";
-        let arguments = ["install", "--print-uris", "--yes", literal_names];
+        let arguments = [action, "--print-uris", "--yes", literal_names];
         let plan = self.run(arguments.into_iter().chain(names))?;
         let downloads = plan.lines().filter(|line| line.starts_with('\''));
         downloads.map(|line| self.package(line).context("cannot read apt's plan")).collect()

@@ -17,3 +17,9 @@ list_packages() {
     in_root dpkg-query --show --showformat '${db:Status-Status} ${Package} ${Version} ${Architecture}\n' |
         sed -n 's/^installed //p'
 }
+
+hold_kernel_and_driver() {
+    list_packages | sed -En 's/^(linux-(image|modules)[^ ]*|[^ ]*nvidia[^ ]*|lib(cuda|nv)[^ ]*) .*/\1 hold/p' |
+        in_root dpkg --set-selections
+    rm -f "$root"/var/lib/dpkg/*-old "$root/var/log/dpkg.log"
+}

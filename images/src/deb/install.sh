@@ -2,19 +2,8 @@
 
 export DEBIAN_FRONTEND=noninteractive DEBCONF_NONINTERACTIVE_SEEN=true
 
-# Older releases ship files in /bin and /lib, and expect those to be links already.
-for folder in bin lib lib64 sbin; do
-    mkdir -p "$root/usr/$folder"
-    ln -s "usr/$folder" "$root/$folder"
-done
-
-# dpkg can't run until its own dependencies are there, so they are first laid out by hand.
-for package in /in/bootstrap/*.deb; do
-    dpkg-deb --fsys-tarfile "$package" |
-        tar --extract --keep-directory-symlink --directory "$root" \
-            --exclude ./usr/share/doc --exclude ./usr/share/info \
-            --exclude ./usr/share/locale --exclude ./usr/share/man
-done
+# dpkg can't run until its own dependencies are there.
+lay_out /in/bootstrap/*.deb
 mount_system
 mkdir "$root/run/in"
 mount --bind /in "$root/run/in"

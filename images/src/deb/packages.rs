@@ -80,6 +80,8 @@ pub(super) fn bootstrap(os: Os) -> &'static [&'static str] {
 pub(super) fn for_node(profile: &Profile, components: &[NodeComponent]) -> Vec<&'static str> {
     let ubuntu = is_ubuntu(profile.os);
     let kernel = match (ubuntu, profile.platform) {
+        // NVIDIA's modules need the DRM that the cloud kernel lacks.
+        (false, Platform::Virtual) if profile.gpu.is_some() => &["linux-image-amd64"],
         (false, Platform::Virtual) => &["linux-image-cloud-amd64"],
         (false, Platform::Metal) => DEBIAN_METAL,
         (true, Platform::Virtual) => &["linux-image-virtual"],

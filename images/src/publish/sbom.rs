@@ -10,7 +10,7 @@ use super::Manifest;
 use crate::{
     Locked,
     bake::{Installed, uuid},
-    deb, family,
+    deb, family, gpu,
 };
 
 /// What a package URL escapes.
@@ -34,6 +34,10 @@ enum Origin {
     Os,
     Kubernetes,
     OciImage,
+    /// The source of the GPU modules.
+    GpuModules,
+    /// It only compiled those.
+    Compiler,
     /// A package of the tools tree whose files are copied into the image.
     CopiedTool,
     /// It only wrote the image, or lent a library to an OCI image.
@@ -85,17 +89,24 @@ pub(super) fn components(locked: &Locked, installed: &[Installed]) -> Result<Vec
         let url = purl("oci", name, &version, &[("repository_url", &place)]);
         add(Origin::OciImage, &place, image.tag().unwrap_or(&version), url, Some(*digest));
     }
+    let sources = gpu::driver(profile)?.and_then(|driver| driver.sources);
+    for it in pins.modules.iter().flat_map(|set| &set.packages) {
+        let origin =
+            if sources.as_ref() == Some(&it.name) { Origin::GpuModules } else { Origin::Compiler };
+        let prefix = family::of(profile.os).purl_prefix(profile.os);
+        add(
+            origin,
+            &it.name,
+            &it.version.0,
+            package_url(prefix, &row_of(it), profile.os),
+            Some(it.sha256),
+        );
+    }
     let copied = recipe::requirements(profile)?.tool_packages;
     for it in &pins.tools.packages {
         // The initramfs holds BusyBox, whatever the distribution.
         let is_copied = copied.contains(&it.name.as_str()) || it.name == "busybox-static";
-        let architecture =
-            it.path.file_name().trim_end_matches(".deb").rsplit('_').next().unwrap_or_default();
-        let row = Installed {
-            name: it.name.clone(),
-            version: it.version.0.clone(),
-            architecture: architecture.to_owned(),
-        };
+        let row = row_of(it);
         let url = package_url("deb/debian", &row, deb::TOOLS_RELEASE);
         add(
             if is_copied { Origin::CopiedTool } else { Origin::Tool },
@@ -118,7 +129,9 @@ pub(super) fn document(
         Vec::from_iter(sums.iter().map(|sum| json!({"alg": "SHA-256", "content": sum})))
     };
     let list = |tools: bool| {
-        let chosen = components.iter().filter(move |it| (it.origin == Origin::Tool) == tools);
+        let chosen = components
+            .iter()
+            .filter(move |it| matches!(it.origin, Origin::Tool | Origin::Compiler) == tools);
         chosen.map(|it| {
             json!({
                 "type": if it.origin == Origin::OciImage { "container" } else { "library" },
@@ -147,11 +160,41 @@ pub(super) fn document(
                 "name": profile.name,
                 "version": recipe::recipe(profile, &locked.versions()?)?.kubernetes,
                 "hashes": hashes(&sums),
+                "properties": gpu_properties(manifest)?,
             },
             "tools": {"components": Vec::from_iter([nodekiln].into_iter().chain(list(true)))},
         },
         "components": Vec::from_iter(list(false)),
     }))
+}
+
+/// A property for each field of the GPU proof, and for each item of one that is a list.
+fn gpu_properties(manifest: &Manifest) -> Result<Vec<Value>> {
+    let Value::Object(fields) = serde_json::to_value(&manifest.gpu)? else { return Ok(Vec::new()) };
+    let property = |name: &str, value: &Value| {
+        let value = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        json!({"name": format!("nodekiln:gpu:{name}"), "value": value})
+    };
+    let items = |(name, value): (&String, &Value)| match value {
+        Value::Null => Vec::new(),
+        Value::Array(items) => items.iter().map(|item| property(name, item)).collect(),
+        _ => vec![property(name, value)],
+    };
+    Ok(fields.iter().flat_map(items).collect())
+}
+
+/// A package that no database lists has its architecture in its file's name.
+fn row_of(package: &Package) -> Installed {
+    let file = package.path.file_name();
+    let architecture = match file.strip_suffix(".rpm") {
+        Some(stem) => stem.rsplit('.').next(),
+        None => file.trim_end_matches(".deb").rsplit('_').next(),
+    };
+    Installed {
+        name: package.name.clone(),
+        version: package.version.0.clone(),
+        architecture: architecture.unwrap_or_default().to_owned(),
+    }
 }
 
 fn package_url(prefix: &str, row: &Installed, os: nodekiln_profiles::Os) -> String {

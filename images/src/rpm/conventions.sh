@@ -44,3 +44,10 @@ list_packages() {
     in_root rpm --query --all --queryformat '%{NAME} %|EPOCH?{%{EPOCH}:}|%{VERSION}-%{RELEASE} %{ARCH}\n' |
         sed -e '/^gpg-pubkey /d' -e 's/ 0:/ /'
 }
+
+hold_kernel_and_driver() {
+    mkdir -p "$root/etc/dnf"
+    [ -s "$root/etc/dnf/dnf.conf" ] || echo '[main]' >"$root/etc/dnf/dnf.conf"
+    sed -i '/^\[main\]/a excludepkgs=kernel*,*nvidia*' \
+        "$root/etc/dnf/dnf.conf"
+}

@@ -20,8 +20,11 @@ use super::{
 };
 use crate::{
     bake::tools,
-    family::{Lookup, Resolver},
-    fetch, parallel,
+    family::{Index, Lookup, Resolver},
+    fetch,
+    gpu::repositories::Specs,
+    parallel,
+    preference::Preference,
     sandbox::Sandbox,
     store::{Entry, Work},
 };
@@ -35,6 +38,8 @@ pub(super) struct Dnf {
     sandbox: Sandbox,
     log: PathBuf,
     work: Work,
+    preferences: Vec<Preference>,
+    apart: Option<Package>,
 }
 
 #[derive(Deserialize)]
@@ -59,6 +64,7 @@ impl Dnf {
     pub(super) fn load(
         release: &Rpm,
         profile: &Profile,
+        repositories: &Specs,
         tools: &PackageSet,
         lookup: &Lookup,
     ) -> Result<Self> {
@@ -68,16 +74,24 @@ impl Dnf {
         fs::create_dir(work.out())?;
         let sandbox = Sandbox::new(&tree, &work)?;
         fs::write(sandbox.input("solve.py")?, include_str!("solve.py"))?;
-        let key = sources::rocky_key(release, &profile.repositories);
+        let key = sources::rocky_key(release, repositories);
         fs::write(sandbox.input("rocky.key")?, key.bytes())?;
 
-        let sources = sources::sources(release, &profile.repositories);
+        let sources = sources::sources(release, repositories);
         let numbered = Vec::from_iter(sources.iter().enumerate());
         parallel::map(&numbered, CONNECTIONS, |(number, source)| {
             repodata::download(source, &sandbox.input(&format!("sources/{number}"))?, lookup)
         })?;
         let log = lookup.store.log(&Entry::new("dnf", &profile.name)?);
-        Ok(Self { major: release.major(), sources, sandbox, log, work })
+        Ok(Self {
+            major: release.major(),
+            sources,
+            sandbox,
+            log,
+            work,
+            preferences: Vec::new(),
+            apart: None,
+        })
     }
 
     fn package(&self, found: Found, minor: &str) -> Result<Package> {
@@ -92,6 +106,30 @@ impl Dnf {
 
 impl Resolver for Dnf {
     fn resolve(&self, names: &BTreeSet<String>, held: &[&Package]) -> Result<Vec<Package>> {
+        self.ask(names, held, false)
+    }
+}
+
+impl Index for Dnf {
+    fn steer(&mut self, preferences: Vec<Preference>, apart: Option<Package>) {
+        (self.preferences, self.apart) = (preferences, apart);
+    }
+
+    fn newest(&self, name: &str) -> Result<Package> {
+        self.ask(&[name.to_owned()].into(), &[], true)?
+            .pop()
+            .with_context(|| format!("dnf did not offer {name}"))
+    }
+}
+
+impl Dnf {
+    /// With `alone`, dependencies are left out.
+    fn ask(
+        &self,
+        names: &BTreeSet<String>,
+        held: &[&Package],
+        alone: bool,
+    ) -> Result<Vec<Package>> {
         let describe = |source: &Source| {
             let label = format!("{}/{}", source.repository, source.path(""));
             json!({"label": label.trim_end_matches('/'), "is_rocky": source.repository == Repository::Rocky})
@@ -100,6 +138,9 @@ impl Resolver for Dnf {
             "major": self.major.to_string(),
             "sources": Vec::from_iter(self.sources.iter().map(describe)),
             "names": names,
+            "alone": alone,
+            "preferences": Vec::from_iter(self.preferences.iter().map(|it| (it.packages, it.pattern()))),
+            "apart": self.apart.as_ref().map(|it| (&it.name, &it.version)),
             "held": BTreeMap::from_iter(held.iter().map(|it| (&it.name, &it.version))),
         });
         fs::write(self.sandbox.input("question.json")?, question.to_string())?;

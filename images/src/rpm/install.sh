@@ -1,34 +1,5 @@
 # Installs the locked packages into the new root, with the tools tree's rpm.
 
-# The plugins act on the machine that bakes. The mounted folders are not rpm's to change.
-root_rpm() {
-    program=$1
-    shift
-    "$program" --root "$root" --dbpath "$rpm_database" --noplugins \
-        --define '_db_backend sqlite' --define '_pkgverify_level all' \
-        --define '_install_langs C' --define '_netsharedpath /dev:/proc' \
-        --define '_install_script_path /run/stubs:/usr/sbin:/usr/bin:/sbin:/bin' "$@"
-}
-
-mkdir -p "$root/dev" "$root/run" "$root$rpm_database"
-mkdir -m 555 "$root/proc"
-mkdir -m 1777 "$root/tmp"
-mount_system
-
-for key in /in/keys/*; do
-    case $key in
-    *.asc) cat "$key" ;;
-    *) printf -- '-----%s PGP PUBLIC KEY BLOCK-----\n%b' BEGIN "\n$(base64 -w 64 "$key")\n" END '' ;;
-    esac >/work/key.asc
-    root_rpm rpmkeys --import /work/key.asc ||
-        { echo "rpm cannot use ${key##*/}, the key of that repository" && exit 1; }
-done
-if ! root_rpm rpmkeys --checksig /in/packages/* >/work/signatures; then
-    grep -v ': digests signatures OK$' /work/signatures | sed 's|^/in/packages/||'
-    echo "These packages are not signed by any repository's key. Check the keys in the profile."
-    exit 1
-fi
-
 # dracut and kernel-install would suit the initramfs and the menu to the machine that bakes. The
 # latter is called by its path, and stops at a plugin that exits with 77.
 stop=$root/etc/kernel/install.d/00-00-nodekiln.install
@@ -37,8 +8,9 @@ ln -s /usr/bin/true "$root/run/stubs/dracut"
 printf '#!/bin/sh\nexit 77\n' >"$stop"
 chmod 755 "$stop"
 
-# Rocky's packages add their users in scriptlets.
-root_rpm rpm --install --verbose --excludedocs --ignoresize --nosysusers /in/packages/*
+# Rocky's packages add their users in scriptlets. NVIDIA's ask for the package with the modules'
+# source, whose place the compiled modules take.
+root_rpm rpm --install --verbose --excludedocs --ignoresize --nosysusers ${MODULES_APART:+--nodeps} /in/packages/*
 rm "$stop"
 
 for image in "$root"/usr/lib/modules/*/vmlinuz; do

@@ -9,6 +9,13 @@ use super::Rpm;
 /// Debian's builds of dnf, rpm and an OpenPGP verifier.
 pub(super) const TOOLS: &[&str] = &["python3-dnf", "rpm", "sqv"];
 
+/// What compiles GPU modules. It needs no DKMS, and so no EPEL.
+#[rustfmt::skip]
+pub(super) const COMPILER: &[&str] = &[
+    "coreutils", "diffutils", "findutils", "gawk", "gcc", "gcc-c++", "glibc-minimal-langpack", "grep",
+    "kernel-devel", "make", "patch", "sed",
+];
+
 const NODE: &[&str] = &[
     "NetworkManager",
     "ca-certificates",

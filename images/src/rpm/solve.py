@@ -1,5 +1,6 @@
 """Answers the question from dnf.rs on standard input, out of the indexes in /in/sources."""
 
+import hashlib
 import json
 import re
 import shutil
@@ -13,6 +14,7 @@ import dnf
 import hawkey
 
 REPOMD = "{http://linux.duke.edu/metadata/repo}"
+STAND_IN = "stand-in"
 ANOTHER_MIRROR = "the mirror may be in the middle of an update: try again, or use another"
 
 
@@ -33,7 +35,7 @@ def check_signature(folder, label):
 
 def trimmed_copy(folder, label):
     """dnf insists on every part that an index names, so this one names only those fetched."""
-    copy = Path(shutil.copytree(folder, f"/work/{folder.name}"))
+    copy = Path(shutil.copytree(folder, f"/work/{folder.name}", dirs_exist_ok=True))
     contents = copy / "repodata/repomd.xml"
     ElementTree.register_namespace("", REPOMD.strip("{}"))
     try:
@@ -52,7 +54,7 @@ def repo_name(number, source):
     return f"{number}:" + re.sub(r"[^A-Za-z0-9.]", "-", source["label"])
 
 
-def load(major, sources):
+def load(major, sources, stand_in=None):
     conf = dnf.conf.Conf()
     conf.cachedir, conf.installroot = "/out/cache", "/work/root"
     conf.logdir = conf.persistdir = "/tmp"
@@ -68,10 +70,14 @@ def load(major, sources):
         address = trimmed_copy(folder, label).as_uri()
         name = repo_name(number, source)
         repo = base.repos.add_new_repo(name, conf, [address], skip_if_unavailable=False)
+        # NVIDIA keeps each driver branch in a stream. A preference picks the branch instead.
+        repo.module_hotfixes = label == "nvidia"
         try:
             repo.load()
         except dnf.exceptions.RepoError as error:
             raise Refusal(f"the index of {label} is damaged: {error}", ANOTHER_MIRROR)
+    if stand_in:
+        base.repos.add_new_repo(STAND_IN, conf, [stand_in.as_uri()], metadata_expire=0)
     base.fill_sack(load_system_repo=False)
     base.sack.add_excludes(base.sack.query().filter(arch__neq=["x86_64", "noarch"]))
     return base
@@ -88,15 +94,47 @@ def minor_release(base, major, sources):
     )
 
 
+def stand_in_for(package):
+    """Writes a repository whose one package provides all that `package` does, and needs nothing."""
+    add, rpm = ElementTree.SubElement, "http://linux.duke.edu/metadata/rpm"
+    index = ElementTree.Element("metadata", {"xmlns:rpm": rpm, "packages": "1"})
+    entry = add(index, "package", type="rpm")
+    add(entry, "name").text, add(entry, "arch").text = STAND_IN, "noarch"
+    add(entry, "version", epoch="0", ver="1", rel="1")
+    provides = add(add(entry, "format"), "rpm:provides")
+    for capability in package.provides:
+        name, _, version = str(capability).partition(" = ")
+        add(provides, "rpm:entry", {"name": name} | ({"flags": "EQ", "ver": version} if version else {}))
+    primary, folder = ElementTree.tostring(index), Path("/work", STAND_IN)
+    contents = ElementTree.Element("repomd", xmlns=REPOMD.strip("{}"))
+    record = add(contents, "data", type="primary")
+    add(record, "checksum", type="sha256").text = hashlib.sha256(primary).hexdigest()
+    add(record, "location", href="repodata/primary.xml")
+    (folder / "repodata").mkdir(parents=True)
+    (folder / "repodata/primary.xml").write_bytes(primary)
+    (folder / "repodata/repomd.xml").write_bytes(ElementTree.tostring(contents))
+    return folder
+
+
+def keep_only(base, builds, is_wanted):
+    """Hides the other builds of a package, provided that one is wanted."""
+    others = [package for package in builds if not is_wanted(package)]
+    if 0 < len(others) < len(builds):
+        base.sack.add_excludes(base.sack.query().filter(pkg=others))
+
+
+def prefer(base, preferences):
+    for names, pattern in preferences:
+        for name in {package.name for package in base.sack.query().filter(name__glob=names)}:
+            keep_only(base, list(base.sack.query().filter(name=name)), lambda it: re.match(pattern, it.evr))
+
+
 def hold(base, held):
     for name, version in held.items():
-        builds = list(base.sack.query().filter(name=name))
-        others = [package for package in builds if package.evr != version]
-        if 0 < len(others) < len(builds):
-            base.sack.add_excludes(base.sack.query().filter(pkg=others))
+        keep_only(base, list(base.sack.query().filter(name=name)), lambda it: it.evr == version)
 
 
-def solve(base, names):
+def solve(base, names, alone):
     query = base.sack.query()
     candidates = {name: query.filter(name=name) or query.filter(provides=name) for name in names}
     if unknown := [f"`{name}`" for name in names if not candidates[name]]:
@@ -104,6 +142,8 @@ def solve(base, names):
             f"no repository has the package {', '.join(unknown)}",
             "check the name, or add its repository to the profile",
         )
+    if alone:
+        return [max(packages) for packages in candidates.values()]
     for packages in candidates.values():
         base.goal.install(select=dnf.selector.Selector(base.sack).set(pkg=packages))
     hint = "remove one of the packages named, or add the repository that has what they need"
@@ -111,7 +151,7 @@ def solve(base, names):
         base.resolve()
     except dnf.exceptions.DepsolveError as error:
         raise Refusal(f"the packages cannot be installed together:\n{str(error).strip()}", hint)
-    packages = sorted(base.transaction.install_set)
+    packages = sorted(it for it in base.transaction.install_set if it.name != STAND_IN)
     # dnf lets kernels stand side by side, and a lock has one version for each name.
     for name, count in Counter(package.name for package in packages).items():
         if count > 1:
@@ -136,12 +176,18 @@ def describe(package):
     }
 
 
-def answer(major, sources, names, held):
+def answer(major, sources, names, alone, held, preferences, apart):
     try:
         base = load(major, sources)
         minor = minor_release(base, major, sources)
+        if apart:
+            [package, *_] = (it for it in base.sack.query().filter(name=apart[0]) if it.evr == apart[1])
+            base = load(major, sources, stand_in_for(package))
+            names = [*names, STAND_IN]
+        prefer(base, preferences)
         hold(base, held)
-        return {"solved": {"minor": minor, "packages": list(map(describe, solve(base, names)))}}
+        packages = solve(base, names, alone)
+        return {"solved": {"minor": minor, "packages": list(map(describe, packages))}}
     except Refusal as refusal:
         cause, hint = refusal.args
         return {"refused": {"cause": cause, "hint": hint}}

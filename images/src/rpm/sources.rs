@@ -1,17 +1,14 @@
 //! The folders of packages that a profile draws on, and the keys that sign them.
 
-use std::collections::BTreeMap;
-
 use nodekiln_profiles::{
     lock::Repository,
     repository::{RepositorySpec, SigningKey},
 };
 
 use super::Rpm;
+use crate::gpu::repositories::Specs;
 
 const COMPONENTS: [&str; 3] = ["BaseOS", "AppStream", "extras"];
-
-type Specs = BTreeMap<Repository, RepositorySpec>;
 
 /// What dnf calls a repository: a folder with a `repodata` in it.
 pub(super) struct Source {

@@ -2,7 +2,7 @@
 # Arguments: the tools tree, the input folder, the output folder, then NAME=value pairs.
 
 echo
-exec </dev/null >&2
+exec 3<&0 </dev/null >&2
 tools=$1 inputs=$2 out=$3
 shift 3
 umask 022

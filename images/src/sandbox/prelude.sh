@@ -4,6 +4,14 @@ set -eu -o pipefail
 root=/work/root
 mkdir "$root"
 
+# An error quotes the log from after this line.
+CAUSE='==== the cause ===='
+
+# Prints what the stage was given in secret, which is never on a disk.
+read_secret() {
+    cat <&3
+}
+
 in_root() {
     chroot "$root" "$@"
 }

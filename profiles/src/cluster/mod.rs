@@ -1,5 +1,6 @@
 //! The cluster file.
 
+mod by_pool;
 mod environments;
 mod inputs;
 mod spec;
@@ -7,6 +8,7 @@ mod values;
 
 use std::path::{Path, PathBuf};
 
+pub use by_pool::ByPool;
 pub use inputs::Inputs;
 pub use spec::*;
 pub use values::*;
@@ -50,6 +52,18 @@ impl ClusterFile {
     /// The profile that the file names. A path is relative to the file.
     pub fn profile(&self) -> Result<ProfileSource, FileError> {
         ProfileSource::find_in_file(&self.spec.profile, &self.text, self.path.as_deref())
+    }
+
+    /// `cluster`, with the profiles that pools name.
+    pub fn profiles(&self, cluster: ProfileSource) -> Result<ByPool<ProfileSource>, FileError> {
+        let mut profiles = ByPool::from(cluster);
+        for (name, pool) in &self.spec.pools {
+            if let Some(own) = &pool.get_ref().profile {
+                let own = ProfileSource::find_in_file(own, &self.text, self.path.as_deref())?;
+                profiles.pools.insert(name.clone(), own);
+            }
+        }
+        Ok(profiles)
     }
 
     /// The file of the given kind that belongs to this one: `edge.lock`, or `edge.prod.lock`.

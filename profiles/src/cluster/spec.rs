@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
 use super::values::{Address, Cidr, Host, MacAddress, SecretSource, Taint};
-use crate::{ByteSize, Cni, Name, addon::AddonSpec, keyword_enum};
+use crate::{ByteSize, Cni, Name, addon::AddonSpec, checked_string, keyword_enum};
 
 /// Keys for K3s's or RKE2's `config.yaml`.
 pub type PassThrough = BTreeMap<Spanned<String>, toml::Value>;
@@ -132,6 +132,10 @@ keyword_enum! {
 #[serde(deny_unknown_fields)]
 pub struct Pool {
     pub role: Role,
+    /// For agents whose image is not the cluster's.
+    pub profile: Option<Spanned<String>>,
+    /// Whether GPU nodes keep other pods off. By default they do if the cluster has other workers.
+    pub gpu_taint: Option<bool>,
     /// By default the length of `nodes`, or else 1.
     pub count: Option<u16>,
     pub cpus: Option<Spanned<u16>>,
@@ -170,6 +174,9 @@ pub struct StatedNode {
     pub addresses: BTreeMap<Name, Spanned<Address>>,
     #[serde(default)]
     pub macs: BTreeMap<Name, Spanned<Macs>>,
+    /// The host's GPUs that the node gets under QEMU.
+    #[serde(default)]
+    pub vfio: Vec<PciAddress>,
 }
 
 /// One address, or one for each link of a bond.
@@ -182,6 +189,15 @@ pub enum Macs {
     One(MacAddress),
     Several(Vec<MacAddress>),
 }
+
+checked_string!(
+    PciAddress,
+    "a PCI address as `lspci -D` prints it, such as \"0000:41:00.0\"",
+    |text| {
+        let shape = |c| if matches!(c, '0'..='9' | 'a'..='f') { '0' } else { c };
+        text.chars().map(shape).eq("0000:00:00.0".chars())
+    }
+);
 
 keyword_enum! {
     pub enum Role {

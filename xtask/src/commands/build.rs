@@ -43,6 +43,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         "kernel": first.kernel,
         "initrd": first.initrd,
         "cmdline": first.cmdline,
+        "gpu": first.gpu,
         "cached": runs.is_empty(),
         "stages": runs,
     });

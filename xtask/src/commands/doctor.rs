@@ -74,8 +74,8 @@ fn resources() -> Result<String> {
     let scenarios =
         Catalogue::parse(nodekiln_tests::SCENARIOS)?.select(nodekiln_tests::DEFAULT_SCENARIOS)?;
     let cluster = super::e2e::builtin_cluster()?;
-    let kubernetes = cluster.profile()?.load()?.kubernetes;
-    let needed = Resources::needed(&scenario::largest_plan(&cluster, &kubernetes, &scenarios)?);
+    let images = nodekiln_bootstrap::Contents::of_profile(&cluster.profile()?.load()?).into();
+    let needed = Resources::needed(&scenario::largest_plan(&cluster, &images, &scenarios)?);
     let free = Resources::free(&Home::from_env()?)?;
     free.must_cover(needed)?;
     Ok(format!(

@@ -64,6 +64,9 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     let scenarios = Catalogue::parse(nodekiln_tests::SCENARIOS)?.select(&args.scenarios)?;
     let cluster_file = match &args.cluster {
         Some(path) => ClusterFile::load(path, args.env.env.as_deref())?,
+        None if args.profile.is_none() && scenarios.iter().any(Scenario::needs_gpu) => {
+            embedded(nodekiln_tests::GPU_CLUSTER)?
+        }
         None => builtin_cluster()?,
     };
     let profile = args.profile.as_deref().map(profile::find).transpose()?;
@@ -81,7 +84,7 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     );
     let home = Home::from_env()?;
     let needed =
-        Resources::needed(&scenario::largest_plan(&fleet.file, &profile.kubernetes, &scenarios)?);
+        Resources::needed(&scenario::largest_plan(&fleet.file, &fleet.contents, &scenarios)?);
     Resources::free(&home)?.must_cover(needed)?;
     let (accelerator, explanation) = Accelerator::choose()?;
     args.lock.ensure_installed(&host_packages::for_e2e())?;
@@ -132,7 +135,11 @@ fn bake(
 }
 
 pub(super) fn builtin_cluster() -> Result<ClusterFile> {
-    Ok(ClusterFile::parse(Text::new("the built-in cluster file", nodekiln_tests::CLUSTER), None)?)
+    embedded(nodekiln_tests::CLUSTER)
+}
+
+fn embedded(text: &str) -> Result<ClusterFile> {
+    Ok(ClusterFile::parse(Text::new("the built-in cluster file", text), None)?)
 }
 
 /// A cluster file of one's own has other nodes, so it keeps its own snapshots beside it.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use nodekiln_bootstrap::{Contents, Plan, firewall::Rule};
+use nodekiln_bootstrap::{Plan, firewall::Rule};
 use nodekiln_harness::{Cluster, ClusterFolder, Home};
 use serde::Serialize;
 
@@ -41,7 +41,6 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         true => Vec::new(),
         false => fleet.addons(&Workshop::open(&home, args.lock)?)?,
     };
-    let profile = fleet.profile.load()?;
     let running = ClusterFolder::new(&home, &fleet.plan.name);
     let differences = match running.is_running().await? {
         true => {
@@ -53,7 +52,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         profile: fleet.profile.to_string(),
         plan: &fleet.plan,
         addons: addons.iter().map(|addon| addon.name.to_string()).collect(),
-        not_baked: fleet.plan.unbaked(&Contents::of_profile(&profile), &addons),
+        not_baked: fleet.plan.unbaked(&fleet.contents.cluster, &addons),
         differences,
     };
     args.output.print(text(&shown), &shown)

@@ -25,7 +25,9 @@ pub(crate) fn run(Args { file, env }: Args) -> Result<()> {
         FileArgs { file, env }.load(NeedsSecrets::No)?;
         "cluster file"
     } else {
-        nodekiln_images::check_profile(&ProfileSource::File(file).load()?)?;
+        let profile = ProfileSource::File(file).load()?;
+        nodekiln_images::check_profile(&profile)?;
+        nodekiln_images::caveat(&profile).iter().for_each(|caveat| eprintln!("note: {caveat}"));
         "profile"
     };
     output::line(&format!("{name} is a valid {kind}"))

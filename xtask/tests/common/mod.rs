@@ -3,6 +3,7 @@
 #![allow(dead_code, reason = "each test program uses its own part of this module")]
 
 pub(crate) mod firmware;
+pub(crate) mod nvidia;
 pub(crate) mod server;
 
 use std::{
@@ -64,8 +65,17 @@ impl Project {
     /// The mirrors point at a closed loopback port, so no test can reach the network by mistake.
     pub(crate) fn command(&self, line: &str) -> Command {
         let mut command = self.online_command(line);
-        for mirror in ["DEBIAN", "DEBIAN_SECURITY", "ROCKY", "UBUNTU", "CONDA_FORGE", "K3S", "RKE2"]
-        {
+        for mirror in [
+            "DEBIAN",
+            "DEBIAN_SECURITY",
+            "ROCKY",
+            "UBUNTU",
+            "CONDA_FORGE",
+            "K3S",
+            "RKE2",
+            "NVIDIA",
+            "NVIDIA_TOOLKIT",
+        ] {
             command.env(format!("NODEKILN_{mirror}_MIRROR"), "http://127.0.0.1:9");
         }
         command

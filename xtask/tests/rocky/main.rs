@@ -16,6 +16,7 @@ use anyhow::{Context, Result, ensure};
 use common::{
     Project,
     firmware::{Firmware, Hardware, boot},
+    nvidia,
     server::serve_folder,
 };
 use nodekiln_profiles::Sha256Digest;
@@ -47,7 +48,7 @@ struct StandIn {
 impl StandIn {
     fn new(major: u32) -> Result<Self> {
         let donor = format!(
-            "os = 'debian13'\nselinux = true\npackages = ['network-manager', 'rpm']\n\
+            "os = 'debian13'\nselinux = true\npackages = ['binutils', 'make', 'network-manager', 'rpm']\n\
              scripts = ['list.sh']\n{}",
             kubernetes()
         );
@@ -69,19 +70,23 @@ impl StandIn {
         Ok(Self { project, major, url })
     }
 
-    /// Runs `command` on the profile `name`, as `edit` changes it from the good one.
-    fn run(&self, command: &str, name: &str, edit: impl Fn(&str) -> String) -> String {
-        let Self { project, major, url } = self;
+    fn profile(&self) -> String {
+        let Self { major, url, .. } = self;
         // Debian's kernel must be told to use SELinux, and its policy would stop cloud-init.
-        let profile = format!(
+        format!(
             "extends = 'rocky{major}-k3s-1.36'\npackages = []\n\
              kernel_arguments = ['security=selinux', 'enforcing=0']\n{}\
              [repositories.rocky]\nurl = '{url}/pub/rocky'\nkey = 'site/rocky.asc'\n\
              [repositories.rancher]\nurl = '{url}/rancher'\nkey = 'site/rancher.gpg'\n\
              suite = 'el$releasever'\n",
             kubernetes()
-        );
-        project.write(&format!("{name}.toml"), &edit(&profile));
+        )
+    }
+
+    /// Runs `command` on the profile `name`, as `edit` changes it from the good one.
+    fn run(&self, command: &str, name: &str, edit: impl Fn(&str) -> String) -> String {
+        let project = &self.project;
+        project.write(&format!("{name}.toml"), &edit(&self.profile()));
         let mut command = project.online_command(&format!("{command} {name}.toml"));
         command.env_remove("NODEKILN_ROCKY_MIRROR").env_remove("NODEKILN_RANCHER_MIRROR");
         project.transcript(&mut command)
@@ -177,4 +182,13 @@ fn rocky10_for_metal_reproduces() {
         lock.contains("/microcode_ctl-1") && lock.contains("/kernel-modules-extra-1"),
         "{lock}"
     );
+}
+
+#[test]
+#[ignore = "downloads packages"]
+fn rocky9_takes_a_gpu_driver_without_dkms() {
+    let rocky = StandIn::new(9).unwrap();
+    let proof = nvidia::build(&rocky.project, "rpm", &rocky.profile()).unwrap();
+    assert_eq!(proof["driver"], "595.10.01");
+    assert_eq!(proof["has_runtime"], true);
 }

@@ -29,6 +29,7 @@ DROPPED = re.compile(
 OWNERS = {
     "setup": r"/etc/(passwd|group)$",
     "kernel-core": r"/usr/lib/modules/",
+    "kernel-devel": r"/usr/src/kernels/",
     "shim-x64": r".*/shimx64\.efi$",
     "grub2-efi-x64": r".*/grubx64\.efi$",
     "grub2-pc-modules": r"/usr/lib/grub/",
@@ -42,7 +43,8 @@ EMPTY = """amd-ucode-firmware audit ca-certificates cloud-utils-growpart coreuti
     dracut-config-generic e2fsprogs findutils glibc-minimal-langpack grub2-tools grubby hostname
     iproute iptables-nft kernel-modules-extra kmod libselinux-utils linux-firmware microcode_ctl
     openssh-server passwd policycoreutils procps-ng rootfiles shadow-utils sudo systemd-pam
-    systemd-udev tar util-linux zstd unwanted""".split()
+    systemd-udev tar util-linux zstd unwanted
+    diffutils gawk gcc gcc-c++ grep patch sed""".split()
 
 # Both leave a mark if they really run. The kernel's scriptlet calls them as Rocky's does.
 KERNEL_SCRIPT = """%posttrans -n kernel-core
@@ -90,6 +92,7 @@ def rearrange(files):
     program, units = "%attr(755,root,root)", "/usr/lib/systemd/system"
     [kernel] = root.glob("boot/vmlinuz-*")
     add(f"/usr/lib/modules/{kernel.name.removeprefix('vmlinuz-')}/vmlinuz", kernel)
+    add(f"/usr/src/kernels/{kernel.name.removeprefix('vmlinuz-')}/Module.symvers", "")
     add("/boot/efi/EFI/rocky/shimx64.efi", root / "usr/lib/shim/shimx64.efi.signed")
     add("/boot/efi/EFI/rocky/grubx64.efi", next(root.glob("usr/lib/grub/*/grubx64.efi.signed")))
     add("/usr/bin/grub2-mkimage", root / "usr/bin/grub-mkimage", program)
@@ -156,6 +159,7 @@ def rocky_packages(files):
     packages["kernel-core"] = ("Requires(pre): systemd", lists["kernel-core"] + KERNEL_SCRIPT)
     packages["chrony"] = ("Epoch: 2\nRequires(pre): /usr/sbin/useradd", capable + CHRONY_SCRIPT)
     packages["kernel"] = ("Requires: kernel-core\nRecommends: unwanted", "")
+    packages["make"] = ("Requires: systemd", "")
     packages["rocky-release"] = (f"Version: {major}.8", "")
     packages["container-selinux"] = ("Epoch: 4\nRequires: /usr/lib/os-release", "")
     return packages | dict.fromkeys(EMPTY, ("", ""))

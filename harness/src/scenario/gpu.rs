@@ -1,0 +1,117 @@
+//! Checks the driver on each node with a GPU image, as far as its hardware allows.
+
+use anyhow::{Context, Result, bail, ensure};
+use k8s_openapi::api::{core::v1::Node as KubeNode, node::v1::RuntimeClass};
+use kube::{Api, ResourceExt};
+use nodekiln_bootstrap::{Node, gpu};
+use serde_json::json;
+
+use super::workload::{self, DEADLINE};
+use crate::{
+    Cluster,
+    fault::{Fault, Log},
+};
+
+/// Prints what loading the module does, and a line for each other thing that is amiss.
+const SURVEY: &str = r#"modprobe nvidia 2>&1
+dmesg | grep -E 'NVRM|nvidia[a-z_-]*: '
+! modprobe nouveau 2>/dev/null || echo 'amiss: nouveau loads'
+nvidia-smi 2>&1 | grep -q NVIDIA-SMI || echo 'amiss: nvidia-smi does not run'
+[ ! -e "/lib/modules/$(uname -r)/build/Makefile" ] || echo "amiss: the kernel's headers are installed"
+systemctl list-units --failed --plain --no-legend '*nvidia*' 'nodekiln-gpu*' | sed 's/^/amiss: /'"#;
+
+const NO_DEVICE: &str = "No NVIDIA GPU found";
+
+const FAULTS: [&str; 7] = [
+    "amiss: ",
+    "Unknown symbol",
+    "disagrees about version",
+    "version magic",
+    "Exec format error",
+    "Key was rejected",
+    "not found in directory",
+];
+
+pub(super) async fn check(cluster: &Cluster) -> Result<String> {
+    let mut results = Vec::new();
+    for node in cluster.plan().nodes() {
+        if let Some(proof) = &cluster.image(node).gpu {
+            let result = check_node(cluster, node).await;
+            let result = result.map_err(|error| Fault::blame(&node.name, Log::Journal, error))?;
+            results.push(format!("{}: driver {} {result}", node.name, proof.driver));
+        }
+    }
+    ensure!(!results.is_empty(), "no node boots a GPU image");
+    Ok(results.join("; "))
+}
+
+async fn check_node(cluster: &Cluster, node: &Node) -> Result<String> {
+    let (name, client) = (&node.name, cluster.api().await?);
+    let said = cluster.within("the driver to load", DEADLINE, cluster.run(name, SURVEY)).await?;
+    judge(&said, !node.vfio.is_empty())?;
+    let nodes = Api::<KubeNode>::all(client.clone());
+    let has_label = nodes.get(name.as_str()).await?.labels().contains_key(gpu::LABEL);
+    ensure!(has_label, "{name} lacks the label {}", gpu::LABEL);
+    let setup = cluster.plan().gpu_setup(&node.pool).context("the pool has no GPU image")?;
+    if setup.runtime.is_some() {
+        let classes = Api::<RuntimeClass>::all(client.clone());
+        let find = async || Ok(classes.get(gpu::RUNTIME_CLASS).await?);
+        cluster.until("the RuntimeClass", DEADLINE, find).await?;
+    }
+    if node.vfio.is_empty() {
+        return Ok("loads as far as finding no GPU".to_owned());
+    }
+
+    let offered = async || {
+        let status = nodes.get(name.as_str()).await?.status.unwrap_or_default();
+        let count =
+            status.allocatable.unwrap_or_default().remove(gpu::RESOURCE).filter(|it| it.0 != "0");
+        count.with_context(|| {
+            format!("{name} offers no {}; is a device plugin running?", gpu::RESOURCE)
+        })
+    };
+    let count = cluster.until("the GPUs to be offered", DEADLINE, offered).await?;
+    // The runtime brings nvidia-smi, which needs the node's C library: the toolbox has none.
+    let script = "l=/node/$([ -d /node/lib/x86_64-linux-gnu ] && echo lib/x86_64-linux-gnu || echo lib64)\n\
+        $l/ld-linux-x86-64.so.2 --library-path $l $(find /usr -name nvidia-smi | head -n 1) --list-gpus";
+    let mut pod = workload::pod_spec(script, &[]);
+    pod["runtimeClassName"] = json!(gpu::RUNTIME_CLASS);
+    pod["tolerations"] = json!([{"operator": "Exists"}]);
+    pod["volumes"] = json!([{"name": "node", "hostPath": {"path": "/usr"}}]);
+    let container = &mut pod["containers"][0];
+    container["volumeMounts"] = json!([{"name": "node", "mountPath": "/node", "readOnly": true}]);
+    container["resources"] = json!({"limits": {gpu::RESOURCE: 1}});
+    container["securityContext"] = json!({"seLinuxOptions": {"type": "spc_t"}});
+    let listed = workload::run_to_end(cluster, "nvidia-smi", name, pod).await?;
+    ensure!(listed.starts_with("GPU 0"), "nvidia-smi in a pod printed: {listed}");
+    Ok(format!("offers {} GPUs, and a pod sees {}", count.0, listed.trim()))
+}
+
+fn judge(said: &str, has_device: bool) -> Result<()> {
+    if let Some(line) = said.lines().find(|line| FAULTS.iter().any(|fault| line.contains(fault))) {
+        bail!("the driver is unsound: {}", line.trim_start_matches(FAULTS[0]));
+    }
+    match has_device {
+        true => ensure!(
+            !said.contains("could not insert"),
+            "the module did not take the device:\n{said}"
+        ),
+        false => ensure!(said.contains(NO_DEVICE), "the module never said `{NO_DEVICE}`:\n{said}"),
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_module_must_get_as_far_as_its_hardware_allows() {
+        let absent = "could not insert 'nvidia': No such device\nNVRM: No NVIDIA GPU found.\n";
+        assert!(judge(absent, false).is_ok());
+        assert!(judge(absent, true).is_err());
+        assert!(judge("", false).is_err());
+        let error = judge(&format!("{absent}nvidia: Unknown symbol drm_open"), false).unwrap_err();
+        assert_eq!(error.to_string(), "the driver is unsound: nvidia: Unknown symbol drm_open");
+    }
+}
