@@ -22,8 +22,8 @@ fn debian(os: Os, needs: &Needs) -> Result<Driver, FileError> {
     let serves = |branch| needs.check(branch, "", "").is_ok();
     let is_own_best = match gpu.branch {
         Some(branch) => branch == own,
-        // Debian 13's does not compile against its current kernel.
-        None => !gpu.fabric_manager && serves(own) && (os == Os::Debian12 || !serves(usual)),
+        // Debian's own does not compile against its current kernels, so it is the last resort.
+        None => !gpu.fabric_manager && serves(own) && !serves(usual),
     };
     let source =
         gpu.source.unwrap_or(if is_own_best { DriverSource::Os } else { DriverSource::Nvidia });

@@ -25,7 +25,7 @@ fn outcome((base, table): (&str, &str)) -> String {
 #[test]
 fn the_generation_and_the_os_pick_the_driver() {
     let cases = [
-        ("debian12", "model = 'h100'"),
+        ("debian12", "model = 'h100'\nsource = 'os'"),
         ("debian12", "model = ['t4', 'v100']"),
         ("debian12", "model = 'b200'"),
         ("debian12", "fabric_manager = true\nbranch = 570"),
@@ -91,7 +91,7 @@ fn prove_with(table: &str, (from, to): (&str, &str)) -> Result<proof::GpuProof, 
     let module =
         [device_table::made_of(&[0x20b0, 0x2330], 0x10de), device_table::made_of(&[0x1eb8], 0)];
     std::fs::write(folder.path().join("nvidia.ko"), module.concat()).unwrap();
-    let profile = profile("debian12", &format!("toolkit = false\n{table}")).unwrap();
+    let profile = profile("debian12", &format!("source = 'os'\ntoolkit = false\n{table}")).unwrap();
     proof::prove(folder.path(), profile.gpu.as_ref().unwrap(), &driver(&profile).unwrap().unwrap())
         .map_err(|error| {
             Vec::from_iter(error.to_string().lines().filter(|it| it.starts_with(' '))).join("\n")
