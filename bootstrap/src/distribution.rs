@@ -51,6 +51,8 @@ pub(crate) trait Bootstrap {
 
     // The running cluster.
     fn units(&self, role: Role) -> Units;
+    /// The command that reaches a node's containerd.
+    fn ctr(&self) -> &'static str;
     fn expected_pods(&self, plan: &Plan) -> Vec<ExpectedPods>;
     fn upgrade(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>>;
     fn upgrade_plans(&self, to: &Software) -> Result<String>;

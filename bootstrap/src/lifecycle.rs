@@ -64,6 +64,12 @@ pub fn expected_pods(plan: &Plan, software: &Software) -> Vec<ExpectedPods> {
     distribution::of(software.distribution).expected_pods(plan)
 }
 
+/// A script that loads the OCI archive at the path in [`BUNDLE_VARIABLE`].
+pub fn load_images(software: &Software) -> String {
+    let ctr = distribution::of(software.distribution).ctr();
+    format!("{ctr} -n k8s.io images import - <\"${BUNDLE_VARIABLE}\"\n")
+}
+
 /// Refuses a change of distribution, a downgrade and a skipped minor.
 pub fn check_upgrade(from: &Software, to: &Software) -> Result<()> {
     let (old, new) = (from.kubernetes, to.kubernetes);

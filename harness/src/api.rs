@@ -48,9 +48,13 @@ pub(crate) fn endpoint(client: &Client, object: &Value) -> Result<Api<DynamicObj
 
 /// Applies an object on the server's side.
 pub(crate) async fn apply(client: &Client, object: &Value) -> Result<()> {
+    apply_at(&endpoint(client, object)?, object).await
+}
+
+pub(crate) async fn apply_at(endpoint: &Api<DynamicObject>, object: &Value) -> Result<()> {
     let name = object["metadata"]["name"].as_str().unwrap_or_default();
     let parameters = PatchParams::apply(FIELD_MANAGER).force();
-    let applied = endpoint(client, object)?.patch(name, &parameters, &Patch::Apply(object)).await;
+    let applied = endpoint.patch(name, &parameters, &Patch::Apply(object)).await;
     applied.map(drop).with_context(|| format!("cannot apply {} {name}", object["kind"]))
 }
 

@@ -1,8 +1,14 @@
 //! Writes files whole or not at all, and reads back the JSON ones.
 
-use std::{fs::Permissions, io::Write, os::unix::fs::PermissionsExt, path::Path};
+use std::{
+    fs::Permissions,
+    io::{ErrorKind, Write},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result, ensure};
+use nodekiln_profiles::Name;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// A JSON file's content beside its format version.
@@ -45,6 +51,39 @@ pub fn load_json<T: DeserializeOwned>(path: &Path, newest: u32) -> Result<T> {
         path.display()
     );
     Ok(serde_json::from_slice::<Versioned<T>>(&bytes).with_context(damaged)?.content)
+}
+
+pub fn remove_if_there(path: &Path) -> Result<()> {
+    let is_folder = path.is_dir() && !path.is_symlink();
+    match if is_folder { fs_err::remove_dir_all(path) } else { fs_err::remove_file(path) } {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+/// The entries of `folder` in order. It may be absent, or go at any time.
+pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut paths: Vec<PathBuf> = match fs_err::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+        entries => entries?.map(|entry| Ok(entry?.path())).collect::<Result<_>>()?,
+    };
+    paths.sort();
+    Ok(paths)
+}
+
+/// The entries of `folder` that are called by a valid name.
+pub(crate) fn names_in(folder: &Path) -> Result<Vec<Name>> {
+    Ok(list(folder)?.iter().filter_map(|path| path.file_name()?.to_str()?.parse().ok()).collect())
+}
+
+/// Copies a disk for the owner's eyes only, and keeps its holes.
+pub(crate) async fn copy_disk(from: &Path, to: &Path) -> Result<()> {
+    write_private(to, "")?;
+    let mut cp = tokio::process::Command::new("cp");
+    let output = cp.args(["--reflink=auto", "--"]).args([from, to]).kill_on_drop(true).output();
+    let output = output.await.context("cannot run cp")?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(())
 }
 
 /// The last `count` lines of `text` that are not blank.

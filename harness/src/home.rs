@@ -39,6 +39,11 @@ impl Home {
         self.cache.join("store")
     }
 
+    /// The checkpoints that scenarios start from.
+    pub fn checkpoints(&self) -> PathBuf {
+        self.cache.join("checkpoints")
+    }
+
     pub fn clusters(&self) -> PathBuf {
         self.state.join("clusters")
     }

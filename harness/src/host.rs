@@ -46,14 +46,7 @@ impl Resources {
         // In a container, the limit of its cgroup binds before the machine's memory does.
         let limit = std::fs::read_to_string("/sys/fs/cgroup/memory.max").unwrap_or_default();
         let limit = limit.trim().parse().map_or(memory, ByteSize::from_bytes);
-        let clusters = home.clusters();
-        let existing = clusters.ancestors().find(|path| path.exists()).unwrap_or(Path::new("/"));
-        let disk = rustix::fs::statvfs(existing)
-            .with_context(|| format!("cannot measure free space in {}", existing.display()))?;
-        Ok(Self {
-            memory: memory.min(limit),
-            disk: ByteSize::from_bytes(disk.f_bavail.saturating_mul(disk.f_frsize)),
-        })
+        Ok(Self { memory: memory.min(limit), disk: free_disk(&home.clusters())? })
     }
 
     pub fn must_cover(self, needed: Self) -> Result<()> {
@@ -73,6 +66,14 @@ impl Resources {
         );
         Ok(())
     }
+}
+
+/// `path` need not exist yet.
+pub(crate) fn free_disk(path: &Path) -> Result<ByteSize> {
+    let existing = path.ancestors().find(|path| path.exists()).unwrap_or(Path::new("/"));
+    let disk = rustix::fs::statvfs(existing)
+        .with_context(|| format!("cannot measure free space in {}", existing.display()))?;
+    Ok(ByteSize::from_bytes(disk.f_bavail.saturating_mul(disk.f_frsize)))
 }
 
 fn available_memory(meminfo: &str) -> Option<ByteSize> {

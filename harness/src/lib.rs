@@ -17,6 +17,9 @@ pub mod supervisor;
 #[cfg(test)]
 mod testing;
 
-pub use cluster::{Blueprint, Cluster, ClusterFolder, NodeImage, UpgradeTarget, held_files};
+pub use cluster::{
+    Blueprint, Change, Checkpoint, Cluster, ClusterFolder, NodeImage, NodeLog, Status,
+    UpgradeTarget, held_files,
+};
 pub use home::Home;
 pub use qemu::Accelerator;

@@ -53,7 +53,7 @@ impl HostNeed {
         }
     }
 
-    pub(crate) fn command(self) -> Result<Command> {
+    pub fn command(self) -> Result<Command> {
         let mut command = Command::new(self.locate()?);
         command.env("LC_ALL", "C");
         Ok(command)

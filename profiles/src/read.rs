@@ -54,6 +54,16 @@ pub(crate) fn parse_edited<T: DeserializeOwned>(
     T::deserialize(toml::de::Deserializer::from(document)).map_err(|error| text.explain(&error))
 }
 
+/// Reads one value of a parsed file as a `T`. serde loses the lines of what is in a tagged enum,
+/// and this keeps the value's own.
+pub fn convert<T: DeserializeOwned>(
+    text: &Text,
+    value: Spanned<toml::Value>,
+) -> Result<T, FileError> {
+    let line = Some(line_at(text.text.as_bytes(), value.span().start));
+    value.into_inner().try_into().map_err(|error| FileError { line, ..text.explain(&error) })
+}
+
 /// The candidate that `word` is most likely a misspelling of.
 pub fn closest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.trim().to_lowercase();

@@ -68,8 +68,12 @@ impl ProfileSource {
 
     /// The built-in profile that is this one with the next Kubernetes minor, if there is one.
     pub fn next_builtin(profile: &Profile) -> Option<Self> {
-        let name = builtin_name(profile, profile.kubernetes.version.minor()?.next());
-        Builtin::named(&name).map(Self::Builtin)
+        Self::builtin_at(profile, profile.kubernetes.version.minor()?.next())
+    }
+
+    /// The built-in profile of `minor` for this one's OS and distribution.
+    pub fn builtin_at(profile: &Profile, minor: Minor) -> Option<Self> {
+        Builtin::named(&builtin_name(profile, minor)).map(Self::Builtin)
     }
 
     /// `children` are the files that led here, by canonical path.

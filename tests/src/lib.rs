@@ -3,7 +3,7 @@
 pub const CLUSTER: &str = include_str!("../cluster.toml");
 pub const GPU_CLUSTER: &str = include_str!("../gpu-cluster.toml");
 
-/// By name, in an order in which they can share one cluster.
+/// By name, in running order.
 pub const SCENARIOS: &[(&str, &str)] = &[
     ("deploy", include_str!("../scenarios/deploy.toml")),
     ("stopped-kubelet", include_str!("../scenarios/stopped-kubelet.toml")),
@@ -11,6 +11,7 @@ pub const SCENARIOS: &[(&str, &str)] = &[
     ("replace", include_str!("../scenarios/replace.toml")),
     ("upgrade", include_str!("../scenarios/upgrade.toml")),
     ("rebuild", include_str!("../scenarios/rebuild.toml")),
+    ("faults", include_str!("../scenarios/faults.toml")),
     ("gpu", include_str!("../scenarios/gpu.toml")),
 ];
 

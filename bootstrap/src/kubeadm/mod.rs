@@ -124,6 +124,10 @@ impl Bootstrap for Kubeadm {
         Units { join: join_unit::NAME, kubelet: "kubelet.service" }
     }
 
+    fn ctr(&self) -> &'static str {
+        "ctr"
+    }
+
     fn expected_pods(&self, plan: &Plan) -> Vec<ExpectedPods> {
         let servers = plan.servers().count();
         let others = [("kube-proxy", plan.nodes().len()), ("coredns", coredns::REPLICAS)];

@@ -140,6 +140,10 @@ impl Plan {
     }
 
     /// The server that founds the cluster.
+    pub fn has(&self, node: &Name) -> bool {
+        self.nodes.iter().any(|planned| planned.name == *node)
+    }
+
     pub fn first_server(&self) -> &Node {
         &self.nodes[0]
     }

@@ -83,15 +83,6 @@ impl Rancher {
             }
         }
     }
-
-    fn ctr(self) -> &'static str {
-        match self {
-            Self::K3s => "k3s ctr",
-            Self::Rke2 => {
-                "/var/lib/rancher/rke2/bin/ctr --address /run/k3s/containerd/containerd.sock"
-            }
-        }
-    }
 }
 
 impl Bootstrap for Rancher {
@@ -186,6 +177,15 @@ impl Bootstrap for Rancher {
 
     fn units(&self, role: Role) -> Units {
         Units { join: join_unit::NAME, kubelet: self.unit(role) }
+    }
+
+    fn ctr(&self) -> &'static str {
+        match self {
+            Self::K3s => "k3s ctr",
+            Self::Rke2 => {
+                "/var/lib/rancher/rke2/bin/ctr --address /run/k3s/containerd/containerd.sock"
+            }
+        }
     }
 
     fn expected_pods(&self, plan: &Plan) -> Vec<ExpectedPods> {

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::{Rancher, image::image_prefix, selinux::RELABEL};
 use crate::{
     Node, Plan, Software,
+    distribution::Bootstrap,
     lifecycle::{BUNDLE_VARIABLE, Step},
     text::yaml_documents,
 };

@@ -1,32 +1,19 @@
-//! Powers nodes on, and watches cloud-init make a cluster of them.
+//! Boots new nodes, and watches cloud-init make a cluster of them.
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result};
 use futures_util::future::try_join_all;
-use jiff::Timestamp;
-use nodekiln_bootstrap::{
-    Node,
-    cloud_init::Payloads,
-    lifecycle::{self, API_PORT},
-    seed_disk,
-    text::quote,
-};
-use nodekiln_profiles::Name;
+use nodekiln_bootstrap::{Node, Plan, cloud_init::Payloads, lifecycle, seed_disk, text::quote};
 use serde::Deserialize;
 
-use super::{Cluster, Keys, Ports};
+use super::{Cluster, Keys, State, power::disks};
 use crate::{
     fault::{Fault, Log},
     files,
-    qemu::{self, CONTROL_ADDRESS, CONTROL_MAC, Machine},
+    qemu::{self, CONTROL_ADDRESS, CONTROL_MAC, Start},
 };
 
-const OVERLAY: &str = "qcow2";
-const SEED: &str = "seed.img";
-const DATA: &str = "data.img";
-
-const QEMU_DEADLINE: Duration = Duration::from_secs(30);
 const BOOT_DEADLINE: Duration = Duration::from_secs(240);
 /// An agent's wait includes the first server's start.
 const JOIN_DEADLINE: Duration = Duration::from_secs(480);
@@ -43,9 +30,10 @@ impl Cluster {
         self.keys.secrets.cover(&self.plan, &self.keys.inputs)?;
         let clock = self.clock().await?;
         for node in &new {
-            let ports = self.power_on(node, clock).await?;
-            self.state.ports.insert(node.name.clone(), ports);
-            self.save()?;
+            // An interrupted run may have started this machine and not recorded it.
+            self.supervisor.stop(&node.name).await?;
+            self.make_disks(node).await?;
+            self.start(node, Start::Boot(clock)).await?;
         }
         let join = async |node: &Node| {
             self.await_join(node)
@@ -58,78 +46,16 @@ impl Cluster {
         self.save()
     }
 
-    /// The data disk stays, for a node that returns under this name.
-    pub(super) async fn power_off(&mut self, node: &Name) -> Result<()> {
-        self.supervisor.stop(node).await?;
-        self.sessions.get_mut().remove(node);
-        if self.state.ports.remove(node).is_some() {
-            self.save()?;
-            fs_err::remove_file(self.disk(node, OVERLAY))?;
-            fs_err::remove_file(self.disk(node, SEED))?;
-        }
-        Ok(())
-    }
-
-    fn disk(&self, node: &Name, kind: &str) -> PathBuf {
-        self.folder.path.join(format!("{node}.{kind}"))
-    }
-
-    /// Slowed guests fall behind the host, so a new node starts at the cluster's time.
-    async fn clock(&self) -> Result<Timestamp> {
-        let Some(node) = self.powered_on().next() else { return Ok(Timestamp::now()) };
-        let ask = self.run(&node.name, "date +%s");
-        let seconds = self.within("the cluster's time", QEMU_DEADLINE, ask).await?;
-        Ok(Timestamp::from_second(seconds.trim().parse().context("`date` printed no time")?)?)
-    }
-
-    async fn power_on(&self, node: &Node, clock: Timestamp) -> Result<Ports> {
-        let name = &node.name;
-        node.vfio.iter().try_for_each(qemu::check_vfio)?;
-        let image = self.state.images.of(&node.pool);
-        let (overlay, seed, data) =
-            (self.disk(name, OVERLAY), self.disk(name, SEED), self.disk(name, DATA));
+    async fn make_disks(&self, node: &Node) -> Result<()> {
+        let [overlay, seed, data] = disks(&self.folder.path, &node.name);
         if let Some(disk) = node.data_disk.as_ref().filter(|_| !data.exists()) {
             fs_err::File::create(&data)?.set_len(disk.size.as_mib() << 20)?;
         }
-
-        let Keys { secrets, inputs, addons, .. } = &self.keys;
-        let payload = Payloads {
-            plan: &self.plan,
-            contents: &image.software.contents(),
-            secrets,
-            inputs,
-            addons,
-        }
-        .of(node)?;
-        let vendor_data = vendor_data(&self.keys.identity.public)?;
-        let seed_files = [&payload.files()[..], &[("vendor-data", &vendor_data)]].concat();
-        files::write_private(&seed, seed_disk(&seed_files)?)?;
-        qemu::create_overlay(&image.image, node.disk, &overlay).await?;
-        fs_err::create_dir_all(self.state.logs.join(name.as_str()))?;
-
-        let machine = Machine {
-            node,
-            image: &image.image,
-            accelerator: self.state.accelerator,
-            clock,
-            overlay: &overlay,
-            seed: &seed,
-            data: node.data_disk.as_ref().map(|_| data.as_path()),
-            console: &self.log(name, Log::Console),
-            monitor: &self.monitor_socket(name),
-        };
-        self.supervisor.start(name, machine.command()?, self.log(name, Log::Qemu)).await?;
-        self.until(&format!("{name}'s QEMU"), QEMU_DEADLINE, async || {
-            let mut qmp = self.monitor(name).await?;
-            Ok(Ports {
-                ssh: qmp.forwarded_port(22).await?,
-                api: qmp.forwarded_port(API_PORT).await?,
-            })
-        })
-        .await
+        files::write_private(&seed, seed_of(node, &self.plan, &self.state, &self.keys)?)?;
+        qemu::create_overlay(self.image(node), node.disk, &overlay).await
     }
 
-    async fn await_join(&self, node: &Node) -> Result<()> {
+    pub(super) async fn await_join(&self, node: &Node) -> Result<()> {
         let name = &node.name;
         let what = format!("{name} to boot");
         let result =
@@ -147,9 +73,9 @@ impl Cluster {
         let script = format!(
             "until state=$(systemctl is-active {unit}) || [ $state = failed ]; do sleep 1; done; echo $state"
         );
-        let what = format!("{name} to join");
-        let state =
-            self.until(&what, JOIN_DEADLINE, async || self.run(name, &script).await).await?;
+        let state = self
+            .until("the nodes to join", JOIN_DEADLINE, async || self.run(name, &script).await)
+            .await?;
         if state.trim() != "active" {
             let journal = self.run(name, &format!("journalctl -o cat -n 15 -u {unit}")).await?;
             let cause = format!("{unit} failed on {name}:\n{}", journal.trim());
@@ -158,6 +84,15 @@ impl Cluster {
         self.progress.note(&format!("{name} has joined"));
         Ok(())
     }
+}
+
+/// The disk from which cloud-init sets `node` up.
+pub(super) fn seed_of(node: &Node, plan: &Plan, state: &State, keys: &Keys) -> Result<Vec<u8>> {
+    let Keys { secrets, inputs, addons, identity } = keys;
+    let contents = &state.images.of(&node.pool).software.contents();
+    let payload = Payloads { plan, contents, secrets, inputs, addons }.of(node)?;
+    let vendor_data = vendor_data(&identity.public)?;
+    seed_disk(&[&payload.files()[..], &[("vendor-data", &vendor_data)]].concat())
 }
 
 /// All that the harness adds to a node: an address on the control NIC, and its key for root.

@@ -1,6 +1,9 @@
 //! Copies what explains a run out of the cluster, before the cluster goes.
 
-use std::{path::Path, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::Result;
 use futures_util::future::join_all;
@@ -11,18 +14,21 @@ use super::Cluster;
 use crate::{
     api::{self, PodExt},
     fault::{Fault, Log},
-    files,
-    report::Failure,
+    files, host,
+    report::{Excerpt, Failure},
 };
 
 /// In guest time. A broken cluster must not hold up the report of what broke.
 const DEADLINE: Duration = Duration::from_secs(15);
 
 const TAIL_LINES: usize = 15;
+const EXCERPT_LINES: usize = 200;
 const EVENTS: &str = "events.log";
+const PODS: &str = "pods.log";
 
-const JOURNAL: &str = "journalctl --no-pager --no-hostname -o short-precise";
-const CONTAINER_LOGS: &str = "shopt -s nullglob; tail -v -n 300 /var/log/pods/*/*/*.log /dev/null";
+pub(super) const JOURNAL: &str = "journalctl --no-pager --no-hostname -o short-precise";
+pub(super) const CONTAINER_LOGS: &str =
+    "shopt -s nullglob; tail -v -n 300 /var/log/pods/*/*/*.log /dev/null";
 
 impl Cluster {
     /// Gathers the evidence, and points at the part of it that bears on `error`.
@@ -32,12 +38,36 @@ impl Cluster {
         }
         let fault = error.downcast_ref::<Fault>();
         let log = fault.map_or(self.logs().join(EVENTS), |fault| self.log(&fault.node, fault.log));
+        let bare = Failure::bare(error);
         Failure {
             node: fault.map(|fault| fault.node.clone()),
-            log_tail: files::tail(&files::read_log(&log), TAIL_LINES),
+            log_tail: self.redact(&files::tail(&files::read_log(&log), TAIL_LINES)),
             log: Some(log),
-            ..Failure::bare(error)
+            host_fault: self.host_fault(fault).or(bare.host_fault),
+            cause: self.redact(&bare.cause),
         }
+    }
+
+    /// Why the host, and not the image, may be to blame.
+    fn host_fault(&self, fault: Option<&Fault>) -> Option<String> {
+        let free = host::free_disk(&self.folder.path).ok().filter(|free| free.as_mib() < 64);
+        match free {
+            Some(free) => Some(format!("only {free} of disk is free")),
+            None => fault.filter(|it| it.log == Log::Qemu).map(|_| "QEMU itself failed".to_owned()),
+        }
+    }
+
+    /// The end of each log that has been collected, with no secret in it.
+    pub(crate) fn excerpts(&self) -> Vec<Excerpt> {
+        let kinds = [Log::Console, Log::Journal, Log::Containers, Log::Scripts];
+        let of_nodes =
+            self.state.ports.keys().flat_map(|node| kinds.map(|log| self.log(node, log)));
+        let paths = [EVENTS, PODS].map(|name| self.logs().join(name)).into_iter().chain(of_nodes);
+        let excerpt = |path: PathBuf| Excerpt {
+            text: self.redact(&files::tail(&files::read_log(&path), EXCERPT_LINES)),
+            path,
+        };
+        paths.map(excerpt).filter(|excerpt| !excerpt.text.is_empty()).collect()
     }
 
     /// Saves journals, container logs, events and pods. What cannot be had is noted in its file.
@@ -52,7 +82,7 @@ impl Cluster {
         });
         let from_api = async {
             self.keep(&self.logs().join(EVENTS), self.events()).await?;
-            self.keep(&self.logs().join("pods.log"), self.pod_table()).await
+            self.keep(&self.logs().join(PODS), self.pod_table()).await
         };
         let (from_nodes, from_api) = tokio::join!(join_all(from_nodes), from_api);
         from_nodes.into_iter().chain([from_api]).collect()

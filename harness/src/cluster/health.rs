@@ -37,6 +37,16 @@ impl Cluster {
         Ok(())
     }
 
+    /// Waits until Kubernetes has noticed that `node` is gone.
+    pub(crate) async fn await_not_ready(&self, node: &Name) -> Result<()> {
+        self.until(&format!("{node} to be missed"), DEADLINE, async || {
+            let nodes = api::nodes(self.api().await?).await?;
+            ensure!(check_node(node, &nodes).is_err(), "it is still Ready");
+            Ok(())
+        })
+        .await
+    }
+
     async fn check_denials(&self, node: &Name) -> Result<()> {
         let audit = "journalctl --quiet --output cat _TRANSPORT=audit + _TRANSPORT=kernel; \
             grep -s avc: /var/log/audit/audit.log";

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
 
-use crate::Home;
+use crate::{Home, files::list};
 
 const QCOW2_MAGIC: [u8; 4] = *b"QFI\xfb";
 /// The format's own limit.
@@ -51,14 +51,6 @@ fn visit(path: &Path, held: &mut Vec<PathBuf>) -> Result<()> {
         held.extend(backing_file(file.file()));
     }
     Ok(())
-}
-
-/// A folder may go at any time, when its cluster is destroyed.
-fn list(folder: &Path) -> Result<Vec<PathBuf>> {
-    match fs_err::read_dir(folder) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-        entries => entries?.map(|entry| Ok(entry?.path())).collect(),
-    }
 }
 
 fn paths_in(value: &Value, paths: &mut Vec<PathBuf>) {

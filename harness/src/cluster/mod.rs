@@ -1,12 +1,16 @@
 //! A running cluster.
 
 mod boot;
+mod checkpoint;
+mod converge;
 mod drain;
 mod evidence;
 mod health;
 mod holdings;
+mod power;
 mod scale;
 mod state;
+mod status;
 mod steps;
 mod upgrade;
 mod wait;
@@ -22,15 +26,18 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+pub use checkpoint::Checkpoint;
+pub use converge::Change;
 pub use holdings::held_files;
 use nodekiln_bootstrap::{Assignments, Node, Plan, Secrets, Software, SshKey, addons::Addon};
 use nodekiln_images::{Image, Progress};
 use nodekiln_profiles::{
-    ClusterFile, Name,
+    ClusterFile, Name, Role,
     cluster::{ByPool, Inputs},
 };
 pub use state::{ClusterFolder, NodeImage};
-use state::{Keys, Lock, Ports, State};
+use state::{Keys, Lock, State};
+pub use status::{NodeLog, Status};
 pub(crate) use upgrade::GateRefusal;
 pub use upgrade::UpgradeTarget;
 
@@ -38,7 +45,7 @@ use crate::{
     Accelerator, Home, api,
     fault::{Fault, Log},
     files,
-    qemu::Qmp,
+    qemu::{Ports, Qmp},
     ssh::{Output, Ssh},
     supervisor::Supervisor,
 };
@@ -70,6 +77,29 @@ pub struct Cluster {
     _lock: Option<Lock>,
 }
 
+impl Blueprint {
+    /// Of a cluster that has yet to be founded, and has no place for sockets or logs.
+    fn state(&self, accelerator: Accelerator) -> State {
+        let mut assignments = self.assignments.clone();
+        assignments.founded = false;
+        State {
+            cluster_file: self.file.text.as_str().to_owned(),
+            counts: BTreeMap::new(),
+            environment: self.file.environment.clone(),
+            assignments,
+            profile: self.images.cluster.profile.clone(),
+            software: self.images.cluster.software.clone(),
+            images: self.images.clone(),
+            accelerator,
+            sockets: PathBuf::new(),
+            logs: PathBuf::new(),
+            ports: BTreeMap::new(),
+            dark: Default::default(),
+            upgrading: None,
+        }
+    }
+}
+
 impl Cluster {
     /// Makes a cluster with a new identity and no node powered on. It ends with this process,
     /// unless it is detached.
@@ -80,29 +110,15 @@ impl Cluster {
         logs: PathBuf,
         progress: Arc<dyn Progress>,
     ) -> Result<Self> {
-        let Blueprint { file, inputs, addons, mut assignments, images } = blueprint;
-        assignments.founded = false;
-        let folder = ClusterFolder::new(home, &file.spec.name);
+        let folder = ClusterFolder::new(home, &blueprint.file.spec.name);
         let (lock, sockets) = folder.create().await?;
         let supervisor = Supervisor::spawn(Path::new(THIS_PROGRAM), &folder.path, &sockets).await?;
-        let state = State {
-            cluster_file: file.text.as_str().to_owned(),
-            counts: BTreeMap::new(),
-            environment: file.environment,
-            assignments,
-            profile: images.cluster.profile.clone(),
-            software: images.cluster.software.clone(),
-            images,
-            accelerator,
-            sockets,
-            logs,
-            ports: BTreeMap::new(),
-        };
+        let state = State { sockets, logs, ..blueprint.state(accelerator) };
         let keys = Keys {
             secrets: Secrets::generate(SystemTime::now())?,
             identity: SshKey::generate()?,
-            inputs,
-            addons,
+            inputs: blueprint.inputs,
+            addons: blueprint.addons,
         };
         Self::assemble(folder, state, keys, supervisor, progress, Some(lock))
     }
@@ -110,16 +126,19 @@ impl Cluster {
     /// Opens a running cluster in order to change it.
     pub async fn open(folder: ClusterFolder, progress: Arc<dyn Progress>) -> Result<Self> {
         let lock = folder.lock()?;
-        Ok(Self { _lock: Some(lock), ..Self::inspect(folder, progress).await? })
+        let cluster = Self { _lock: Some(lock), ..Self::inspect(folder, progress).await? };
+        // An interrupted checkpoint leaves the nodes paused, and so does a full disk.
+        cluster.resume().await?;
+        Ok(cluster)
     }
 
     /// Opens a running cluster without taking its lock, so that it can be looked at mid-run.
     pub async fn inspect(folder: ClusterFolder, progress: Arc<dyn Progress>) -> Result<Self> {
-        let (state, keys) = folder.load()?;
+        let (state, keys) = state::load(&folder.path)?;
         let supervisor = Supervisor::at(&state.sockets);
         ensure!(
             folder.is_running().await?,
-            "cluster `{0}` is no longer running\nhint: clear it away with `nodekiln destroy {0}`",
+            "cluster `{0}` is no longer running\nhint: `nodekiln status {0}` says what is left of it",
             folder.name
         );
         Self::assemble(folder, state, keys, supervisor, progress, None)
@@ -160,7 +179,11 @@ impl Cluster {
         self.supervisor.detach().await
     }
 
-    pub(crate) async fn destroy(self) -> Result<()> {
+    pub(crate) fn folder(&self) -> &ClusterFolder {
+        &self.folder
+    }
+
+    pub async fn destroy(self) -> Result<()> {
         self.folder.destroy_locked().await
     }
 
@@ -171,7 +194,7 @@ impl Cluster {
     }
 
     pub fn kubeconfig(&self) -> Result<String> {
-        let port = self.ports(&self.plan.first_server().name)?.api;
+        let port = self.ports(&self.api_server().name)?.api;
         self.keys.secrets.kubeconfig(&self.plan, &format!("127.0.0.1:{port}"))
     }
 
@@ -215,7 +238,7 @@ impl Cluster {
     }
 
     /// Fails only if the node cannot be reached. The output has no secret in it.
-    async fn try_run(&self, node: &Name, script: &str) -> Result<Output> {
+    pub(crate) async fn try_run(&self, node: &Name, script: &str) -> Result<Output> {
         let output =
             async { self.session(node).await?.run(script).await }.await.map_err(|error| {
                 Fault::pending(
@@ -227,7 +250,7 @@ impl Cluster {
         Ok(Output { text: self.redact(&output.text), ..output })
     }
 
-    fn redact(&self, text: &str) -> String {
+    pub(crate) fn redact(&self, text: &str) -> String {
         self.keys.secrets.redact(&self.keys.inputs, text)
     }
 
@@ -258,11 +281,19 @@ impl Cluster {
         })
     }
 
-    fn powered_on(&self) -> impl Iterator<Item = &Node> {
-        self.plan.nodes().iter().filter(|node| self.state.ports.contains_key(&node.name))
+    pub(crate) fn powered_on(&self) -> impl Iterator<Item = &Node> {
+        let State { ports, dark, .. } = &self.state;
+        let is_on = |node: &&Node| ports.contains_key(&node.name) && !dark.contains(&node.name);
+        self.plan.nodes().iter().filter(is_on)
     }
 
-    fn logs(&self) -> &Path {
+    /// The server through which this host reaches the API.
+    fn api_server(&self) -> &Node {
+        let server = self.powered_on().find(|node| node.role == Role::Server);
+        server.unwrap_or(self.plan.first_server())
+    }
+
+    pub(crate) fn logs(&self) -> &Path {
         &self.state.logs
     }
 
@@ -271,6 +302,6 @@ impl Cluster {
     }
 
     fn save(&self) -> Result<()> {
-        self.folder.save(&self.state, &self.keys)
+        state::save(&self.folder.path, &self.state, &self.keys)
     }
 }

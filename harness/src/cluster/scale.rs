@@ -1,10 +1,13 @@
 //! Adds nodes to a running cluster, and takes them out.
 
 use anyhow::{Result, bail, ensure};
-use nodekiln_bootstrap::{Node, lifecycle};
+use nodekiln_bootstrap::{
+    Node,
+    lifecycle::{self, Step},
+};
 use nodekiln_profiles::{Name, read};
 
-use super::Cluster;
+use super::{Cluster, State};
 
 impl Cluster {
     /// Sets a pool's size. Its last nodes leave, or new ones boot and join.
@@ -16,19 +19,22 @@ impl Cluster {
         }
         let mut resized = self.state.clone();
         resized.counts.insert(pool.clone(), count);
-        let plan = resized.plan(&self.keys.inputs)?;
+        self.resize(resized).await
+    }
 
-        let stays = |node: &&Node| plan.nodes().iter().any(|planned| planned.name == node.name);
+    /// Takes over the file, counts and images of `resized`, whose plan differs only in its nodes.
+    pub(super) async fn resize(&mut self, mut resized: State) -> Result<()> {
+        let plan = resized.plan(&self.keys.inputs)?;
         let leaving: Vec<Node> =
-            self.plan.nodes().iter().filter(|node| !stays(node)).cloned().collect();
-        if leaving.is_empty() {
+            self.plan.nodes().iter().filter(|node| !plan.has(&node.name)).cloned().collect();
+        if plan.nodes().iter().any(|node| !self.plan.has(&node.name)) {
             self.must_boot_its_own_version()?;
         }
         for node in leaving.iter().rev() {
             self.leave(node).await?;
         }
-        (self.state.counts, self.state.assignments, self.plan) =
-            (resized.counts, resized.assignments, plan);
+        let (ports, dark) = (self.state.ports.clone(), self.state.dark.clone());
+        (self.state, self.plan) = (State { ports, dark, ..resized }, plan);
         self.save()?;
         self.boot().await
     }
@@ -46,10 +52,21 @@ impl Cluster {
             "{} cannot leave, since this host reaches the API through it",
             node.name
         );
-        self.perform(&lifecycle::leave(&self.plan, node)?, self.state.software.kubernetes).await
+        // A run that was interrupted may have powered it off already.
+        let is_off = !self.state.ports.contains_key(&node.name);
+        for step in lifecycle::leave(&self.plan, node)? {
+            if !is_off || matches!(step, Step::Forget { .. }) {
+                self.perform(&step, self.state.software.kubernetes).await?;
+            }
+        }
+        Ok(())
     }
 
     fn must_boot_its_own_version(&self) -> Result<()> {
+        ensure!(
+            self.state.upgrading.is_none(),
+            "the cluster is midway through an upgrade\nhint: run that again first"
+        );
         ensure!(
             self.state.software == self.state.images.cluster.software,
             "the cluster was upgraded in place, so it is newer than the image that new nodes boot"

@@ -1,9 +1,9 @@
 //! A cluster's folder: its versioned state, its secrets, its disks and its lock.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs::{DirBuilder, File, TryLockError},
-    io::{ErrorKind, Write},
+    io::Write,
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
@@ -18,9 +18,18 @@ use nodekiln_profiles::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Accelerator, Home, files, supervisor::Supervisor};
+use super::Checkpoint;
+use crate::{
+    Accelerator, Home,
+    files::{self, remove_if_there},
+    qemu::Ports,
+    supervisor::Supervisor,
+};
 
 const FORMAT: u32 = 1;
+
+const LOCK: &str = "lock";
+const CHECKPOINTS: &str = "checkpoints";
 
 /// Socket paths are limited to about 100 bytes, so they stay out of the home folder.
 const SOCKETS_PARENT: &str = "/tmp";
@@ -58,12 +67,19 @@ pub(super) struct State {
     pub(super) logs: PathBuf,
     /// The nodes that have been powered on.
     pub(super) ports: BTreeMap<Name, Ports>,
+    /// The nodes among those whose power has been cut since.
+    #[serde(default)]
+    pub(super) dark: BTreeSet<Name>,
+    #[serde(default)]
+    pub(super) upgrading: Option<Upgrading>,
 }
 
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Ports {
-    pub(super) ssh: u16,
-    pub(super) api: u16,
+/// An upgrade that has begun and not ended.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct Upgrading {
+    pub(super) profile: String,
+    pub(super) software: Software,
+    pub(super) steps_done: usize,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -113,14 +129,15 @@ impl ClusterFolder {
         if folder.path.is_dir() {
             return Ok(folder);
         }
-        let entries = std::fs::read_dir(home.clusters()).into_iter().flatten().flatten();
-        let mut names: Vec<String> =
-            entries.map(|entry| entry.file_name().display().to_string()).collect();
-        names.sort();
+        let names = Vec::from_iter(Self::all(home)?.iter().map(|it| it.name.to_string()));
         match names.as_slice() {
             [] => bail!("there is no cluster `{name}`\nhint: `nodekiln up FILE` makes one"),
             _ => bail!("there is no cluster `{name}`\nhint: these exist: {}", names.join(", ")),
         }
+    }
+
+    pub fn all(home: &Home) -> Result<Vec<Self>> {
+        Ok(files::names_in(&home.clusters())?.iter().map(|name| Self::new(home, name)).collect())
     }
 
     pub async fn is_running(&self) -> Result<bool> {
@@ -136,38 +153,58 @@ impl ClusterFolder {
     }
 
     pub(super) async fn destroy_locked(&self) -> Result<()> {
+        self.end_processes().await?;
+        remove_if_there(&self.path)
+    }
+
+    async fn end_processes(&self) -> Result<()> {
         // The link is read rather than the state, so that a damaged cluster can be destroyed too.
-        if let Some(sockets) = self.sockets() {
-            Supervisor::at(&sockets).shut_down().await?;
-            remove_folder(&sockets)?;
-        }
-        remove_folder(&self.path)
+        let Some(sockets) = self.sockets() else { return Ok(()) };
+        Supervisor::at(&sockets).shut_down().await?;
+        remove_if_there(&sockets)
     }
 
     /// Makes the folder and the one for its sockets, clearing away a dead cluster of this name.
     pub(super) async fn create(&self) -> Result<(Lock, PathBuf)> {
-        if self.path.exists() {
-            let _lock = self.lock()?;
-            ensure!(
-                !self.is_running().await?,
-                "a cluster `{0}` is already running\nhint: end it with `nodekiln destroy {0}`",
-                self.name
-            );
-            self.destroy_locked().await?;
-        }
         (DirBuilder::new().recursive(true).mode(0o700).create(&self.path))
             .with_context(|| format!("cannot create {}", self.path.display()))?;
         let lock = self.lock()?;
+        self.must_be_free().await?;
+        Ok((lock, self.clear().await?))
+    }
+
+    pub(crate) async fn must_be_free(&self) -> Result<()> {
+        let name = &self.name;
+        ensure!(
+            !self.is_running().await?,
+            "a cluster `{name}` is already running\nhint: end it with `nodekiln destroy {name}`"
+        );
+        ensure!(
+            self.checkpoints()?.is_empty(),
+            "the stopped cluster `{name}` has checkpoints\n\
+             hint: bring it back with `nodekiln restore {name}`, or end it with `nodekiln destroy {name}`"
+        );
+        Ok(())
+    }
+
+    /// Ends and deletes all but the checkpoints. Returns a new folder for sockets.
+    pub(super) async fn clear(&self) -> Result<PathBuf> {
+        self.end_processes().await?;
+        for path in files::list(&self.path)? {
+            if !path.ends_with(LOCK) && !path.ends_with(CHECKPOINTS) {
+                remove_if_there(&path)?;
+            }
+        }
         let sockets = (tempfile::Builder::new().prefix(SOCKETS_PREFIX))
             .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
             .tempdir_in(SOCKETS_PARENT)?
             .keep();
         fs_err::os::unix::fs::symlink(&sockets, self.path.join("sockets"))?;
-        Ok((lock, sockets))
+        Ok(sockets)
     }
 
     pub(super) fn lock(&self) -> Result<Lock> {
-        let path = self.path.join("lock");
+        let path = self.path.join(LOCK);
         let mut file = fs_err::File::options().create(true).append(true).open(&path)?.into_file();
         match file.try_lock() {
             Ok(()) => {}
@@ -188,31 +225,40 @@ impl ClusterFolder {
         Ok(Lock { _file: file })
     }
 
-    pub(super) fn save(&self, state: &State, keys: &Keys) -> Result<()> {
-        files::save_json(&self.path.join("secrets.json"), FORMAT, keys)?;
-        files::save_json(&self.path.join("state.json"), FORMAT, state)
+    /// The operation that holds the cluster now, if any.
+    pub(super) fn holder(&self) -> Option<String> {
+        let path = self.path.join(LOCK);
+        let is_held = File::open(&path).ok()?.try_lock_shared().is_err();
+        is_held.then(|| files::read_log(&path).trim().to_owned())
     }
 
-    pub(super) fn load(&self) -> Result<(State, Keys)> {
-        Ok((
-            files::load_json(&self.path.join("state.json"), FORMAT)?,
-            files::load_json(&self.path.join("secrets.json"), FORMAT)?,
-        ))
+    /// The names of the checkpoints that belong to this cluster.
+    pub fn checkpoints(&self) -> Result<Vec<Name>> {
+        files::names_in(&self.path.join(CHECKPOINTS))
+    }
+
+    pub fn checkpoint(&self, name: &Name) -> Checkpoint {
+        Checkpoint::at(self.path.join(CHECKPOINTS).join(name.as_str()))
     }
 
     /// The folder of sockets, provided that it is one such as [`Self::create`] makes.
-    fn sockets(&self) -> Option<PathBuf> {
+    pub(super) fn sockets(&self) -> Option<PathBuf> {
         let sockets = std::fs::read_link(self.path.join("sockets")).ok()?;
         let name = sockets.strip_prefix(SOCKETS_PARENT).ok()?.to_str()?;
         (name.starts_with(SOCKETS_PREFIX) && !name.contains('/')).then_some(sockets)
     }
 }
 
-fn remove_folder(path: &Path) -> Result<()> {
-    match fs_err::remove_dir_all(path) {
-        Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
-        _ => Ok(()),
-    }
+pub(super) fn save(folder: &Path, state: &State, keys: &Keys) -> Result<()> {
+    files::save_json(&folder.join("secrets.json"), FORMAT, keys)?;
+    files::save_json(&folder.join("state.json"), FORMAT, state)
+}
+
+pub(super) fn load(folder: &Path) -> Result<(State, Keys)> {
+    Ok((
+        files::load_json(&folder.join("state.json"), FORMAT)?,
+        files::load_json(&folder.join("secrets.json"), FORMAT)?,
+    ))
 }
 
 #[cfg(test)]
@@ -233,6 +279,14 @@ mod tests {
         drop(lock);
         folder(&home).destroy().await.unwrap();
         assert!(!sockets.exists() && !folder(&home).path.exists());
+    }
+
+    #[tokio::test]
+    async fn a_new_cluster_does_not_replace_a_stopped_one_that_has_checkpoints() {
+        let home = tempfile::tempdir().unwrap();
+        std::fs::create_dir_all(folder(&home).path.join("checkpoints/formed")).unwrap();
+        let error = folder(&home).create().await.err().unwrap().to_string();
+        assert!(error.contains("nodekiln restore edge"), "{error}");
     }
 
     #[tokio::test]

@@ -21,35 +21,29 @@ pub(super) const SHORT_DEADLINE: Duration = Duration::from_secs(120);
 const SCRIPT_DEADLINE: Duration = Duration::from_secs(900);
 
 impl Cluster {
-    /// `version` is what kubelets are to run once the steps are done.
-    pub(super) async fn perform(
-        &mut self,
-        steps: &[Step],
-        version: KubernetesVersion,
-    ) -> Result<()> {
-        for step in steps {
-            match step {
-                Step::Run { what, scripts } => {
-                    try_join_all(
-                        scripts.iter().map(|(node, script)| self.run_script(what, node, script)),
-                    )
-                    .await?;
-                }
-                Step::Drain(node) => {
-                    self.drain(node).await?;
-                    self.progress.note(&format!("{node} is drained"));
-                }
-                Step::Uncordon(node) => self.set_schedulable(node, true).await?,
-                Step::AwaitHealth => self.await_health().await?,
-                Step::AwaitKubelet(node) => self.await_kubelet(node, version).await?,
-                Step::PowerOff(node) => self.power_off(node).await?,
-                Step::Forget { node, secret } => self.forget(node, secret.as_deref()).await?,
+    /// `version` is what kubelets are to run once all the steps are done.
+    pub(super) async fn perform(&mut self, step: &Step, version: KubernetesVersion) -> Result<()> {
+        match step {
+            Step::Run { what, scripts } => {
+                try_join_all(
+                    scripts.iter().map(|(node, script)| self.run_script(what, node, script)),
+                )
+                .await?;
             }
+            Step::Drain(node) => {
+                self.drain(node).await?;
+                self.progress.note(&format!("{node} is drained"));
+            }
+            Step::Uncordon(node) => self.set_schedulable(node, true).await?,
+            Step::AwaitHealth => self.await_health().await?,
+            Step::AwaitKubelet(node) => self.await_kubelet(node, version).await?,
+            Step::PowerOff(node) => self.power_off(node).await?,
+            Step::Forget { node, secret } => self.forget(node, secret.as_deref()).await?,
         }
         Ok(())
     }
 
-    async fn run_script(&self, what: &str, node: &Name, script: &str) -> Result<()> {
+    pub(super) async fn run_script(&self, what: &str, node: &Name, script: &str) -> Result<()> {
         let script = format!("{BUNDLE_VARIABLE}={}\n{script}", bundle_device());
         let run = self.try_run(node, &script);
         let output = self.within(&format!("{node} to {what}"), SCRIPT_DEADLINE, run).await;

@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
 use nodekiln_apicheck::{GateOptions, Report, Table};
 use nodekiln_bootstrap::{Software, lifecycle};
 use nodekiln_profiles::{Minor, Name};
 
-use super::{Cluster, NodeImage, steps::SHORT_DEADLINE};
+use super::{Cluster, NodeImage, state::Upgrading, steps::SHORT_DEADLINE};
 
 /// The id of the disk on which a node sees the bundle.
 const BUNDLE_DISK: &str = "nodekiln-bundle";
@@ -34,25 +34,58 @@ pub(crate) struct GateRefusal {
 }
 
 impl Cluster {
+    /// One that was interrupted goes on from the step that it had reached.
     pub async fn upgrade(&mut self, target: &UpgradeTarget) -> Result<()> {
         let steps = lifecycle::upgrade(&self.plan, &self.state.software, &target.software)?;
-        let minor = target.software.kubernetes.minor;
-        let report = self.gate(minor, target.programs.clone()).await?;
-        if report.blocks() {
-            return Err(GateRefusal { target: minor, report }.into());
-        }
-        self.progress.note(&format!("nothing blocks {minor}"));
+        let done = match &self.state.upgrading {
+            Some(Upgrading { profile, software, steps_done }) => {
+                ensure!(
+                    *software == target.software,
+                    "an upgrade to {profile} is under way\nhint: finish it with `--to {profile}`"
+                );
+                self.progress.note(&format!("resuming after step {steps_done} of {}", steps.len()));
+                *steps_done
+            }
+            None => self.pass_gate(target).await.map(|()| 0)?,
+        };
 
         let nodes: Vec<Name> = self.plan.nodes().iter().map(|node| node.name.clone()).collect();
         try_join_all(nodes.iter().map(|node| self.plug_bundle(node, &target.bundle))).await?;
-        self.perform(&steps, target.software.kubernetes).await?;
+        for (index, step) in steps.iter().enumerate().skip(done) {
+            self.perform(step, target.software.kubernetes).await?;
+            let (profile, software) = (target.profile.clone(), target.software.clone());
+            self.state.upgrading = Some(Upgrading { profile, software, steps_done: index + 1 });
+            self.save()?;
+        }
         try_join_all(nodes.iter().map(|node| self.unplug_bundle(node))).await?;
+        self.state.upgrading = None;
         (self.state.profile, self.state.software) =
             (target.profile.clone(), target.software.clone());
         if let Some(image) = &target.image {
             self.state.images.cluster = image.clone();
         }
         self.save()
+    }
+
+    /// Loads an OCI archive into the container store of every node that is on.
+    pub(crate) async fn load_images(&self, archive: &Path) -> Result<()> {
+        let script = lifecycle::load_images(&self.state.software);
+        let load = async |node: &nodekiln_bootstrap::Node| {
+            self.plug_bundle(&node.name, archive).await?;
+            let loaded = self.run_script("load an OCI archive", &node.name, &script).await;
+            loaded.and(self.unplug_bundle(&node.name).await)
+        };
+        try_join_all(self.powered_on().map(load)).await.map(drop)
+    }
+
+    async fn pass_gate(&self, target: &UpgradeTarget) -> Result<()> {
+        let minor = target.software.kubernetes.minor;
+        let report = self.gate(minor, target.programs.clone()).await?;
+        if report.blocks() {
+            return Err(GateRefusal { target: minor, report }.into());
+        }
+        self.progress.note(&format!("nothing blocks {minor}"));
+        Ok(())
     }
 
     /// What stands between this cluster and `target`.
@@ -69,7 +102,7 @@ impl Cluster {
 
     /// A disk moves the bundle without the cost of emulating SSH's cryptography.
     async fn plug_bundle(&self, node: &Name, bundle: &Path) -> Result<()> {
-        self.within(&format!("{node} to see the upgrade's disk"), SHORT_DEADLINE, async {
+        self.within(&format!("{node} to see a new disk"), SHORT_DEADLINE, async {
             self.monitor(node).await?.plug_disk(BUNDLE_DISK, bundle).await?;
             let script = format!("until [ -e {} ]; do sleep 0.2; done", bundle_device());
             self.run(node, &script).await.map(drop)
@@ -78,7 +111,7 @@ impl Cluster {
     }
 
     async fn unplug_bundle(&self, node: &Name) -> Result<()> {
-        let what = format!("{node} to release the upgrade's disk");
+        let what = format!("{node} to release a disk");
         let ask = async { self.monitor(node).await?.unplug_disk(BUNDLE_DISK).await };
         self.within(&what, SHORT_DEADLINE, ask).await?;
         self.until(&what, SHORT_DEADLINE, async || {

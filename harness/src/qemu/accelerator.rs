@@ -83,6 +83,13 @@ impl fmt::Display for Accelerator {
     }
 }
 
+/// The model and the TSC's rate, which is rounded since each boot measures it anew.
+pub(super) fn host_cpu() -> Result<String> {
+    let cpuinfo = fs_err::read_to_string("/proc/cpuinfo")?;
+    let model = cpu_field(&cpuinfo, "model name").unwrap_or_default();
+    Ok(format!("{model} at {} MHz", (tsc_khz(&cpuinfo).unwrap_or(0) + 5000) / 10_000 * 10))
+}
+
 fn cpu_field<'a>(cpuinfo: &'a str, name: &str) -> Option<&'a str> {
     let mut fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));
     fields.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())

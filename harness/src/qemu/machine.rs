@@ -1,6 +1,9 @@
 //! A node's QEMU command line. This is the only module that uses `qemu-command-builder`.
 
-use std::{net::Ipv4Addr, path::Path};
+use std::{
+    net::{Ipv4Addr, TcpListener},
+    path::Path,
+};
 
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
@@ -16,6 +19,7 @@ use qemu_command_builder::{
         device::Device,
         display::QemuDisplay,
         drive::{Drive, DriveCacheType, DriveInterface},
+        incoming::Incoming,
         machine::{self, MachineX86_64},
         machine_type::MachineTypeX86_64,
         memory::{Memory, MemoryUnit},
@@ -29,6 +33,7 @@ use qemu_command_builder::{
     shell_string::ShellString,
     to_command::ToCommand,
 };
+use serde::{Deserialize, Serialize};
 
 use super::{Accelerator, PROGRAM};
 
@@ -43,17 +48,40 @@ pub(super) const SPARE_PORT: &str = "spare";
 /// Kubernetes' programs overflow QEMU's smaller caches of translated code.
 const TRANSLATION_CACHE_MIB: u64 = 1024;
 
+/// The loopback ports that lead to a node. Where one is 0, the kernel picks a free one.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Ports {
+    pub(crate) ssh: u16,
+    pub(crate) api: u16,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Start {
+    /// With this time on the guest's clock.
+    Boot(Timestamp),
+    /// Paused, and waiting for its saved state.
+    Restore,
+}
+
 pub(crate) struct Machine<'a> {
     pub(crate) node: &'a Node,
     pub(crate) image: &'a Image,
     pub(crate) accelerator: Accelerator,
-    /// What the guest's clock says at power-on.
-    pub(crate) clock: Timestamp,
+    pub(crate) start: Start,
+    pub(crate) ports: Ports,
     pub(crate) overlay: &'a Path,
     pub(crate) seed: &'a Path,
     pub(crate) data: Option<&'a Path>,
     pub(crate) console: &'a Path,
     pub(crate) monitor: &'a Path,
+}
+
+impl Ports {
+    /// These, less any that another program has taken.
+    pub(crate) fn where_free(self) -> Self {
+        let keep = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).map_or(0, |_| port);
+        Self { ssh: keep(self.ssh), api: keep(self.api) }
+    }
 }
 
 impl Machine<'_> {
@@ -81,7 +109,11 @@ impl Machine<'_> {
             self.image.cmdline,
             self.accelerator.kernel_arguments(self.image.selinux)
         );
-        let clock = self.clock.strftime("%Y-%m-%dT%H:%M:%S").to_string();
+        let (clock, incoming) = match self.start {
+            Start::Boot(clock) => (clock, None),
+            Start::Restore => (Timestamp::now(), Some(vec![Incoming::Defer])),
+        };
+        let clock = clock.strftime("%Y-%m-%dT%H:%M:%S").to_string();
         let clock =
             clock.parse().map_err(|()| anyhow!("QEMU cannot start its clock at {clock}"))?;
         let monitor =
@@ -104,10 +136,11 @@ impl Machine<'_> {
             .initrd(self.image.initrd.clone())
             .append(ShellString::new(kernel_arguments.trim_end()))
             .drive(drives)
-            .netdev(networks(self.macs().count())?)
+            .netdev(networks(self.macs().count(), self.ports)?)
             .device(self.devices())
             .serial(vec![SpecialDevice::File(self.console.into())])
             .qmp(vec![SpecialDevice::Unix(monitor)])
+            .maybe_incoming(incoming)
             .build();
         Ok(qemu.to_command())
     }
@@ -166,14 +199,14 @@ fn drive(id: &str, path: &Path, format: &str) -> Result<Drive> {
         .build())
 }
 
-/// The control network is sealed. Its forwards ask for port 0, so the kernel picks free ones.
+/// The control network is sealed.
 /// A node has one cable to the switch, so several NICs share it through a hub.
-fn networks(nics: usize) -> Result<Vec<NetDev>> {
-    let forward = |port| format!("hostfwd=tcp:127.0.0.1:0-{CONTROL_ADDRESS}:{port}");
+fn networks(nics: usize, ports: Ports) -> Result<Vec<NetDev>> {
+    let forward = |host, port| format!("hostfwd=tcp:127.0.0.1:{host}-{CONTROL_ADDRESS}:{port}");
     let control = format!(
         "user,id=control,net=192.0.2.0/24,ipv6=off,restrict=on,{},{}",
-        forward(22),
-        forward(API_PORT)
+        forward(ports.ssh, 22),
+        forward(ports.api, API_PORT)
     );
     let mut networks = vec![control];
     let cable = if nics == 1 { "nic0" } else { "cable" };
@@ -195,13 +228,21 @@ mod tests {
     use crate::testing;
 
     #[test]
+    fn a_taken_port_is_given_up() {
+        let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = taken.local_addr().unwrap().port();
+        assert_eq!(Ports { ssh: port, api: 0 }.where_free().ssh, 0);
+    }
+
+    #[test]
     fn an_emulated_node_is_sealed_and_slowed() {
         let plan = testing::plan();
         let machine = Machine {
             node: plan.first_server(),
             image: &testing::image(),
             accelerator: Accelerator::Tcg { clock_factor: 4, host_tsc_khz: 2_000_000 },
-            clock: "2026-01-02T03:04:05Z".parse().unwrap(),
+            start: Start::Boot("2026-01-02T03:04:05Z".parse().unwrap()),
+            ports: Ports::default(),
             overlay: Path::new("/state, old/disk.qcow2"),
             seed: Path::new("/state, old/seed.img"),
             data: None,

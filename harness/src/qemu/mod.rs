@@ -2,6 +2,7 @@
 
 mod accelerator;
 mod machine;
+mod memory;
 mod qmp;
 mod vfio;
 
@@ -9,7 +10,8 @@ use std::path::Path;
 
 pub use accelerator::Accelerator;
 use anyhow::{Context, Result, ensure};
-pub(crate) use machine::{CONTROL_ADDRESS, CONTROL_MAC, Machine};
+pub(crate) use machine::{CONTROL_ADDRESS, CONTROL_MAC, Machine, Ports, Start};
+pub(crate) use memory::{load_memory, save_memory};
 use nodekiln_images::Image;
 use nodekiln_profiles::ByteSize;
 pub(crate) use qmp::Qmp;
@@ -17,6 +19,14 @@ pub(crate) use vfio::check_vfio;
 
 pub(crate) const PROGRAM: &str = "qemu-system-x86_64";
 pub(crate) const IMAGE_PROGRAM: &str = "qemu-img";
+
+/// What must be the same wherever a machine's saved state is loaded: QEMU, and the host's CPU.
+pub(crate) fn platform() -> Result<String> {
+    let version = std::process::Command::new(PROGRAM).arg("--version").output();
+    let version = version.with_context(|| format!("cannot run {PROGRAM}"))?.stdout;
+    let version = String::from_utf8_lossy(&version);
+    Ok(format!("{} on {}", version.lines().next().unwrap_or_default(), accelerator::host_cpu()?))
+}
 
 /// Makes a copy-on-write disk over `image`, which is never written to.
 pub(crate) async fn create_overlay(image: &Image, size: ByteSize, path: &Path) -> Result<()> {

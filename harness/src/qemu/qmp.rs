@@ -1,6 +1,6 @@
 //! A client of QEMU's monitor.
 
-use std::path::Path;
+use std::{path::Path, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
@@ -28,6 +28,47 @@ impl Qmp {
             self.execute("human-monitor-command", json!({"command-line": "info usernet"})).await?;
         find_forward(table.as_str().unwrap_or_default(), guest_port)
             .with_context(|| format!("QEMU forwards no port to the guest's {guest_port}"))
+    }
+
+    pub(crate) async fn pause(&mut self) -> Result<()> {
+        self.execute("stop", json!({})).await.map(drop)
+    }
+
+    pub(crate) async fn resume(&mut self) -> Result<()> {
+        self.execute("cont", json!({})).await.map(drop)
+    }
+
+    /// QEMU's word for what the guest is doing, such as `running`, `paused` or `io-error`.
+    pub(crate) async fn run_state(&mut self) -> Result<String> {
+        let status = self.execute("query-status", json!({})).await?;
+        Ok(status["status"].as_str().unwrap_or_default().to_owned())
+    }
+
+    /// Starts to send the machine's memory and devices to whoever listens on `socket`.
+    pub(super) async fn send_state(&mut self, socket: &Path) -> Result<()> {
+        self.execute("migrate-set-parameters", json!({"max-bandwidth": 1_u64 << 40})).await?;
+        self.execute("migrate", json!({"uri": format!("unix:{}", socket.display())}))
+            .await
+            .map(drop)
+    }
+
+    /// Has a machine that was started to be restored listen on `socket` for its state.
+    pub(super) async fn receive_state(&mut self, socket: &Path) -> Result<()> {
+        let uri = format!("unix:{}", socket.display());
+        self.execute("migrate-incoming", json!({"uri": uri})).await.map(drop)
+    }
+
+    pub(super) async fn await_transfer(&mut self) -> Result<()> {
+        loop {
+            let transfer = self.execute("query-migrate", json!({})).await?;
+            match transfer["status"].as_str() {
+                Some("completed") => return Ok(()),
+                Some("failed" | "cancelled") => {
+                    bail!("QEMU could not move the machine's state: {}", transfer["error-desc"])
+                }
+                _ => tokio::time::sleep(Duration::from_millis(20)).await,
+            }
+        }
     }
 
     /// Plugs `file` in as a read-only disk, which the guest sees as `/dev/disk/by-id/virtio-<id>`.

@@ -6,13 +6,14 @@ use anyhow::{Result, bail, ensure};
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Node, Pod};
 use kube::{Api, ResourceExt};
 use nodekiln_profiles::Sha256Digest;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     Cluster,
     api::{self, PodExt, SYSTEM_NAMESPACE},
 };
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(super) struct Identity {
     /// Values that are drawn anew for each cluster, node or pod, by what they belong to.
     ids: BTreeMap<String, String>,

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Api;
 use nodekiln_profiles::Name;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::workload::{self, NAMESPACE};
@@ -17,6 +17,7 @@ const NAME: &str = "marker";
 const VOLUME: &str = "/var/lib/nodekiln-e2e";
 
 /// One value, stored in the datastore and on a node's disk.
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Markers {
     value: String,
     node: Name,
@@ -47,7 +48,7 @@ impl Markers {
         });
         api::apply(cluster.api().await?, &config_map).await?;
 
-        let script = format!("echo \"$VALUE\" > /volume/{NAME}");
+        let script = format!("echo \"$VALUE\" > /volume/{NAME} && sync");
         let mut pod = workload::pod_spec(&script, &[("VALUE", &value)]);
         // The kubelet makes the folder for root.
         pod["securityContext"] = json!({"runAsUser": 0});

@@ -1,16 +1,22 @@
-//! Scenarios: lists of steps, run in turn on one shared cluster.
+//! Scenarios: lists of steps, each run on the cluster as the scenario before it left it.
 
-mod file;
+mod cache;
+mod catalogue;
+mod chart;
 mod gpu;
 mod identity;
 mod markers;
+mod objects;
 mod observe;
 mod planted;
 mod runner;
+mod session;
 mod snapshot;
+mod step;
 mod steps;
 mod workload;
 
-pub use file::{Catalogue, Scenario};
+pub use cache::cached_checkpoints;
+pub use catalogue::{Catalogue, Scenario, Shard};
 pub use runner::{Runner, largest_plan};
 pub use snapshot::Snapshots;

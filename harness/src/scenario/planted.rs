@@ -5,6 +5,7 @@ use std::fmt;
 use anyhow::{Context, Result, bail, ensure};
 use kube::Client;
 use nodekiln_apicheck::{Finding, Minor, Table};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::workload::NAMESPACE;
@@ -12,7 +13,7 @@ use crate::{Cluster, UpgradeTarget, api, cluster::GateRefusal};
 
 const NAME: &str = "nodekiln-planted";
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Planted {
     kind: String,
     old_api: String,

@@ -1,24 +1,18 @@
-//! Runs scenarios in turn, keeps the evidence, and clears up.
+//! The fixed inputs of a run, and what they allow.
 
-use std::{path::PathBuf, pin::Pin, sync::Arc, time::Instant};
+use std::{path::PathBuf, pin::Pin, rc::Rc, sync::Arc};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use nodekiln_bootstrap::{Assignments, Contents, Plan};
 use nodekiln_images::Progress;
-use nodekiln_profiles::{ClusterFile, cluster::ByPool};
+use nodekiln_profiles::{ClusterFile, Name, cluster::ByPool};
 
-use super::{
-    Scenario, Snapshots,
-    file::{self, Step},
-    snapshot::Mismatch,
-    steps::{self, Story},
-};
+use super::{Scenario, Snapshots, chart::HELM, session::Session, step::Step, steps};
 use crate::{
-    Accelerator, Blueprint, Home, UpgradeTarget, files,
-    report::{self, Failure, Outcome, Report, ScenarioReport, StepReport},
+    Accelerator, Blueprint, Home, UpgradeTarget,
+    report::{Report, Timeline},
 };
 
-/// The fixed inputs of a run.
 pub struct Runner {
     pub home: Home,
     pub blueprint: Blueprint,
@@ -27,95 +21,64 @@ pub struct Runner {
     pub accelerator: Accelerator,
     pub snapshots: Snapshots,
     pub evidence: PathBuf,
-    /// Leaves the cluster running if the run fails.
+    /// Ends the run at a failed step, and leaves the cluster running.
     pub keep: bool,
+    /// Neither saves nor restores a checkpoint.
+    pub cold: bool,
+    /// The scenarios that others start from, whose ends are worth a checkpoint.
+    pub starts: Vec<Name>,
+    /// The command that does this run again.
+    pub replay: String,
     pub progress: Arc<dyn Progress>,
 }
 
-/// The cluster as it is when `scenarios` have grown it, to size the host by.
+/// The cluster at the largest that any of `scenarios` makes it, to size the host by.
 pub fn largest_plan(
     file: &ClusterFile,
     images: &ByPool<Contents>,
-    scenarios: &[Scenario],
+    scenarios: &[Rc<Scenario>],
 ) -> Result<Plan> {
     let expand = |file: &ClusterFile| {
         Plan::new(file, images, &Default::default(), &mut Assignments::default())
     };
-    let mut file = file.clone();
-    let mut plan = expand(&file)?;
-    for step in scenarios.iter().flat_map(|scenario| &scenario.steps) {
-        if let Some((name, count)) = steps::grown_pool(&plan, step) {
+    let mut largest = expand(file)?;
+    for scenario in scenarios {
+        let (mut plan, mut file) = (expand(file)?, file.clone());
+        for step in scenario.all_steps() {
+            let Some((name, count)) = steps::resized_pool(&plan, step) else { continue };
             if let Some(pool) = file.spec.pools.get_mut(&name) {
                 pool.get_mut().count = Some(count);
             }
             plan = expand(&file)?;
+            if plan.nodes().len() > largest.nodes().len() {
+                largest = expand(&file)?;
+            }
         }
     }
-    Ok(plan)
+    Ok(largest)
 }
 
 impl Runner {
     /// When `interrupt` resolves, the step under way fails and the run ends as after any failure.
     pub async fn run(
-        &self,
-        scenarios: Vec<Scenario>,
-        mut interrupt: Pin<&mut dyn Future<Output = ()>>,
+        mut self,
+        scenarios: &[Rc<Scenario>],
+        interrupt: Pin<&mut dyn Future<Output = ()>>,
     ) -> Result<Report> {
-        let mut report = Report {
-            profile: self.blueprint.images.cluster.profile.clone(),
-            upgrade_to: self.upgrade_to.as_ref().map(|target| target.profile.clone()),
-            accelerator: self.accelerator,
-            evidence: self.evidence.clone(),
-            scenarios: Vec::new(),
-            kept: None,
-        };
-        let mut story = Story::default();
-        let mut broken_by = None;
-        let runnable = |scenario: &Scenario| self.obstacle(scenario).is_none();
-        for scenario in file::keep_needed(scenarios, runnable) {
-            let suffix = if scenario.requested { "" } else { " (set-up)" };
-            let name = format!("{}{suffix}", scenario.name);
-            let skipped = match &broken_by {
-                Some(failed) => Some(format!("{failed} failed")),
-                None => self.obstacle(&scenario),
-            };
-            let mut steps = Vec::new();
-            for step in scenario.steps.iter().filter(|_| skipped.is_none()) {
-                if matches!(step, Step::Snapshot { .. }) && !scenario.requested {
-                    continue;
-                }
-                self.progress.activity(&format!("{name}: {step}"));
-                let (done, can_go_on) = self.step(&mut story, step, interrupt.as_mut()).await;
-                self.progress.note(&format!("{name}: {done}"));
-                steps.push(done);
-                if !can_go_on {
-                    broken_by = Some(name.clone());
-                    break;
-                }
-            }
-            report.scenarios.push(ScenarioReport { name, skipped, steps });
-            self.save(&report)?;
-        }
-
-        if let Some(cluster) = story.cluster {
-            if broken_by.is_none() {
-                cluster.collect_evidence().await?;
-            }
-            if self.keep && !report.passed() {
-                cluster.detach().await?;
-                report.kept = Some(cluster.plan().name.clone());
-            } else {
-                cluster.destroy().await?;
-            }
-        }
-        self.save(&report)?;
-        Ok(report)
+        let timeline = Arc::new(Timeline::around(self.progress));
+        self.progress = timeline.clone();
+        Session::new(&self, timeline, interrupt).run(scenarios).await
     }
 
-    /// Why the scenario cannot run with these images.
-    fn obstacle(&self, scenario: &Scenario) -> Option<String> {
+    /// Why the scenario cannot run here, or with these images.
+    pub(super) fn obstacle(&self, scenario: &Scenario) -> Option<String> {
         let images = &self.blueprint.images;
         let profile = &images.cluster.profile;
+        if scenario.all_steps().any(|step| matches!(step, Step::Chart(_)))
+            && HELM.command().is_err()
+        {
+            return Some("it installs a chart, and `helm` is not on the PATH".to_owned());
+        }
         if scenario.needs_gpu() && images.iter().all(|image| image.software.gpu.is_none()) {
             return Some(format!(
                 "{profile} has no GPU driver; name a profile that has with --profile"
@@ -129,37 +92,5 @@ impl Runner {
                 Some(format!("no built-in profile follows {profile}; name one with --upgrade-to"))
             }
         }
-    }
-
-    /// Also says whether the cluster is still fit for the next step.
-    async fn step(
-        &self,
-        story: &mut Story,
-        step: &Step,
-        interrupt: Pin<&mut dyn Future<Output = ()>>,
-    ) -> (StepReport, bool) {
-        let started = Instant::now();
-        let (result, interrupted) = tokio::select! {
-            result = story.perform(self, step) => (result, false),
-            () = interrupt => (Err(anyhow!("interrupted")), true),
-        };
-        let time = started.elapsed();
-        let (outcome, can_go_on) = match result {
-            Ok(outcome) => (outcome, true),
-            Err(error) => match error.downcast::<Mismatch>() {
-                Ok(mismatch) => (Outcome::Failed(mismatch.into()), true),
-                Err(error) => match story.cluster.as_ref().filter(|_| !interrupted) {
-                    Some(cluster) => (Outcome::Failed(cluster.explain(&error).await), false),
-                    None => (Outcome::Failed(Failure::bare(&error)), false),
-                },
-            },
-        };
-        (StepReport { name: step.to_string(), time, outcome }, can_go_on)
-    }
-
-    fn save(&self, report: &Report) -> Result<()> {
-        files::save_json(&self.evidence.join("report.json"), report::FORMAT, report)?;
-        files::write(&self.evidence.join("report.txt"), format!("{report}\n"))?;
-        files::write(&self.evidence.join("junit.xml"), report.junit()?)
     }
 }

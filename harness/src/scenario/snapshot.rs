@@ -1,15 +1,15 @@
 //! Compares live state with insta's `.snap` files. insta's own macros would need a checkout.
 
-use std::{
-    io::ErrorKind,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use nodekiln_profiles::{Distribution, Name, read::Text};
 use similar::TextDiff;
 
-use crate::{files, report::Failure};
+use crate::{
+    files::{self, remove_if_there},
+    report::Failure,
+};
 
 pub struct Snapshots {
     /// Holds `<distribution>/<name>.snap`.
@@ -95,7 +95,7 @@ impl Snapshots {
 impl From<Mismatch> for Failure {
     fn from(mismatch: Mismatch) -> Self {
         let cause = mismatch.to_string();
-        Self { cause, node: None, log: Some(mismatch.saved), log_tail: String::new() }
+        Self { cause, log: Some(mismatch.saved), ..Self::default() }
     }
 }
 
@@ -106,13 +106,6 @@ fn file_text(name: &Name, body: &str) -> String {
 /// Space at the ends of lines and of the text is not compared.
 fn tidy(text: &str) -> String {
     text.trim_end().lines().flat_map(|line| [line.trim_end(), "\n"]).collect()
-}
-
-fn remove_if_there(path: &Path) -> Result<()> {
-    match fs_err::remove_file(path) {
-        Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
-        _ => Ok(()),
-    }
 }
 
 #[cfg(test)]

@@ -1,33 +1,52 @@
 //! What each step does, and what later steps remember of earlier ones.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use nodekiln_bootstrap::{Node, Plan, lifecycle};
-use nodekiln_profiles::Name;
+use nodekiln_profiles::{Name, read};
+use serde::{Deserialize, Serialize};
 
 use super::{
-    Runner,
-    file::{NodeChoice, Step},
-    gpu,
+    Runner, chart, gpu,
     identity::Identity,
     markers::{self, Markers},
-    observe,
+    objects, observe,
     planted::Planted,
+    step::{NodeChoice, Step},
     workload,
 };
-use crate::{Cluster, UpgradeTarget, report::Outcome, supervisor};
+use crate::{
+    Cluster, UpgradeTarget,
+    fault::{Fault, Log},
+    files,
+    report::{Excerpt, Outcome},
+    supervisor,
+};
 
 #[derive(Default)]
 pub(super) struct Story {
     pub(super) cluster: Option<Cluster>,
+    pub(super) memory: Memory,
+    /// The ends of the logs of each cluster that is gone.
+    pub(super) excerpts: Vec<Excerpt>,
     clusters_made: usize,
+    /// What was remembered at each `checkpoint` step.
+    checkpoints: BTreeMap<Name, Memory>,
+    /// The snapshots that this run has written, which it must then match like any other.
+    accepted: BTreeSet<Name>,
+}
+
+/// What steps know of the cluster. A checkpoint keeps it too.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Memory {
     newest: Option<Name>,
     identity: Option<Identity>,
     markers: Option<Markers>,
     planted: Option<Planted>,
-    /// The snapshots that this run has written, which it must then match like any other.
-    accepted: BTreeSet<Name>,
 }
 
 impl Story {
@@ -38,41 +57,95 @@ impl Story {
             Step::Scale { .. } | Step::JoinGpu {} => self.grow(step).await?,
             Step::CheckGpu {} => gpu::check(self.cluster()?).await?,
             Step::Replace { node } => {
-                let node = self.node(*node)?.clone();
-                self.cluster.as_mut().context(NO_CLUSTER)?.replace(&node).await?;
+                let node = self.node(node)?.clone();
+                self.cluster_mut()?.replace(&node).await?;
                 format!("{} left, and a new machine joined under its name", node.name)
             }
             Step::Health { expect_failure } => self.health(expect_failure.as_deref()).await?,
-            Step::StopKubelet { node } => self.kubelet("stop", *node).await?,
-            Step::StartKubelet { node } => self.kubelet("start", *node).await?,
+            Step::StopKubelet { node } => self.kubelet("stop", node).await?,
+            Step::StartKubelet { node } => self.kubelet("start", node).await?,
             Step::Upgrade {} => {
                 let target = target(run)?;
-                self.cluster.as_mut().context(NO_CLUSTER)?.upgrade(target).await?;
+                self.cluster_mut()?.upgrade(target).await?;
                 format!("to {}", target.software.kubernetes)
+            }
+
+            Step::CutPower { node } => {
+                let node = self.node(node)?.name.clone();
+                self.cluster_mut()?.cut_power(&node).await?;
+                format!("of {node}")
+            }
+            Step::RestorePower { node } => {
+                let node = self.node(node)?.clone();
+                self.cluster_mut()?.restore_power(&node).await?;
+                format!("{} has booted again", node.name)
+            }
+            Step::Partition { node } => {
+                let node = &self.node(node)?.name;
+                self.cluster()?.partition(vec![node.clone()]).await?;
+                format!("{node} is cut off")
+            }
+            Step::Heal {} => self.cluster()?.partition(Vec::new()).await.map(|()| String::new())?,
+            Step::AwaitNotReady { node } => {
+                let node = &self.node(node)?.name;
+                self.cluster()?.await_not_ready(node).await?;
+                format!("{node} is not Ready")
+            }
+            Step::Checkpoint { name } => {
+                self.cluster()?.checkpoint(&self.cluster()?.folder().checkpoint(name)).await?;
+                self.checkpoints.insert(name.clone(), self.memory.clone());
+                String::new()
+            }
+            Step::Restore { name } => {
+                let checkpoint = self.cluster()?.folder().checkpoint(name);
+                let memory = self.checkpoints.get(name).filter(|_| checkpoint.path.exists());
+                self.memory =
+                    memory.with_context(|| format!("no `checkpoint` step saved `{name}`"))?.clone();
+                self.cluster_mut()?.go_back(&checkpoint).await.map(|()| String::new())?
+            }
+
+            Step::Apply { path } => objects::apply(self.cluster()?, path).await?,
+            Step::Chart(chart) => chart::install(self.cluster()?, chart).await?,
+            Step::LoadImages { path } => {
+                self.cluster()?.load_images(path).await?;
+                "on every node".to_owned()
+            }
+            Step::Wait(wait) => objects::wait(self.cluster()?, wait).await?,
+            Step::Run { node, command, expect } => {
+                let node = self.node(node.as_ref().unwrap_or(&NodeChoice::Server))?;
+                self.command(&node.name, command, expect.as_deref().unwrap_or_default()).await?
+            }
+            Step::Request(request) => {
+                let from = self.node(request.from.as_ref().unwrap_or(&NodeChoice::Agent))?;
+                workload::request(self.cluster()?, &from.name, request).await?
+            }
+            Step::SnapshotObjects(selection) => {
+                let text = objects::describe(self.cluster()?, selection).await?;
+                self.compare(run, &selection.name, &text)?
             }
 
             Step::StartWorkload {} => workload::start(self.cluster()?).await?,
             Step::Probe { from } => {
-                workload::probe(self.cluster()?, &self.node(*from)?.name).await?
+                workload::probe(self.cluster()?, &self.node(from)?.name).await?
             }
             Step::StartPolling {} => workload::start_polling(self.cluster()?).await?,
             Step::CheckPolling {} => workload::check_polling(self.cluster()?).await?,
 
             Step::WriteMarkers {} => {
-                let node = &self.node(NodeChoice::Agent)?.name;
+                let node = &self.node(&NodeChoice::Agent)?.name;
                 let detail = format!("in a ConfigMap and on {node}");
-                self.markers = Some(Markers::write(self.cluster()?, node).await?);
+                self.memory.markers = Some(Markers::write(self.cluster()?, node).await?);
                 detail
             }
             Step::CheckMarkers {} => {
                 let markers =
-                    self.markers.as_ref().context("no `write-markers` step came first")?;
+                    self.memory.markers.as_ref().context("no `write-markers` step came first")?;
                 markers.check(self.cluster()?).await?
             }
             Step::CheckNoMarkers {} => markers::check_none(self.cluster()?).await?,
 
             Step::RecordIdentity {} => {
-                self.identity.insert(Identity::read(self.cluster()?).await?).to_string()
+                self.memory.identity.insert(Identity::read(self.cluster()?).await?).to_string()
             }
             Step::CheckSameIdentity {} => {
                 self.identity()?.check_kept(&Identity::read(self.cluster()?).await?)?
@@ -82,26 +155,26 @@ impl Story {
             }
 
             Step::PlantApi {} => {
-                self.planted = Planted::plant(self.cluster()?, target(run)?).await?;
-                let Some(planted) = &self.planted else { return nothing_planted(run) };
+                self.memory.planted = Planted::plant(self.cluster()?, target(run)?).await?;
+                let Some(planted) = &self.memory.planted else { return nothing_planted(run) };
                 planted.to_string()
             }
             Step::ExpectRefusal {} => {
-                let Some(planted) = &self.planted else { return nothing_planted(run) };
+                let Some(planted) = &self.memory.planted else { return nothing_planted(run) };
                 planted
                     .expect_refusal(self.cluster.as_mut().context(NO_CLUSTER)?, target(run)?)
                     .await?
             }
             Step::MigrateApi {} => {
-                let Some(planted) = &self.planted else { return nothing_planted(run) };
+                let Some(planted) = &self.memory.planted else { return nothing_planted(run) };
                 planted.migrate(self.cluster()?).await?
             }
             Step::CheckApiGone {} => {
-                let Some(planted) = &self.planted else { return nothing_planted(run) };
+                let Some(planted) = &self.memory.planted else { return nothing_planted(run) };
                 planted.check_gone(self.cluster()?).await?
             }
 
-            Step::Snapshot { needs_planted_api: true, .. } if self.planted.is_none() => {
+            Step::Snapshot { needs_planted_api: true, .. } if self.memory.planted.is_none() => {
                 return nothing_planted(run);
             }
             Step::Snapshot { name, .. } => self.snapshot(run, name).await?,
@@ -109,10 +182,28 @@ impl Story {
         Ok(Outcome::Passed { detail })
     }
 
+    /// The folder for the logs of one more cluster.
+    pub(super) fn next_logs(&mut self, run: &Runner) -> PathBuf {
+        self.clusters_made += 1;
+        run.evidence.join(format!("cluster-{}", self.clusters_made))
+    }
+
+    async fn command(&self, node: &Name, command: &str, expect: &str) -> Result<String> {
+        let cluster = self.cluster()?;
+        let output = cluster
+            .within("the command", 3 * workload::DEADLINE, cluster.run(node, command))
+            .await?;
+        if !output.contains(expect) {
+            let cause =
+                format!("`{command}` did not print `{expect}`, but:\n{}", files::tail(&output, 10));
+            return Err(Fault::fatal(node, Log::Journal, cause));
+        }
+        Ok(format!("on {node}"))
+    }
+
     async fn up(&mut self, run: &Runner) -> Result<String> {
         ensure!(self.cluster.is_none(), "the cluster is already up");
-        self.clusters_made += 1;
-        let logs = run.evidence.join(format!("cluster-{}", self.clusters_made));
+        let logs = self.next_logs(run);
         let (blueprint, progress) = (run.blueprint.clone(), run.progress.clone());
         let cluster = Cluster::create(&run.home, blueprint, run.accelerator, logs, progress);
         let cluster = self.cluster.insert(cluster.await?);
@@ -122,8 +213,9 @@ impl Story {
 
     async fn destroy(&mut self) -> Result<String> {
         self.cluster()?.collect_evidence().await?;
+        self.excerpts.extend(self.cluster()?.excerpts());
         let (pids, folders) = self.cluster()?.footprint().await?;
-        (self.newest, self.markers, self.planted) = (None, None, None);
+        self.memory = Memory { identity: self.memory.identity.take(), ..Memory::default() };
         self.cluster.take().context(NO_CLUSTER)?.destroy().await?;
         if let Some(pid) = pids.iter().find(|pid| supervisor::is_running(**pid)) {
             bail!("process {pid} is still running");
@@ -138,10 +230,11 @@ impl Story {
         let cluster = self.cluster.as_mut().context(NO_CLUSTER)?;
         let before = cluster.plan().nodes().len();
         let (pool, count) =
-            grown_pool(cluster.plan(), step).context("no pool boots a GPU image")?;
+            resized_pool(cluster.plan(), step).context("no pool boots a GPU image")?;
         cluster.scale(&pool, count).await?;
         let nodes = cluster.plan().nodes();
-        self.newest = nodes.iter().rfind(|node| node.pool == pool).map(|node| node.name.clone());
+        self.memory.newest =
+            nodes.iter().rfind(|node| node.pool == pool).map(|node| node.name.clone());
         Ok(format!("from {before} to {} nodes", nodes.len()))
     }
 
@@ -157,7 +250,7 @@ impl Story {
         }
     }
 
-    async fn kubelet(&self, verb: &str, choice: NodeChoice) -> Result<String> {
+    async fn kubelet(&self, verb: &str, choice: &NodeChoice) -> Result<String> {
         let (cluster, node) = (self.cluster()?, self.node(choice)?);
         let unit = lifecycle::units(cluster.software(), node.role).kubelet;
         let script = format!("systemctl {verb} {unit}");
@@ -169,13 +262,22 @@ impl Story {
 
     async fn snapshot(&mut self, run: &Runner, name: &Name) -> Result<String> {
         let cluster = self.cluster()?;
-        let text =
-            observe::describe(cluster, run, self.markers.as_ref(), self.planted.as_ref()).await?;
-        let distribution = cluster.software().distribution;
+        let text = observe::describe(
+            cluster,
+            run,
+            self.memory.markers.as_ref(),
+            self.memory.planted.as_ref(),
+        )
+        .await?;
+        self.compare(run, name, &text)
+    }
+
+    fn compare(&mut self, run: &Runner, name: &Name, text: &str) -> Result<String> {
+        let distribution = self.cluster()?.software().distribution;
         if run.snapshots.update && self.accepted.insert(name.clone()) {
-            return run.snapshots.accept(distribution, name, &text);
+            return run.snapshots.accept(distribution, name, text);
         }
-        run.snapshots.compare(distribution, name, &text, &run.evidence)?;
+        run.snapshots.compare(distribution, name, text, &run.evidence)?;
         Ok("matches".to_owned())
     }
 
@@ -183,33 +285,48 @@ impl Story {
         self.cluster.as_ref().context(NO_CLUSTER)
     }
 
-    fn identity(&self) -> Result<&Identity> {
-        self.identity.as_ref().context("no `record-identity` step came first")
+    fn cluster_mut(&mut self) -> Result<&mut Cluster> {
+        self.cluster.as_mut().context(NO_CLUSTER)
     }
 
-    fn node(&self, choice: NodeChoice) -> Result<&Node> {
+    fn identity(&self) -> Result<&Identity> {
+        self.memory.identity.as_ref().context("no `record-identity` step came first")
+    }
+
+    fn node(&self, choice: &NodeChoice) -> Result<&Node> {
         let plan = self.cluster()?.plan();
         match choice {
             NodeChoice::Server => Ok(plan.first_server()),
             NodeChoice::Agent => Ok(first_worker(plan)),
             NodeChoice::Newest => (plan.nodes().iter())
-                .find(|node| Some(&node.name) == self.newest.as_ref())
+                .find(|node| Some(&node.name) == self.memory.newest.as_ref())
                 .context("no `scale` step came first"),
+            NodeChoice::Named(name) => {
+                plan.nodes().iter().find(|node| node.name == *name).with_context(|| {
+                    let names = plan.nodes().iter().map(|node| node.name.as_str());
+                    let known =
+                        Vec::from_iter(["server", "agent", "newest"].into_iter().chain(names));
+                    format!(
+                        "there is no node `{name}`\nhint: {}",
+                        read::suggestion(name.as_str(), &known)
+                    )
+                })
+            }
         }
     }
 }
 
 const NO_CLUSTER: &str = "no `up` step came first";
 
-/// The pool that `step` grows, if any, and its size afterwards.
-pub(super) fn grown_pool(plan: &Plan, step: &Step) -> Option<(Name, u16)> {
+/// The pool that `step` resizes, if any, and its size afterwards.
+pub(super) fn resized_pool(plan: &Plan, step: &Step) -> Option<(Name, u16)> {
     let (pool, add) = match step {
-        Step::Scale { add } => (&first_worker(plan).pool, add.get()),
+        Step::Scale { pool, add } => (pool.as_ref().unwrap_or(&first_worker(plan).pool), add.get()),
         Step::JoinGpu {} => (plan.gpu_pools().next()?, 1),
         _ => return None,
     };
     let members = plan.nodes().iter().filter(|node| node.pool == *pool);
-    Some((pool.clone(), members.fold(add, |count, _| count.saturating_add(1))))
+    Some((pool.clone(), u16::try_from(members.count()).ok()?.saturating_add_signed(add)))
 }
 
 /// The first agent that takes any pod. In a cluster of servers alone, the last server stands in for it.

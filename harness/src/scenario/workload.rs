@@ -12,6 +12,7 @@ use nodekiln_bootstrap::recipe::TOOLBOX_IMAGE;
 use nodekiln_profiles::{Minor, Name};
 use serde_json::{Value, json};
 
+use super::{objects::DEFAULT_NAMESPACE, step::Request};
 use crate::{
     Cluster,
     api::{self, PodExt},
@@ -39,6 +40,13 @@ const PROBE: &str = r#"for try in $(seq 60); do
   sleep 0.3
 done
 echo "no answer from another node; the last was: $answer"; exit 1"#;
+
+/// Asks until the answer holds `$EXPECT`. A new Service takes a moment to reach every node.
+const REQUEST: &str = r#"for try in $(seq 30); do
+  if answer=$(wget -q -T 3 -O - "$URL" 2>&1); then case $answer in *"$EXPECT"*) exit 0 ;; esac; fi
+  sleep 0.5
+done
+echo "the last answer was: $answer"; exit 1"#;
 
 /// Prints a line for each request, and never retries.
 const POLL: &str = r#"while :; do
@@ -86,6 +94,28 @@ pub(super) async fn probe(cluster: &Cluster, from: &Name) -> Result<String> {
     let host = format!("{WEB}.{NAMESPACE}.svc.cluster.local");
     let answer = run_to_end(cluster, "probe", from, pod_spec(PROBE, &[("HOST", &host)])).await?;
     Ok(format!("a pod on {from} reached {host}, answered from {}", answer.trim()))
+}
+
+pub(super) async fn request(cluster: &Cluster, from: &Name, request: &Request) -> Result<String> {
+    let url = format!(
+        "http://{}.{}.svc.cluster.local:{}/{}",
+        request.service,
+        request.namespace.as_ref().map_or(DEFAULT_NAMESPACE, Name::as_str),
+        request.port.unwrap_or(80),
+        request.path.as_deref().unwrap_or_default().trim_start_matches('/'),
+    );
+    // Kubernetes expands `$(NAME)` in a variable's value, and reads `$$` as one `$`.
+    let [address, expect] =
+        [&url, request.expect.as_deref().unwrap_or_default()].map(|it| it.replace('$', "$$"));
+    api::apply(cluster.api().await?, &namespace()).await?;
+    run_to_end(
+        cluster,
+        "request",
+        from,
+        pod_spec(REQUEST, &[("URL", &address), ("EXPECT", &expect)]),
+    )
+    .await?;
+    Ok(format!("a pod on {from} reached {url}"))
 }
 
 /// The poller runs on the first server, which is never drained, and asks by cluster address.
@@ -202,6 +232,12 @@ pub(super) fn metadata(name: &str) -> Value {
     json!({"name": name, "namespace": NAMESPACE})
 }
 
+fn namespace() -> Value {
+    // A marker is written to a node's disk, which the CIS profile forbids by default.
+    let labels = json!({"pod-security.kubernetes.io/enforce": "privileged"});
+    json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE, "labels": labels}})
+}
+
 fn web_objects(policy: &str) -> [Value; 4] {
     let labels = json!({"app": WEB});
     let selector = json!({"matchLabels": labels});
@@ -217,11 +253,9 @@ fn web_objects(policy: &str) -> [Value; 4] {
     // An evicted replica keeps answering until every kube-proxy has dropped it.
     container["lifecycle"] = json!({"preStop": {"exec": {"command": ["sleep", "5"]}}});
     let object = |api_version, kind, spec| json!({"apiVersion": api_version, "kind": kind, "metadata": metadata(WEB), "spec": spec});
-    // A marker is written to a node's disk, which the CIS profile forbids by default.
-    let host_paths = json!({"pod-security.kubernetes.io/enforce": "privileged"});
     let template = json!({"metadata": {"labels": labels}, "spec": pod});
     [
-        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE, "labels": host_paths}}),
+        namespace(),
         object(
             "v1",
             "Service",

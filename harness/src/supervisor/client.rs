@@ -77,6 +77,11 @@ impl Supervisor {
         self.order(&Request::Stop { node: node.clone() }).await
     }
 
+    /// Keeps these nodes apart from the rest on the cluster's networks. With none, all are joined.
+    pub async fn partition(&self, cut_off: Vec<Name>) -> Result<()> {
+        self.order(&Request::Partition { cut_off }).await
+    }
+
     /// Lets the cluster outlive this process.
     pub async fn detach(&self) -> Result<()> {
         self.order(&Request::Detach).await

@@ -26,6 +26,7 @@ enum Request {
     Status,
     Start { node: Name, command: Vec<String>, log: PathBuf },
     Stop { node: Name },
+    Partition { cut_off: Vec<Name> },
     Detach,
     Shutdown,
 }

@@ -20,6 +20,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 struct Server {
     switch: Switch,
     nodes: BTreeMap<Name, Child>,
+    switch_ports: BTreeMap<Name, usize>,
     detached: bool,
     shutting_down: bool,
 }
@@ -38,6 +39,7 @@ pub async fn serve(folder: &Path, sockets: &Path) -> Result<()> {
     let mut server = Server {
         switch: Switch::default(),
         nodes: BTreeMap::new(),
+        switch_ports: BTreeMap::new(),
         detached: false,
         shutting_down: false,
     };
@@ -93,6 +95,10 @@ impl Server {
                     child.kill().await?;
                 }
             }
+            Request::Partition { cut_off } => {
+                let ports = cut_off.iter().filter_map(|node| self.switch_ports.get(node));
+                self.switch.partition(ports.copied().collect());
+            }
             Request::Detach => self.detached = true,
             Request::Shutdown => self.shutting_down = true,
         }
@@ -115,7 +121,7 @@ impl Server {
             .spawn()
             .context("cannot run setpriv")?;
         port.set_nonblocking(true)?;
-        self.switch.plug(UnixStream::from_std(port)?);
+        self.switch_ports.insert(node.clone(), self.switch.plug(UnixStream::from_std(port)?));
         self.nodes.insert(node, child);
         Ok(())
     }

@@ -3,7 +3,7 @@
 //! Each port is a stream socket on which a frame follows its length, as four big-endian bytes.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     io,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
@@ -30,11 +30,13 @@ struct Table {
     next_port: usize,
     ports: HashMap<usize, mpsc::Sender<Arc<[u8]>>>,
     learned: HashMap<Mac, usize>,
+    /// These reach one another, and no other port.
+    cut_off: HashSet<usize>,
 }
 
 impl Switch {
-    /// Adds a port, which goes away when its socket closes.
-    pub(super) fn plug(&self, socket: UnixStream) {
+    /// Adds a port, which goes away when its socket closes. Returns its number.
+    pub(super) fn plug(&self, socket: UnixStream) -> usize {
         let (reader, mut writer) = socket.into_split();
         let (sender, mut queue) = mpsc::channel::<Arc<[u8]>>(QUEUE);
         let port = {
@@ -58,6 +60,11 @@ impl Switch {
             table.learned.retain(|_, learned| *learned != port);
             closed
         });
+        port
+    }
+
+    pub(super) fn partition(&self, cut_off: HashSet<usize>) {
+        self.table().cut_off = cut_off;
     }
 
     async fn receive(&self, port: usize, reader: OwnedReadHalf) -> io::Result<()> {
@@ -85,7 +92,8 @@ impl Table {
         self.learned.insert(*source, from);
         let known = self.learned.get(destination);
         for (port, queue) in &self.ports {
-            if *port != from && known.is_none_or(|known| known == port) {
+            let same_side = self.cut_off.contains(port) == self.cut_off.contains(&from);
+            if *port != from && same_side && known.is_none_or(|known| known == port) {
                 // As on a real switch, a frame that does not fit is lost.
                 queue.try_send(frame.clone()).ok();
             }
@@ -110,14 +118,29 @@ mod tests {
         frame[16]
     }
 
-    #[tokio::test]
-    async fn floods_until_it_has_learned_and_outlives_a_port() {
-        let switch = Switch::default();
-        let [mut a, mut b, mut c] = [(); 3].map(|()| {
+    fn cables(switch: &Switch) -> [UnixStream; 3] {
+        [(); 3].map(|()| {
             let (port, cable) = UnixStream::pair().unwrap();
             switch.plug(port);
             cable
-        });
+        })
+    }
+
+    #[tokio::test]
+    async fn no_frame_crosses_a_partition_until_it_heals() {
+        let switch = Switch::default();
+        let [mut a, mut b, mut c] = cables(&switch);
+        switch.partition([2].into());
+        send(&mut a, EVERYONE, 0xa, 1).await;
+        assert_eq!(next_payload(&mut b).await, 1);
+        switch.partition([].into());
+        send(&mut a, EVERYONE, 0xa, 2).await;
+        assert_eq!(next_payload(&mut c).await, 2);
+    }
+
+    #[tokio::test]
+    async fn floods_until_it_has_learned_and_outlives_a_port() {
+        let [mut a, mut b, mut c] = cables(&Switch::default());
         send(&mut a, EVERYONE, 0xa, 1).await;
         assert_eq!((next_payload(&mut b).await, next_payload(&mut c).await), (1, 1));
 

@@ -1,5 +1,7 @@
 //! `e2e`: the main job.
 
+mod choice;
+
 use std::{
     path::{Path, PathBuf},
     pin::pin,
@@ -7,16 +9,18 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use nodekiln_bootstrap::lifecycle;
+use choice::Choice;
+use nodekiln_bootstrap::{lifecycle, text::quote};
 use nodekiln_harness::{
     Accelerator, Home, NodeImage, UpgradeTarget, files,
     host::Resources,
-    scenario::{self, Catalogue, Runner, Scenario, Snapshots},
+    scenario::{self, Runner, Snapshots},
 };
 use nodekiln_images::Locked;
 use nodekiln_profiles::{ClusterFile, ProfileSource, read::Text};
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::init;
 use crate::{
     fleet::{EnvArgs, Fleet, NeedsSecrets},
     host_packages,
@@ -27,16 +31,16 @@ use crate::{
 #[derive(clap::Args)]
 #[command(after_help = "Example: nodekiln e2e deploy scale --junit junit.xml")]
 pub(crate) struct Args {
-    /// The scenarios to run
-    #[arg(value_name = "SCENARIO", default_values = nodekiln_tests::DEFAULT_SCENARIOS)]
-    scenarios: Vec<String>,
+    #[command(flatten)]
+    choice: Choice,
     /// The profile to boot [default: the cluster file's]
     #[arg(long, value_name = "P")]
     profile: Option<String>,
     /// The profile to upgrade to [default: the next built-in minor]
     #[arg(long, value_name = "Q")]
     upgrade_to: Option<String>,
-    /// The cluster file [default: one server and one agent, on debian13-kubeadm-1.31]
+    /// The cluster file [default: a project's cluster.toml, else one server and one agent on
+    /// debian13-kubeadm-1.31]
     #[arg(long, value_name = "FILE")]
     cluster: Option<PathBuf>,
     #[command(flatten)]
@@ -50,6 +54,12 @@ pub(crate) struct Args {
     /// Leave the cluster running if the run fails
     #[arg(long)]
     keep: bool,
+    /// Boot every cluster for real, and neither save nor restore a checkpoint
+    #[arg(long)]
+    cold: bool,
+    /// Fail if a scenario could not be run
+    #[arg(long)]
+    strict: bool,
     /// Accept what the cluster shows as the new snapshots
     #[arg(long)]
     update_snapshots: bool,
@@ -61,14 +71,23 @@ pub(crate) struct Args {
 
 pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     // Everything that can be wrong with the request is found before anything slow starts.
-    let scenarios = Catalogue::parse(nodekiln_tests::SCENARIOS)?.select(&args.scenarios)?;
-    let cluster_file = match &args.cluster {
-        Some(path) => ClusterFile::load(path, args.env.env.as_deref())?,
-        None if args.profile.is_none() && scenarios.iter().any(Scenario::needs_gpu) => {
-            embedded(nodekiln_tests::GPU_CLUSTER)?
-        }
-        None => builtin_cluster()?,
-    };
+    let is_project = args.cluster.is_none() && choice::is_project();
+    let (catalogue, scenarios) = args.choice.resolve(is_project)?;
+    if args.choice.list {
+        return choice::list(&catalogue, &scenarios, &args.output).map(|()| ExitCode::SUCCESS);
+    }
+    if scenarios.is_empty() {
+        eprintln!("this shard has no scenario");
+        return Ok(ExitCode::SUCCESS);
+    }
+    let cluster_file =
+        match args.cluster.as_deref().or(is_project.then_some(Path::new(init::CLUSTER))) {
+            Some(path) => ClusterFile::load(path, args.env.env.as_deref())?,
+            None if args.profile.is_none() && scenarios.iter().any(|it| it.needs_gpu()) => {
+                embedded(nodekiln_tests::GPU_CLUSTER)?
+            }
+            None => builtin_cluster()?,
+        };
     let profile = args.profile.as_deref().map(profile::find).transpose()?;
     let fleet = Fleet::new(cluster_file, profile, NeedsSecrets::Yes)?;
     fleet.must_run_sealed()?;
@@ -77,7 +96,7 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
         Some(reference) => Some(profile::find(reference)?),
         None => ProfileSource::next_builtin(&profile),
     };
-    let to = to.filter(|_| scenarios.iter().any(Scenario::upgrades));
+    let to = to.filter(|_| scenarios.iter().any(|it| it.upgrades()));
     ensure!(
         !(args.update_snapshots && crate::progress::in_ci()),
         "CI never accepts a snapshot\nhint: run with --update-snapshots by hand, and read the result"
@@ -99,16 +118,39 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     progress.note(&format!("running on {explanation}"));
     progress.note(&format!("evidence goes to {}", evidence.display()));
 
-    let keep = args.keep;
-    let runner =
-        Runner { home, blueprint, upgrade_to, accelerator, snapshots, evidence, keep, progress };
-    let report = runner.run(scenarios, pin!(interruption()?)).await?;
-    drop(runner);
+    let starts = catalogue.all().iter().filter_map(|it| Some(it.after.as_ref()?.name.clone()));
+    let runner = Runner {
+        home,
+        blueprint,
+        upgrade_to,
+        accelerator,
+        snapshots,
+        evidence,
+        keep: args.keep,
+        cold: args.cold,
+        starts: starts.collect(),
+        replay: replay(accelerator)?,
+        progress,
+    };
+    let report = runner.run(&scenarios, pin!(interruption()?)).await?;
     args.output.print(&report, &report)?;
     if let Some(path) = &args.junit {
         files::write(path, report.junit()?)?;
     }
-    Ok(super::exit_code(report.passed()))
+    Ok(super::exit_code(report.passed() && !(args.strict && report.skipped_any())))
+}
+
+/// This run's command line, with the accelerator that it found.
+fn replay(accelerator: Accelerator) -> Result<String> {
+    let settings = match accelerator {
+        Accelerator::Kvm => "NODEKILN_ACCEL=kvm".to_owned(),
+        Accelerator::Tcg { clock_factor, .. } => {
+            format!("NODEKILN_ACCEL=tcg NODEKILN_CLOCK_FACTOR={clock_factor}")
+        }
+    };
+    let program = if super::checkout().is_some() { "cargo xtask" } else { "nodekiln" };
+    let words = std::env::args_os().skip(1).map(|word| quote(word.display()));
+    Ok(format!("{settings} {program} {}", words.collect::<Result<Vec<_>>>()?.join(" ")))
 }
 
 /// Bakes the image to boot and the bundle to upgrade with, and files their locks as evidence.

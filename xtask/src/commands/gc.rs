@@ -1,9 +1,9 @@
-//! `gc`: deletes what no lock or cluster needs from the store.
+//! `gc`: deletes cached checkpoints, and what no lock or cluster needs from the store.
 
 use anyhow::Result;
 use indicatif::HumanBytes;
-use nodekiln_harness::Home;
-use nodekiln_images::Store;
+use nodekiln_harness::{Home, files, scenario::cached_checkpoints};
+use nodekiln_images::{Garbage, Store};
 
 use crate::output::Output;
 
@@ -23,8 +23,16 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> Result<()> {
     let home = Home::from_env()?;
     let (store, held) = (Store::open(home.store())?, || nodekiln_harness::held_files(&home));
-    let collection = nodekiln_images::collect_garbage(&store, &args.forget, args.dry_run, held)?;
-    let sweep = &collection.sweep;
+    let mut collection =
+        nodekiln_images::collect_garbage(&store, &args.forget, args.dry_run, held)?;
+    let sweep = &mut collection.sweep;
+    for (path, bytes) in cached_checkpoints(&home)? {
+        if !args.dry_run {
+            files::remove_if_there(&path)?;
+        }
+        sweep.freed_bytes += bytes;
+        sweep.removed.push(Garbage { path, bytes });
+    }
     let mut lines: Vec<_> = collection.roots.iter().map(|root| format!("keeping {root}")).collect();
     if args.dry_run {
         lines.extend(sweep.removed.iter().map(|garbage| {

@@ -2,6 +2,7 @@
 
 mod build;
 mod check_apis;
+mod checkpoint;
 mod cloud_init;
 mod destroy;
 mod diff;
@@ -10,14 +11,18 @@ mod e2e;
 mod export;
 mod gc;
 mod import;
+mod init;
 mod kubeconfig;
 mod lock;
+mod logs;
 mod plan;
 mod profiles;
 mod refresh_api_data;
 mod release;
+mod restore;
 mod scale;
 mod ssh;
+mod status;
 mod test;
 mod up;
 mod upgrade;
@@ -37,6 +42,8 @@ pub(crate) enum Command {
     E2e(e2e::Args),
     /// Check that this host can bake images and run clusters
     Doctor(doctor::Args),
+    /// Write a profile, a cluster file and a scenario to start from
+    Init(init::Args),
     /// List the built-in profiles
     Profiles(profiles::Args),
     /// Pin every file that a profile needs
@@ -49,20 +56,24 @@ pub(crate) enum Command {
     Export(export::Args),
     /// Check an export, and put it in the store
     Import(import::Args),
-    /// Delete what no lock or cluster needs from the store
+    /// Delete cached checkpoints, and what no lock or cluster needs from the store
     Gc(gc::Args),
     /// Print release notes for the step from one profile or release to another
     Diff(diff::Args),
     /// Write a folder of images with their checksums, SBOM and provenance
     Release(release::Args),
-    /// Check a profile or a cluster file
+    /// Check a profile, a cluster file or a scenario
     Validate(validate::Args),
     /// Show the nodes that a cluster file describes
     Plan(plan::Args),
     /// Write each node's cloud-init payload and seed disk
     CloudInit(cloud_init::Args),
-    /// Boot a cluster in QEMU, and leave it running
+    /// Boot a cluster in QEMU and leave it running, or bring one into line with its file
     Up(up::Args),
+    /// Say what state a cluster is in, or list the clusters
+    Status(status::Args),
+    /// Print a log of a node
+    Logs(logs::Args),
     /// Set the size of a pool of a running cluster
     Scale(scale::Args),
     /// Upgrade a running cluster in place, or write Plans for one that runs elsewhere
@@ -71,6 +82,10 @@ pub(crate) enum Command {
     Ssh(ssh::Args),
     /// Print an administrator's kubeconfig for a running cluster
     Kubeconfig(kubeconfig::Args),
+    /// Save the memory and disks of a whole cluster
+    Checkpoint(checkpoint::Args),
+    /// Take a cluster back to a checkpoint
+    Restore(restore::Args),
     /// End a cluster, and delete its disks and secrets
     Destroy(destroy::Args),
     /// Find deprecated and removed APIs in files, charts and clusters
@@ -103,6 +118,11 @@ impl Command {
             Self::Plan(args) => succeeded(plan::run(args).await),
             Self::CloudInit(args) => succeeded(cloud_init::run(args)),
             Self::Up(args) => succeeded(up::run(args).await),
+            Self::Init(args) => succeeded(init::run(args)),
+            Self::Status(args) => status::run(args).await,
+            Self::Logs(args) => succeeded(logs::run(args).await),
+            Self::Checkpoint(args) => succeeded(checkpoint::run(args).await),
+            Self::Restore(args) => succeeded(restore::run(args).await),
             Self::Scale(args) => succeeded(scale::run(args).await),
             Self::Upgrade(args) => succeeded(upgrade::run(args).await),
             Self::Ssh(args) => ssh::run(args).await,

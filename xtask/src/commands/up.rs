@@ -1,12 +1,14 @@
-//! `up`: boots a cluster in QEMU, and leaves it running.
+//! `up`: boots a cluster in QEMU and leaves it running, or brings one into line with its file.
 
-use anyhow::Result;
-use nodekiln_harness::{Accelerator, Cluster, Home, host::Resources};
+use anyhow::{Result, ensure};
+use nodekiln_harness::{Accelerator, Change, Cluster, ClusterFolder, Home, host::Resources};
+use nodekiln_profiles::Name;
 
 use crate::{
     fleet::{FileArgs, NeedsSecrets},
     host_packages,
     profile::{LockArgs, Workshop},
+    prompt,
 };
 
 #[derive(clap::Args)]
@@ -16,22 +18,60 @@ pub(crate) struct Args {
     file: FileArgs,
     #[command(flatten)]
     lock: LockArgs,
+    /// Don't ask before undoing a `scale`, or making a running cluster anew
+    #[arg(long, short)]
+    yes: bool,
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     let (fleet, home) = (args.file.load(NeedsSecrets::Yes)?, Home::from_env()?);
     fleet.must_run_sealed()?;
-    Resources::free(&home)?.must_cover(Resources::needed(&fleet.plan))?;
+    let (folder, needed) =
+        (ClusterFolder::new(&home, &fleet.plan.name), Resources::needed(&fleet.plan));
+    let is_running = folder.is_running().await?;
+    if !is_running {
+        Resources::free(&home)?.must_cover(needed)?;
+    }
     let (accelerator, explanation) = Accelerator::choose()?;
     args.lock.ensure_installed(&host_packages::for_e2e())?;
 
     let workshop = Workshop::open(&home, args.lock)?;
     let (_, image) = workshop.node_image(&fleet.profile, workshop.locked(&fleet.profile)?)?;
     let blueprint = fleet.blueprint(image, &workshop)?;
+    if is_running {
+        let mut cluster = Cluster::open(folder, workshop.progress.clone()).await?;
+        let change = cluster.change_to(&blueprint)?;
+        change.differences.iter().for_each(|line| workshop.progress.note(line));
+        must_be_allowed(&change, &blueprint.file.spec.name, args.yes)?;
+        if change.in_place {
+            let changed = cluster.converge(blueprint).await;
+            return super::settle(&cluster, changed).await;
+        }
+        cluster.destroy().await?;
+        Resources::free(&home)?.must_cover(needed)?;
+    }
     workshop.progress.note(&format!("running on {explanation}"));
     let mut cluster =
         Cluster::create(&home, blueprint, accelerator, home.new_run(), workshop.progress).await?;
     cluster.detach().await?;
     let booted = cluster.boot().await;
     super::settle(&cluster, booted).await
+}
+
+fn must_be_allowed(change: &Change, name: &Name, yes: bool) -> Result<()> {
+    let harm = match change {
+        Change { in_place: false, .. } => {
+            "delete it, with its data and checkpoints, and boot it anew"
+        }
+        Change { undoes_scale: true, .. } => "undo a `scale`",
+        _ => return Ok(()),
+    };
+    ensure!(
+        yes || prompt::confirm(&format!(
+            "Cluster `{name}` differs from its file. Go on, and {harm}?"
+        ))?,
+        "cluster `{name}` was left as it is, since matching its file would {harm}\n\
+         hint: --yes does that without asking"
+    );
+    Ok(())
 }

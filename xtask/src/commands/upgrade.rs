@@ -4,8 +4,8 @@ use std::path::Path;
 
 use anyhow::Result;
 use nodekiln_bootstrap::lifecycle;
-use nodekiln_harness::Home;
-use nodekiln_profiles::{ClusterFile, Name};
+use nodekiln_harness::{Cluster, Home};
+use nodekiln_profiles::{ClusterFile, Minor, Name, ProfileSource};
 
 use crate::{
     fleet::EnvArgs,
@@ -21,11 +21,11 @@ pub(crate) struct Args {
     /// The cluster. With --emit-plans, a cluster file will do as well
     #[arg(required_unless_present = "emit_plans")]
     name: Option<String>,
-    /// The profile to upgrade to
+    /// The profile to upgrade to. Without it, the built-in ones that can be reached are listed
     #[arg(long, value_name = "P")]
-    to: String,
+    to: Option<String>,
     /// Touch no cluster, and print Plans for system-upgrade-controller
-    #[arg(long)]
+    #[arg(long, requires = "to")]
     emit_plans: bool,
     #[command(flatten)]
     env: EnvArgs,
@@ -34,7 +34,10 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let to = profile::find(&args.to)?;
+    let Some(to) = &args.to else {
+        return list_targets(&super::inspect(&args.name.unwrap_or_default().parse()?).await?);
+    };
+    let to = profile::find(to)?;
     let workshop = Workshop::open(&Home::from_env()?, args.lock)?;
     let locked = workshop.locked(&to)?;
     let software = profile::software(&locked)?;
@@ -59,11 +62,59 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 
     let name: Name = args.name.unwrap_or_default().parse()?;
     let mut cluster = super::open(&name, workshop.progress.clone()).await?;
-    lifecycle::check_upgrade(cluster.software(), &software)?;
+    let mut hops = Vec::new();
+    for stop in stops(cluster.software().kubernetes.minor, &to)? {
+        hops.push((workshop.locked(&stop)?, stop));
+    }
+    hops.push((locked, to));
+    let mut from = cluster.software().clone();
+    for (locked, _) in &hops {
+        let next = profile::software(locked)?;
+        lifecycle::check_upgrade(&std::mem::replace(&mut from, next.clone()), &next)?;
+    }
     args.lock.ensure_installed(&nodekiln_images::host_needs())?;
-    let (locked, image) = workshop.node_image(&to, locked)?;
-    let (_, mut target) = workshop.upgrade_target(&to, locked)?;
-    target.image = Some(image);
-    let upgraded = cluster.upgrade(&target).await;
-    super::settle(&cluster, upgraded).await
+    for (locked, to) in hops {
+        let (locked, image) = workshop.node_image(&to, locked)?;
+        let (_, mut target) = workshop.upgrade_target(&to, locked)?;
+        target.image = Some(image);
+        let upgraded = cluster.upgrade(&target).await;
+        super::settle(&cluster, upgraded).await?;
+    }
+    Ok(())
+}
+
+/// The built-in profiles of the minors between `from` and `to`. A profile of one's own has none,
+/// since they would lack what it adds.
+fn stops(from: Minor, to: &ProfileSource) -> Result<Vec<ProfileSource>> {
+    let profile = to.load()?;
+    let Some(last) = profile.kubernetes.version.minor().filter(|_| to.path().is_none()) else {
+        return Ok(Vec::new());
+    };
+    let minors = std::iter::successors(Some(from.next()), |minor| Some(minor.next()));
+    let between = minors.take_while(|minor| *minor < last);
+    Ok(between.map_while(|minor| ProfileSource::builtin_at(&profile, minor)).collect())
+}
+
+fn list_targets(cluster: &Cluster) -> Result<()> {
+    let profile = profile::find(cluster.profile())?.load()?;
+    let from = cluster.software().kubernetes.minor;
+    let minors = std::iter::successors(Some(from.next()), |minor| Some(minor.next()));
+    let targets =
+        Vec::from_iter(minors.map_while(|minor| ProfileSource::builtin_at(&profile, minor)));
+    if targets.is_empty() {
+        eprintln!("no built-in profile follows {}; --to also takes a path", cluster.profile());
+    }
+    targets.iter().try_for_each(|target| output::line(&target.to_string()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_far_target_is_reached_through_each_minor_between() {
+        let k3s = |minor| profile::find(&format!("rocky9-k3s-1.{minor}")).unwrap();
+        assert_eq!(stops(Minor::new(1, 35), &k3s(36)).unwrap(), []);
+        assert_eq!(stops(Minor::new(1, 34), &k3s(37)).unwrap(), [k3s(35), k3s(36)]);
+    }
 }

@@ -1,8 +1,9 @@
-//! `validate`: checks a profile or a cluster file, and changes nothing.
+//! `validate`: checks a profile, a cluster file or a scenario, and changes nothing.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
+use nodekiln_harness::scenario::{Catalogue, Scenario};
 use nodekiln_profiles::{ClusterFile, ProfileSource, read::Text};
 
 use crate::{
@@ -13,7 +14,7 @@ use crate::{
 #[derive(clap::Args)]
 #[command(after_help = "Example: nodekiln validate edge.toml --env prod")]
 pub(crate) struct Args {
-    /// A profile or a cluster file
+    /// A profile, a cluster file or a scenario
     file: PathBuf,
     #[command(flatten)]
     env: EnvArgs,
@@ -21,7 +22,11 @@ pub(crate) struct Args {
 
 pub(crate) fn run(Args { file, env }: Args) -> Result<()> {
     let name = file.display().to_string();
-    let kind = if ClusterFile::is_one(&Text::load(&file)?) {
+    let text = Text::load(&file)?;
+    let kind = if Scenario::is_one(&text) {
+        Catalogue::parse(nodekiln_tests::SCENARIOS)?.load(&file)?;
+        "scenario"
+    } else if ClusterFile::is_one(&text) {
         FileArgs { file, env }.load(NeedsSecrets::No)?;
         "cluster file"
     } else {

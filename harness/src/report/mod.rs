@@ -1,26 +1,52 @@
-//! What a run found: for people, as JSON, and as JUnit.
+//! What a run found: for people, as JSON, as JUnit and as HTML.
 
-use std::{fmt, path::PathBuf, time::Duration};
+mod html;
+mod timeline;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    path::PathBuf,
+    time::Duration,
+};
 
 use anyhow::Result;
-use nodekiln_profiles::Name;
+use nodekiln_profiles::{Name, Sha256Digest};
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 use serde::{Serialize, Serializer};
 
-use crate::Accelerator;
+pub use timeline::Event;
+pub(crate) use timeline::Timeline;
 
-pub(crate) const FORMAT: u32 = 1;
+use crate::{Accelerator, files};
+
+const FORMAT: u32 = 1;
 
 #[derive(Debug, Serialize)]
 pub struct Report {
     pub profile: String,
+    /// Of the image that was booted.
+    pub image: Sha256Digest,
     pub upgrade_to: Option<String>,
     pub accelerator: Accelerator,
+    /// The command that does this run again.
+    pub replay: String,
     /// The folder that holds this report and the logs.
     pub evidence: PathBuf,
     pub scenarios: Vec<ScenarioReport>,
     /// The cluster that was left running.
     pub kept: Option<Name>,
+    pub events: Vec<Event>,
+    pub nodes: BTreeSet<Name>,
+    #[serde(skip)]
+    pub excerpts: Vec<Excerpt>,
+}
+
+/// The end of a log.
+#[derive(Debug)]
+pub struct Excerpt {
+    pub path: PathBuf,
+    pub text: String,
 }
 
 #[derive(Debug, Serialize)]
@@ -34,6 +60,9 @@ pub struct ScenarioReport {
 #[derive(Debug, Serialize)]
 pub struct StepReport {
     pub name: String,
+    /// Since the run began.
+    #[serde(serialize_with = "seconds")]
+    pub started: Duration,
     #[serde(rename = "seconds", serialize_with = "seconds")]
     pub time: Duration,
     #[serde(flatten)]
@@ -48,18 +77,44 @@ pub enum Outcome {
     Failed(Failure),
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Failure {
     pub cause: String,
     pub node: Option<Name>,
     /// The file to open first.
     pub log: Option<PathBuf>,
     pub log_tail: String,
+    /// Why the host, and not the image, may be to blame.
+    pub host_fault: Option<String>,
 }
 
 impl Report {
     pub fn passed(&self) -> bool {
         self.scenarios.iter().all(|scenario| scenario.failures().next().is_none())
+    }
+
+    pub fn skipped_any(&self) -> bool {
+        self.scenarios.iter().any(|scenario| scenario.skipped.is_some())
+    }
+
+    /// For each scenario that ran more than once, how often it failed and how often it ran.
+    fn flakes(&self) -> BTreeMap<&str, (usize, usize)> {
+        let mut counts = BTreeMap::<&str, (usize, usize)>::new();
+        for scenario in self.scenarios.iter().filter(|scenario| scenario.skipped.is_none()) {
+            let (failed, runs) = counts.entry(&scenario.name).or_default();
+            *failed += usize::from(scenario.failures().next().is_some());
+            *runs += 1;
+        }
+        counts.retain(|_, (_, runs)| *runs > 1);
+        counts
+    }
+
+    /// Writes every form of the report into the evidence folder.
+    pub(crate) fn save(&self) -> Result<()> {
+        files::save_json(&self.evidence.join("report.json"), FORMAT, self)?;
+        files::write(&self.evidence.join("report.txt"), format!("{self}\n"))?;
+        files::write(&self.evidence.join("report.html"), html::Page(self).to_string())?;
+        files::write(&self.evidence.join("junit.xml"), self.junit()?)
     }
 
     /// A suite for each scenario, and a case for each step.
@@ -82,7 +137,10 @@ impl Report {
 
 impl Failure {
     pub(crate) fn bare(error: &anyhow::Error) -> Self {
-        Self { cause: format!("{error:#}"), node: None, log: None, log_tail: String::new() }
+        let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<std::io::Error>());
+        let is_full = causes.any(|cause| cause.kind() == std::io::ErrorKind::StorageFull);
+        let host_fault = is_full.then(|| "its disk is full".to_owned());
+        Self { cause: format!("{error:#}"), host_fault, ..Self::default() }
     }
 }
 
@@ -147,7 +205,11 @@ impl fmt::Display for Report {
                 write!(f, "\n{} failed at step `{step}`\n{failure}", scenario.name)?;
             }
         }
-        writeln!(f, "\naccelerator: {}\nevidence: {}", self.accelerator, self.evidence.display())?;
+        writeln!(f, "\nimage: {}\naccelerator: {}", self.image, self.accelerator)?;
+        writeln!(f, "evidence: {}\nreplay: {}", self.evidence.display(), self.replay)?;
+        for (name, (failed, runs)) in self.flakes() {
+            writeln!(f, "{name} failed {failed} of {runs} times ({}%)", failed * 100 / runs)?;
+        }
         if let Some(name) = &self.kept {
             writeln!(
                 f,
@@ -173,6 +235,7 @@ impl fmt::Display for StepReport {
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}", self.cause.trim_end())?;
+        (self.host_fault.iter()).try_for_each(|why| writeln!(f, "a fault of the host: {why}"))?;
         self.node.iter().try_for_each(|node| writeln!(f, "node: {node}"))?;
         self.log.iter().try_for_each(|log| writeln!(f, "open first: {}", log.display()))?;
         self.log_tail.lines().try_for_each(|line| writeln!(f, "  | {line}"))
@@ -183,9 +246,10 @@ impl fmt::Display for Failure {
 mod tests {
     use super::*;
 
-    fn report() -> Report {
+    pub(super) fn report() -> Report {
         let step = |name: &str, outcome| StepReport {
             name: name.into(),
+            started: Duration::ZERO,
             time: Duration::from_secs(7),
             outcome,
         };
@@ -194,6 +258,7 @@ mod tests {
             node: Some("a".parse().unwrap()),
             log: Some("/runs/1/a/journal.log".into()),
             log_tail: "Stopped <kubelet> & \u{1b}[1mmore".into(),
+            host_fault: None,
         };
         let steps = vec![
             step("up", Outcome::Passed { detail: "2 nodes".into() }),
@@ -202,6 +267,11 @@ mod tests {
         ];
         Report {
             profile: "p".into(),
+            image: Sha256Digest::of(""),
+            replay: "nodekiln e2e deploy scale".into(),
+            events: Vec::new(),
+            nodes: BTreeSet::new(),
+            excerpts: Vec::new(),
             upgrade_to: None,
             accelerator: Accelerator::Kvm,
             evidence: "/runs/1".into(),
@@ -221,6 +291,14 @@ mod tests {
     fn a_failure_names_step_node_and_log() {
         assert!(!report().passed());
         insta::assert_snapshot!(report().to_string().replace('\u{1b}', "␛"));
+    }
+
+    #[test]
+    fn a_repeated_scenario_gets_a_flake_rate() {
+        let mut report = report();
+        let passed = || ScenarioReport { name: "deploy".into(), skipped: None, steps: vec![] };
+        report.scenarios.extend([passed(), passed(), passed()]);
+        assert!(report.to_string().contains("deploy failed 1 of 4 times (25%)"));
     }
 
     #[test]

@@ -1,0 +1,244 @@
+//! Saves a whole cluster at one instant, and brings it back.
+
+use std::{
+    fs::DirBuilder,
+    os::unix::fs::{DirBuilderExt, PermissionsExt},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use futures_util::future::{join_all, try_join_all};
+use jiff::Timestamp;
+use nodekiln_bootstrap::Node;
+use nodekiln_images::Progress;
+use nodekiln_profiles::{ByteSize, Name, Sha256Digest};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Blueprint, Cluster, ClusterFolder, Keys, Lock, State, THIS_PROGRAM, boot::seed_of,
+    power::disks, state,
+};
+use crate::{
+    Accelerator, api,
+    fault::{Fault, Log},
+    files, host,
+    qemu::{self, Machine, Ports, Start},
+    supervisor::Supervisor,
+};
+
+const FORMAT: u32 = 1;
+const MANIFEST: &str = "checkpoint.json";
+const DEADLINE: Duration = Duration::from_secs(300);
+
+/// A folder with a cluster's state and secrets, and each node's memory and disks.
+#[derive(Debug, Clone)]
+pub struct Checkpoint {
+    pub(crate) path: PathBuf,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    taken: Timestamp,
+    platform: String,
+}
+
+impl Checkpoint {
+    pub(crate) fn at(path: PathBuf) -> Self {
+        Self { path }
+    }
+
+    pub fn taken(&self) -> Result<Timestamp> {
+        Ok(self.manifest()?.taken)
+    }
+
+    /// A digest of the machines and payloads that `blueprint` would give with this checkpoint's
+    /// secrets. So two blueprints compare as if their secrets were masked.
+    pub(crate) fn fingerprint(
+        &self,
+        blueprint: &Blueprint,
+        accelerator: Accelerator,
+    ) -> Result<Sha256Digest> {
+        let (inputs, addons) = (blueprint.inputs.clone(), blueprint.addons.clone());
+        let mut keys = Keys { inputs, addons, ..state::load(&self.path)?.1 };
+        let mut state = blueprint.state(accelerator);
+        let plan = state.plan(&keys.inputs)?;
+        keys.secrets.cover(&plan, &keys.inputs)?;
+        let (mut bytes, nowhere) = (Vec::new(), Path::new("-"));
+        for node in plan.nodes() {
+            let machine = Machine {
+                node,
+                image: &state.images.of(&node.pool).image,
+                accelerator,
+                start: Start::Boot(Timestamp::UNIX_EPOCH),
+                ports: Ports::default(),
+                overlay: nowhere,
+                seed: nowhere,
+                data: node.data_disk.as_ref().map(|_| nowhere),
+                console: nowhere,
+                monitor: nowhere,
+            };
+            bytes.extend(machine.command()?.concat().bytes());
+            bytes.extend(Sha256Digest::of(seed_of(node, &plan, &state, &keys)?).as_bytes());
+        }
+        Ok(Sha256Digest::of(bytes))
+    }
+
+    fn manifest(&self) -> Result<Manifest> {
+        files::load_json(&self.path.join(MANIFEST), FORMAT)
+    }
+
+    /// Its state and keys, if this host can load it.
+    fn open(&self) -> Result<(State, Keys)> {
+        let (there, here) = (self.manifest()?.platform, qemu::platform()?);
+        ensure!(
+            there == here,
+            "the checkpoint was taken with {there}, and this is {here}\nhint: boot the cluster anew"
+        );
+        state::load(&self.path)
+    }
+}
+
+impl Cluster {
+    /// Pauses every node, saves them all, and lets them go on. `to` is replaced whole or not at all.
+    pub async fn checkpoint(&self, to: &Checkpoint) -> Result<()> {
+        let parent = to.path.parent().context("a checkpoint needs a folder of its own")?;
+        self.must_be_saveable(parent)?;
+        DirBuilder::new().recursive(true).mode(0o700).create(parent)?;
+        let private = PermissionsExt::from_mode(0o700);
+        let draft = tempfile::Builder::new().permissions(private).tempdir_in(parent)?;
+        let save = async {
+            for node in self.powered_on() {
+                self.monitor(&node.name).await?.pause().await?;
+            }
+            let saves = self.powered_on().map(|node| self.save_memory(&node.name, draft.path()));
+            join_all(saves).await.into_iter().collect::<Result<()>>()?;
+            self.copy_disks(&self.folder.path, draft.path()).await
+        };
+        let saved = self.within("the nodes to be saved", DEADLINE, save).await;
+        saved.and(self.resume().await)?;
+        state::save(draft.path(), &self.state, &self.keys)?;
+        let manifest = Manifest { taken: Timestamp::now(), platform: qemu::platform()? };
+        files::save_json(&draft.path().join(MANIFEST), FORMAT, &manifest)?;
+        files::remove_if_there(&to.path)?;
+        Ok(fs_err::rename(draft.path(), &to.path)?)
+    }
+
+    /// Makes a cluster from a checkpoint, and returns once its API answers. It ends with this
+    /// process, unless it is detached.
+    pub(crate) async fn create_from(
+        folder: ClusterFolder,
+        from: &Checkpoint,
+        logs: PathBuf,
+        progress: Arc<dyn Progress>,
+    ) -> Result<Self> {
+        let (state, keys) = from.open()?;
+        let (lock, sockets) = folder.create().await?;
+        let supervisor = Supervisor::spawn(Path::new(THIS_PROGRAM), &folder.path, &sockets).await?;
+        let state = State { sockets, logs, ..state };
+        let mut cluster = Self::assemble(folder, state, keys, supervisor, progress, Some(lock))?;
+        match cluster.load(from).await {
+            Ok(()) => Ok(cluster),
+            Err(error) => cluster.destroy().await.and(Err(error)),
+        }
+    }
+
+    /// Takes a cluster, running or not, back to one of its own checkpoints, and leaves it running.
+    pub async fn restore(
+        folder: ClusterFolder,
+        from: &Checkpoint,
+        logs: PathBuf,
+        progress: Arc<dyn Progress>,
+    ) -> Result<Self> {
+        let lock: Lock = folder.lock()?;
+        let (state, keys) = from.open()?;
+        let sockets = folder.clear().await?;
+        let supervisor = Supervisor::spawn(Path::new(THIS_PROGRAM), &folder.path, &sockets).await?;
+        supervisor.detach().await?;
+        let state = State { sockets, logs, ..state };
+        let mut cluster = Self::assemble(folder, state, keys, supervisor, progress, Some(lock))?;
+        cluster.load(from).await?;
+        Ok(cluster)
+    }
+
+    /// As [`Self::restore`], for a cluster that is open.
+    pub(crate) async fn go_back(&mut self, to: &Checkpoint) -> Result<()> {
+        let (state, keys) = to.open()?;
+        for node in Vec::from_iter(self.state.ports.keys().cloned()) {
+            self.power_off(&node).await?;
+            files::remove_if_there(&disks(&self.folder.path, &node)[2])?;
+        }
+        (self.state, self.keys) = (state, keys);
+        self.plan = self.state.plan(&self.keys.inputs)?;
+        self.load(to).await
+    }
+
+    /// Lets every node that is paused go on.
+    pub(super) async fn resume(&self) -> Result<()> {
+        for node in self.powered_on() {
+            // One whose QEMU has ended is reported by the next wait, with its log.
+            if let Ok(mut monitor) = self.monitor(&node.name).await {
+                monitor.resume().await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn load(&mut self, from: &Checkpoint) -> Result<()> {
+        self.progress.activity("restoring the nodes");
+        self.copy_disks(&from.path, &self.folder.path).await?;
+        let nodes: Vec<Node> = self.powered_on().cloned().collect();
+        for node in &nodes {
+            self.start(node, Start::Restore).await?;
+        }
+        let load = async |Node { name, .. }: &Node| {
+            let (socket, file) = (self.memory_socket(name), memory_file(&from.path, name));
+            let loaded = qemu::load_memory(&mut self.monitor(name).await?, &socket, &file).await;
+            loaded.map_err(|error| Fault::blame(name, Log::Qemu, error))
+        };
+        self.within("the nodes' memory", DEADLINE, try_join_all(nodes.iter().map(load))).await?;
+        self.resume().await?;
+        let ask = async || api::get_text(self.api().await?, "/version").await.map(drop);
+        self.until("the API to answer", DEADLINE, ask).await
+    }
+
+    async fn save_memory(&self, node: &Name, folder: &Path) -> Result<()> {
+        let (socket, file) = (self.memory_socket(node), memory_file(folder, node));
+        qemu::save_memory(&mut self.monitor(node).await?, &socket, &file).await
+    }
+
+    async fn copy_disks(&self, from: &Path, to: &Path) -> Result<()> {
+        let of_node = |node| disks(from, node).into_iter().zip(disks(to, node));
+        let pairs = self.state.ports.keys().flat_map(of_node).filter(|(from, _)| from.exists());
+        try_join_all(pairs.map(async |(from, to)| files::copy_disk(&from, &to).await)).await?;
+        Ok(())
+    }
+
+    fn must_be_saveable(&self, folder: &Path) -> Result<()> {
+        if let Some(node) = self.powered_on().find(|node| !node.vfio.is_empty()) {
+            anyhow::bail!("{} has a device of the host, whose state cannot be saved", node.name);
+        }
+        ensure!(
+            self.state.upgrading.is_none(),
+            "the cluster is midway through an upgrade\nhint: run that again first"
+        );
+        // The nodes must still have room to write afterwards.
+        let memory: ByteSize = self.powered_on().map(|node| node.memory).sum();
+        let needed = memory + host::Resources::needed(&self.plan).disk;
+        let free = host::free_disk(folder)?;
+        ensure!(
+            free >= needed,
+            "a checkpoint needs up to {needed} of disk, and {free} is free\nhint: `nodekiln gc` frees some"
+        );
+        Ok(())
+    }
+
+    fn memory_socket(&self, node: &Name) -> PathBuf {
+        self.state.sockets.join(format!("{node}.mem"))
+    }
+}
+
+fn memory_file(folder: &Path, node: &Name) -> PathBuf {
+    folder.join(format!("{node}.memory"))
+}

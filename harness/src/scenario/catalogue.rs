@@ -1,0 +1,275 @@
+//! Scenario files, built in or the user's own, and the choice among them.
+
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    rc::Rc,
+    str::FromStr,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use nodekiln_profiles::{
+    Name,
+    read::{self, Text},
+};
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::{objects, step::Step};
+
+const FORMAT: u32 = 1;
+
+#[derive(Debug)]
+pub struct Scenario {
+    pub name: Name,
+    /// The scenario whose cluster this one starts from.
+    pub after: Option<Rc<Scenario>>,
+    pub(super) steps: Vec<Step>,
+    /// `None` for a built-in one.
+    pub path: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    #[serde(rename = "format")]
+    _format: Option<u32>,
+    after: Option<Spanned<Name>>,
+    steps: Vec<Spanned<toml::Value>>,
+}
+
+/// The known scenarios, each after the one that it starts from.
+#[derive(Debug, Default)]
+pub struct Catalogue(Vec<Rc<Scenario>>);
+
+/// The `index`th of `count` equal parts of a list, counting from 1.
+#[derive(Debug, Clone, Copy)]
+pub struct Shard {
+    index: usize,
+    count: usize,
+}
+
+impl Catalogue {
+    /// Takes each scenario's name and text. One must come after the one that it starts from.
+    pub fn parse(sources: &[(&str, &str)]) -> Result<Self> {
+        let mut catalogue = Self::default();
+        for (name, text) in sources {
+            catalogue.add(name.parse()?, &Text::new(format!("{name}.toml"), text), None, &[])?;
+        }
+        Ok(catalogue)
+    }
+
+    /// Adds a file, and those beside it that it starts from. Returns its name.
+    pub fn load(&mut self, path: &Path) -> Result<Name> {
+        self.load_for(path, &[])
+    }
+
+    /// The scenarios with these names or paths, in running order.
+    pub fn select(&mut self, wanted: &[impl AsRef<str>]) -> Result<Vec<Rc<Scenario>>> {
+        let mut names = Vec::new();
+        for word in wanted.iter().map(AsRef::as_ref) {
+            if word.ends_with(".toml") {
+                names.push(self.load(Path::new(word))?);
+                continue;
+            }
+            let found = self.0.iter().find(|known| known.name.as_str() == word);
+            let unknown = || format!("unknown scenario `{word}`\nhint: {}", self.suggest(word));
+            names.push(found.with_context(unknown)?.name.clone());
+        }
+        Ok(self.0.iter().filter(|known| names.contains(&known.name)).cloned().collect())
+    }
+
+    pub fn all(&self) -> &[Rc<Scenario>] {
+        &self.0
+    }
+
+    /// `children` are the scenarios that led here.
+    fn load_for(&mut self, path: &Path, children: &[Name]) -> Result<Name> {
+        let (text, path) = (Text::load(path)?, fs_err::canonicalize(path)?);
+        let stem = path.file_stem().unwrap_or_default().display().to_string();
+        let name: Name = (stem.parse())
+            .map_err(|error| text.error(format!("{error}")).with_hint("rename the file"))?;
+        match self.named(&name) {
+            Some(known) if known.path.as_ref() == Some(&path) => {}
+            Some(_) => bail!(
+                text.error(format!("there is a scenario `{name}` already"))
+                    .with_hint("rename the file")
+            ),
+            None => self.add(name.clone(), &text, Some(path), children)?,
+        }
+        Ok(name)
+    }
+
+    fn add(
+        &mut self,
+        name: Name,
+        text: &Text,
+        path: Option<PathBuf>,
+        children: &[Name],
+    ) -> Result<()> {
+        let File { after, steps, .. } = read::parse(text, FORMAT)?;
+        let folder = path.as_deref().and_then(Path::parent);
+        let children = [children, std::slice::from_ref(&name)].concat();
+        let after = after.map(|it| self.parent(&it, text, folder, &children)).transpose()?;
+        let resolve = |step: Spanned<toml::Value>| {
+            let (span, mut step) = (step.span(), read::convert::<Step>(text, step)?);
+            for path in step.paths() {
+                *path = folder.unwrap_or(Path::new("")).join(&*path);
+                ensure!(
+                    path.exists(),
+                    (text.error_at(span, format!("{} does not exist", path.display())))
+                        .with_hint("give the path from the scenario's own folder")
+                );
+            }
+            if let Step::Apply { path } = &step {
+                objects::read(path)?;
+            }
+            Ok(step)
+        };
+        let steps: Vec<Step> = steps.into_iter().map(resolve).collect::<Result<_>>()?;
+        ensure!(
+            after.is_some() || steps.first() == Some(&Step::Up {}),
+            (text.error("the scenario has no cluster to start from"))
+                .with_hint("add `after = \"deploy\"`, or begin with the step `up`")
+        );
+        self.0.push(Rc::new(Scenario { name, after, steps, path }));
+        Ok(())
+    }
+
+    fn parent(
+        &mut self,
+        after: &Spanned<Name>,
+        text: &Text,
+        folder: Option<&Path>,
+        children: &[Name],
+    ) -> Result<Rc<Scenario>> {
+        let (name, error) = (after.get_ref(), |cause| text.error_at(after.span(), cause));
+        ensure!(
+            !children.contains(name),
+            error(format!("starting from `{name}` makes a cycle"))
+                .with_hint("end the chain at `deploy`")
+        );
+        let sibling = folder.map(|folder| folder.join(format!("{name}.toml")));
+        if let Some(sibling) = sibling.filter(|path| path.is_file()) {
+            self.load_for(&sibling, children)?;
+        }
+        let unknown =
+            || error(format!("unknown scenario `{name}`")).with_hint(self.suggest(name.as_str()));
+        Ok(self.named(name).ok_or_else(unknown)?.clone())
+    }
+
+    fn named(&self, name: &Name) -> Option<&Rc<Scenario>> {
+        self.0.iter().find(|known| known.name == *name)
+    }
+
+    fn suggest(&self, word: &str) -> String {
+        read::suggestion(word, &Vec::from_iter(self.0.iter().map(|known| known.name.as_str())))
+    }
+}
+
+impl Scenario {
+    /// Tells a scenario file, even a faulty one, from a profile or a cluster file.
+    pub fn is_one(text: &Text) -> bool {
+        let table: toml::Table = text.as_str().parse().unwrap_or_default();
+        table.contains_key("steps") || table.contains_key("after")
+    }
+
+    /// Itself, then the one that it starts from, and so on.
+    pub(super) fn lineage(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |scenario| scenario.after.as_deref())
+    }
+
+    /// Every step that leads to its end, in order.
+    pub(super) fn all_steps(&self) -> impl Iterator<Item = &Step> {
+        Vec::from_iter(self.lineage()).into_iter().rev().flat_map(|scenario| &scenario.steps)
+    }
+
+    pub fn needs_gpu(&self) -> bool {
+        self.all_steps().any(|step| matches!(step, Step::JoinGpu {} | Step::CheckGpu {}))
+    }
+
+    pub fn upgrades(&self) -> bool {
+        self.all_steps().any(|step| matches!(step, Step::Upgrade {} | Step::PlantApi {}))
+    }
+
+    /// One that only destroys the cluster it is given does not mind what was done to that since.
+    pub(super) fn starts_by_destroying(&self) -> bool {
+        let mut acting = self.steps.iter().filter(|step| **step != Step::RecordIdentity {});
+        acting.next() == Some(&Step::Destroy {})
+    }
+}
+
+impl Shard {
+    pub fn of<T>(self, items: Vec<T>) -> Vec<T> {
+        items.into_iter().skip(self.index - 1).step_by(self.count).collect()
+    }
+}
+
+impl FromStr for Shard {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (index, count) = text.split_once('/').unwrap_or_default();
+        match (index.trim().parse(), count.trim().parse()) {
+            (Ok(index), Ok(count)) if (1..=count).contains(&index) => Ok(Self { index, count }),
+            _ => bail!("write it as I/N, with I from 1 to N"),
+        }
+    }
+}
+
+impl fmt::Display for Shard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.index, self.count)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const UP: &str = "steps = [{ do = 'up' }]";
+
+    fn select(names: &[&str]) -> Result<String> {
+        let mut catalogue = Catalogue::parse(&[
+            ("deploy", UP),
+            ("scale", "after = 'deploy'\nsteps = []"),
+            ("upgrade", "after = 'scale'\nsteps = []"),
+        ])?;
+        let show =
+            |one: &Rc<Scenario>| Vec::from_iter(one.lineage().map(|it| it.name.as_str())).join("<");
+        Ok(Vec::from_iter(catalogue.select(names)?.iter().map(show)).join(" "))
+    }
+
+    #[test]
+    fn scenarios_run_once_each_in_the_catalogues_order() {
+        assert_eq!(
+            select(&["upgrade", "deploy", "deploy"]).unwrap(),
+            "deploy upgrade<scale<deploy"
+        );
+    }
+
+    #[test]
+    fn shards_share_out_every_item_once() {
+        let part = |text: &str| text.parse::<Shard>().map(|it| it.of(vec![1, 2, 3, 4])).ok();
+        assert_eq!(["1/3", "2/3", "3/3"].map(part), [vec![1, 4], vec![2], vec![3]].map(Some));
+        assert_eq!(["0/3", "4/3", "1/0", "1"].map(part), [None, None, None, None]);
+    }
+
+    #[test]
+    fn misspellings_get_a_suggestion() {
+        let parse = |text| Catalogue::parse(&[("x", text)]).unwrap_err().to_string();
+        let errors = [
+            select(&["deplyo"]).unwrap_err().to_string(),
+            parse("\n[[steps]]\ndo = 'helth'"),
+            parse("\n\n[[steps]]\ndo = 'up'\nwait = 1"),
+        ];
+        insta::assert_snapshot!(errors.join("\n"), @r"
+        unknown scenario `deplyo`
+        hint: did you mean `deploy`?
+        x.toml:2: unknown value `helth`
+        hint: did you mean `health`?
+        x.toml:3: unknown key `wait`
+        hint: remove it
+        ");
+    }
+}

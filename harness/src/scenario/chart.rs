@@ -1,0 +1,31 @@
+//! Installs a chart with the host's `helm`.
+
+use anyhow::{Result, ensure};
+use nodekiln_images::HostNeed;
+
+use super::{objects::DEFAULT_NAMESPACE, step::Chart, workload::DEADLINE};
+use crate::{Cluster, files};
+
+pub(super) const HELM: HostNeed =
+    HostNeed { program: "helm", debian_package: "helm", purpose: "installs a scenario's charts" };
+
+pub(super) async fn install(cluster: &Cluster, chart: &Chart) -> Result<String> {
+    let kubeconfig = cluster.folder().path.join("kubeconfig");
+    files::write_private(&kubeconfig, cluster.kubeconfig()?)?;
+    let namespace = chart.namespace.as_ref().map_or(DEFAULT_NAMESPACE, |name| name.as_str());
+    let mut helm = tokio::process::Command::from(HELM.command()?);
+    helm.args(["upgrade", "--install", "--create-namespace", "--namespace", namespace]);
+    helm.arg("--kubeconfig").arg(kubeconfig).arg(chart.name.as_str()).arg(&chart.path);
+    helm.args(chart.values.iter().flat_map(|values| ["--values".as_ref(), values.as_os_str()]));
+    // These would send helm to some other cluster, or through a proxy.
+    for (name, _) in
+        std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"HELM_KUBE"))
+    {
+        helm.env_remove(name);
+    }
+    let run = async { Ok(helm.env("NO_PROXY", "*").kill_on_drop(true).output().await?) };
+    let output = cluster.within("helm", 3 * DEADLINE, run).await?;
+    let said = cluster.redact(&String::from_utf8_lossy(&output.stderr));
+    ensure!(output.status.success(), "helm failed: {}", files::tail(&said, 10));
+    Ok(format!("installed in {namespace}"))
+}

@@ -1,0 +1,215 @@
+//! The user's own objects: applies them, waits for them, and reads them back for a snapshot.
+
+use std::{path::Path, time::Duration};
+
+use anyhow::{Context, Result, bail, ensure};
+use kube::{
+    Api,
+    api::{DynamicObject, ListParams},
+    core::GroupVersion,
+    discovery::{Scope, pinned_kind},
+};
+use nodekiln_bootstrap::text::yaml;
+use nodekiln_profiles::{Name, read::Text};
+use serde_json::{Value, json};
+
+use super::{
+    step::{Selection, Wait},
+    workload::DEADLINE,
+};
+use crate::{Cluster, api, files};
+
+pub(super) const DEFAULT_NAMESPACE: &str = "default";
+
+/// What differs from one run to the next in every object.
+const VOLATILE: [&str; 7] = [
+    "creationTimestamp",
+    "generation",
+    "managedFields",
+    "ownerReferences",
+    "resourceVersion",
+    "selfLink",
+    "uid",
+];
+
+/// The objects in a manifest, or in each manifest of a folder.
+pub(super) fn read(path: &Path) -> Result<Vec<Value>> {
+    if path.is_dir() {
+        let is_manifest = |path: &std::path::PathBuf| {
+            path.extension()
+                .is_some_and(|it| ["yaml", "yml", "json"].iter().any(|known| it == *known))
+        };
+        let files = files::list(path)?.into_iter().filter(is_manifest);
+        return Ok(files.map(|file| read(&file)).collect::<Result<Vec<_>>>()?.concat());
+    }
+    let text = Text::load(path)?;
+    let documents: Vec<Value> = serde_saphyr::from_multiple(text.as_str())
+        .map_err(|error| text.error(error.to_string()).with_hint("correct the YAML"))?;
+    let mut objects = Vec::new();
+    for (index, mut document) in documents.into_iter().enumerate().filter(|(_, it)| !it.is_null()) {
+        let items = match document.get_mut("items").map(Value::take) {
+            Some(Value::Array(items)) => items,
+            _ => vec![document],
+        };
+        for key in ["/apiVersion", "/kind", "/metadata/name"] {
+            ensure!(
+                items.iter().all(|item| item.pointer(key).is_some_and(Value::is_string)),
+                (text.error(format!(
+                    "document {} has no `{}`",
+                    index + 1,
+                    key[1..].replace('/', ".")
+                )))
+                .with_hint("every object needs an apiVersion, a kind and a name")
+            );
+        }
+        objects.extend(items);
+    }
+    Ok(objects)
+}
+
+pub(super) async fn apply(cluster: &Cluster, path: &Path) -> Result<String> {
+    let objects = read(path)?;
+    for object in &objects {
+        let text = |key| object.pointer(key).and_then(Value::as_str);
+        let (kind, name) = (text("/kind").unwrap_or_default(), text("/metadata/name"));
+        // A custom resource's kind is served a moment after its definition is applied.
+        let find = async || {
+            endpoint(cluster, text("/apiVersion"), kind, text("/metadata/namespace")).await
+        };
+        let endpoint =
+            cluster.until(&format!("the API to serve {kind}"), DEADLINE / 4, find).await?;
+        let what = format!("{kind} {} to be applied", name.unwrap_or_default());
+        cluster.within(&what, DEADLINE, api::apply_at(&endpoint, object)).await?;
+    }
+    Ok(format!("{} objects", objects.len()))
+}
+
+pub(super) async fn wait(cluster: &Cluster, wait: &Wait) -> Result<String> {
+    let Wait { api_version, kind, name, namespace, .. } = wait;
+    let condition = wait.condition.as_deref();
+    let deadline = wait.seconds.map_or(DEADLINE, |seconds| Duration::from_secs(seconds.into()));
+    let look = async || {
+        let namespace = namespace.as_ref().map(Name::as_str);
+        let object =
+            endpoint(cluster, api_version.as_deref(), kind, namespace).await?.get(name).await?;
+        let Some(condition) = condition else { return Ok("it exists".to_owned()) };
+        holds(&object.data, object.metadata.generation, condition)?;
+        Ok(format!("it is {condition}"))
+    };
+    cluster.until(&format!("{kind} {name}"), deadline, look).await
+}
+
+fn holds(object: &Value, generation: Option<i64>, condition: &str) -> Result<()> {
+    let status = &object["status"];
+    let observed = status["observedGeneration"].as_i64();
+    ensure!(observed.is_none() || observed >= generation, "its status is of an older spec");
+    let conditions = status["conditions"].as_array().map_or(&[][..], Vec::as_slice);
+    match conditions.iter().find(|it| it["type"] == condition) {
+        Some(found) if found["status"] == "True" => Ok(()),
+        Some(found) => {
+            bail!("it is not {condition}: {}", found["message"].as_str().unwrap_or("no reason"))
+        }
+        None => {
+            let known = Vec::from_iter(conditions.iter().filter_map(|it| it["type"].as_str()));
+            bail!("it has no condition {condition}, only [{}]", known.join(", "))
+        }
+    }
+}
+
+pub(super) async fn describe(cluster: &Cluster, selection: &Selection) -> Result<String> {
+    let Selection { api_version, kind, namespace, selector, .. } = selection;
+    let list = async {
+        let namespace = namespace.as_ref().map(Name::as_str);
+        let endpoint = endpoint(cluster, api_version.as_deref(), kind, namespace).await?;
+        let parameters = ListParams { label_selector: selector.clone(), ..Default::default() };
+        Ok(endpoint.list(&parameters).await?.items)
+    };
+    let found = cluster.within(&format!("a list of each {kind}"), DEADLINE, list).await?;
+    let objects =
+        found.iter().map(|object| Ok(normalise(serde_json::to_value(object)?, selection)));
+    let mut objects: Vec<Value> = objects.collect::<Result<_>>()?;
+    objects.sort_by_cached_key(Value::to_string);
+    Ok(cluster.redact(&yaml(&objects)?))
+}
+
+fn normalise(mut object: Value, selection: &Selection) -> Value {
+    if let Some(fields) = object.as_object_mut() {
+        fields.retain(|key, _| !["apiVersion", "kind", "status"].contains(&key.as_str()));
+    }
+    if let Some(metadata) = object["metadata"].as_object_mut() {
+        metadata.retain(|key, _| !VOLATILE.contains(&key.as_str()));
+    }
+    let of_secrets = ["/data/*", "/metadata/annotations/*"].into_iter();
+    let of_secrets = of_secrets.filter(|_| selection.kind == "Secret");
+    for pointer in selection.redact.iter().map(|it| it.as_str()).chain(of_secrets) {
+        let keys = pointer.split('/').skip(1).map(|key| key.replace("~1", "/").replace("~0", "~"));
+        redact(&mut object, &Vec::from_iter(keys));
+    }
+    object
+}
+
+fn redact(value: &mut Value, keys: &[String]) {
+    let Some((wanted, rest)) = keys.split_first() else { return *value = json!("[redacted]") };
+    let children: Vec<(String, &mut Value)> = match value {
+        Value::Object(fields) => fields.iter_mut().map(|(key, it)| (key.clone(), it)).collect(),
+        Value::Array(items) => {
+            items.iter_mut().enumerate().map(|(at, it)| (at.to_string(), it)).collect()
+        }
+        _ => Vec::new(),
+    };
+    for (_, child) in children.into_iter().filter(|(key, _)| wanted == "*" || key == wanted) {
+        redact(child, rest);
+    }
+}
+
+async fn endpoint(
+    cluster: &Cluster,
+    api_version: Option<&str>,
+    kind: &str,
+    namespace: Option<&str>,
+) -> Result<Api<DynamicObject>> {
+    let (client, api_version) = (cluster.api().await?, api_version.unwrap_or("v1"));
+    let wanted = api_version.parse::<GroupVersion>()?.with_kind(kind);
+    let (resource, capabilities) = (pinned_kind(client, &wanted).await)
+        .with_context(|| format!("the cluster does not serve {kind} in {api_version}"))?;
+    Ok(match capabilities.scope {
+        Scope::Cluster => Api::all_with(client.clone(), &resource),
+        Scope::Namespaced => {
+            Api::namespaced_with(client.clone(), namespace.unwrap_or(DEFAULT_NAMESPACE), &resource)
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_snapshot_holds_nothing_volatile_redacted_or_secret() {
+        let selection = "name = 'x'\nkind = 'Secret'\nredact = ['/spec/*/a~1b', '/absent/1']";
+        let object = json!({
+            "metadata": {"name": "x", "uid": "1"},
+            "data": {"key": "c2VjcmV0"},
+            "spec": [{"a/b": 1, "c": 2}],
+            "status": {},
+        });
+        assert_eq!(
+            normalise(object, &toml::from_str(selection).unwrap()),
+            json!({
+                "metadata": {"name": "x"},
+                "data": {"key": "[redacted]"},
+                "spec": [{"a/b": "[redacted]", "c": 2}],
+            })
+        );
+    }
+
+    #[test]
+    fn a_condition_counts_only_for_the_current_spec() {
+        let conditions = json!([{"type": "Available", "status": "True"}]);
+        let object = json!({"status": {"observedGeneration": 1, "conditions": conditions}});
+        assert!(holds(&object, Some(1), "Available").is_ok());
+        assert!(holds(&object, Some(2), "Available").is_err());
+        let error = holds(&object, Some(1), "Ready").unwrap_err().to_string();
+        assert_eq!(error, "it has no condition Ready, only [Available]");
+    }
+}

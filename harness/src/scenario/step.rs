@@ -1,0 +1,212 @@
+//! A step, as a scenario file writes it.
+
+use std::{fmt, num::NonZeroI16, path::PathBuf, str::FromStr};
+
+use nodekiln_profiles::{InvalidValue, Name, checked_string, serde_as_string};
+use serde::{Deserialize, Serialize};
+
+/// `docs/scenarios.md` says what each step does. The empty braces make serde refuse stray keys.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "do", rename_all = "kebab-case", deny_unknown_fields)]
+pub(super) enum Step {
+    Up {},
+    Health {
+        expect_failure: Option<String>,
+    },
+    StartWorkload {},
+    Probe {
+        from: NodeChoice,
+    },
+    WriteMarkers {},
+    CheckMarkers {},
+    CheckNoMarkers {},
+    RecordIdentity {},
+    CheckSameIdentity {},
+    CheckNewIdentity {},
+    StartPolling {},
+    CheckPolling {},
+    Scale {
+        pool: Option<Name>,
+        /// Below zero, nodes leave.
+        add: NonZeroI16,
+    },
+    JoinGpu {},
+    CheckGpu {},
+    Replace {
+        node: NodeChoice,
+    },
+    PlantApi {},
+    ExpectRefusal {},
+    MigrateApi {},
+    Upgrade {},
+    CheckApiGone {},
+    StopKubelet {
+        node: NodeChoice,
+    },
+    StartKubelet {
+        node: NodeChoice,
+    },
+    CutPower {
+        node: NodeChoice,
+    },
+    RestorePower {
+        node: NodeChoice,
+    },
+    Partition {
+        node: NodeChoice,
+    },
+    Heal {},
+    AwaitNotReady {
+        node: NodeChoice,
+    },
+    Checkpoint {
+        name: Name,
+    },
+    Restore {
+        name: Name,
+    },
+    Apply {
+        path: PathBuf,
+    },
+    Chart(Chart),
+    LoadImages {
+        path: PathBuf,
+    },
+    Wait(Wait),
+    Run {
+        node: Option<NodeChoice>,
+        command: String,
+        expect: Option<String>,
+    },
+    Request(Request),
+    SnapshotObjects(Selection),
+    Destroy {},
+    Snapshot {
+        name: Name,
+        /// Makes the step not applicable where the upgrade removes no API.
+        #[serde(default)]
+        needs_planted_api: bool,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Chart {
+    pub(super) name: Name,
+    pub(super) path: PathBuf,
+    pub(super) namespace: Option<Name>,
+    pub(super) values: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Wait {
+    pub(super) api_version: Option<String>,
+    pub(super) kind: String,
+    pub(super) name: String,
+    pub(super) namespace: Option<Name>,
+    pub(super) condition: Option<String>,
+    /// In guest time.
+    pub(super) seconds: Option<u32>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Request {
+    pub(super) service: Name,
+    pub(super) namespace: Option<Name>,
+    pub(super) port: Option<u16>,
+    pub(super) path: Option<String>,
+    pub(super) from: Option<NodeChoice>,
+    pub(super) expect: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Selection {
+    /// Of the snapshot.
+    pub(super) name: Name,
+    pub(super) api_version: Option<String>,
+    pub(super) kind: String,
+    pub(super) namespace: Option<Name>,
+    pub(super) selector: Option<String>,
+    #[serde(default)]
+    pub(super) redact: Vec<Pointer>,
+}
+
+checked_string!(
+    /// A JSON pointer, in which `*` stands for every key or item.
+    Pointer,
+    "a JSON pointer, such as `/spec/clusterIP`",
+    |text: &str| text.starts_with('/')
+);
+
+/// A node by its place in the cluster, so that one scenario serves any cluster file, or by name.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) enum NodeChoice {
+    Server,
+    Agent,
+    /// The node that the last `scale` added.
+    Newest,
+    Named(Name),
+}
+
+impl Step {
+    /// The files and folders that it reads.
+    pub(super) fn paths(&mut self) -> Vec<&mut PathBuf> {
+        match self {
+            Self::Apply { path } | Self::LoadImages { path } => vec![path],
+            Self::Chart(Chart { path, values, .. }) => [path].into_iter().chain(values).collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    pub(super) fn is_snapshot(&self) -> bool {
+        matches!(self, Self::Snapshot { .. } | Self::SnapshotObjects(_))
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let table = serde_json::to_value(self).map_err(|_| fmt::Error)?;
+        f.write_str(table["do"].as_str().ok_or(fmt::Error)?)?;
+        match self {
+            Self::Snapshot { name, .. }
+            | Self::SnapshotObjects(Selection { name, .. })
+            | Self::Chart(Chart { name, .. })
+            | Self::Checkpoint { name }
+            | Self::Restore { name } => write!(f, " {name}"),
+            Self::Wait(Wait { kind, name, .. }) => write!(f, " for {kind} {name}"),
+            Self::Request(Request { service, .. }) => write!(f, " {service}"),
+            Self::Probe { from } => write!(f, " from {from}"),
+            Self::Health { expect_failure: Some(_) } => f.write_str(" must fail"),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl FromStr for NodeChoice {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        Ok(match text {
+            "server" => Self::Server,
+            "agent" => Self::Agent,
+            "newest" => Self::Newest,
+            name => Self::Named(name.parse()?),
+        })
+    }
+}
+
+impl fmt::Display for NodeChoice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Server => "server",
+            Self::Agent => "agent",
+            Self::Newest => "newest",
+            Self::Named(name) => name.as_str(),
+        })
+    }
+}
+
+serde_as_string!(NodeChoice);

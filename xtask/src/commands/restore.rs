@@ -1,0 +1,33 @@
+//! `restore`: takes a cluster, running or not, back to a checkpoint.
+
+use anyhow::{Context, Result, ensure};
+use nodekiln_harness::{Cluster, ClusterFolder, Home};
+use nodekiln_profiles::{Name, read};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example: nodekiln restore edge before-upgrade")]
+pub(crate) struct Args {
+    /// The cluster. What it has done since the checkpoint is lost
+    name: Name,
+    /// [default: the newest]
+    checkpoint: Option<Name>,
+}
+
+pub(crate) async fn run(Args { name, checkpoint }: Args) -> Result<()> {
+    let home = Home::from_env()?;
+    let folder = ClusterFolder::existing(&home, &name)?;
+    let known = folder.checkpoints()?;
+    let newest = known.iter().max_by_key(|it| folder.checkpoint(it).taken().ok());
+    let newest = newest.with_context(|| {
+        format!("`{name}` has no checkpoint\nhint: `nodekiln checkpoint {name}` saves one")
+    })?;
+    let checkpoint = checkpoint.as_ref().unwrap_or(newest);
+    ensure!(
+        known.contains(checkpoint),
+        "`{name}` has no checkpoint `{checkpoint}`\nhint: {}",
+        read::suggestion(checkpoint.as_str(), &Vec::from_iter(known.iter().map(Name::as_str)))
+    );
+    let from = folder.checkpoint(checkpoint);
+    Cluster::restore(folder, &from, home.new_run(), crate::progress::start()).await?;
+    crate::output::line(&format!("{name} is back at `{checkpoint}`"))
+}
