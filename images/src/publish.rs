@@ -1,5 +1,6 @@
 //! A release folder: the images, all that made them, and what vouches for them.
 
+mod boot;
 mod provenance;
 mod sbom;
 
@@ -41,6 +42,7 @@ pub struct Manifest {
     pub files: Vec<Shipped>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu: Option<GpuProof>,
+    pub boot: Option<boot::DirectBoot>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -81,9 +83,14 @@ pub fn publish(
         (tempfile::Builder::new().prefix(".release").permissions(Permissions::from_mode(0o777)))
             .tempdir_in(parent)?;
     let (folder, name) = (draft.path(), &locked.profile().name);
-    let mut manifest =
-        Manifest { format: FORMAT, profile: format!("{name}.toml"), files: Vec::new(), gpu };
-    for image in images {
+    let mut manifest = Manifest {
+        format: FORMAT,
+        profile: format!("{name}.toml"),
+        files: Vec::new(),
+        gpu,
+        boot: None,
+    };
+    for image in &images {
         let path = format!("{name}.{}", image.format);
         let size = copy_sparse(&image.disk, &folder.join(&path))?;
         manifest.files.push(Shipped { format: image.format, path, sha256: image.sha256, size });
@@ -91,6 +98,7 @@ pub fn publish(
     write_profile(locked, &folder.join(&manifest.profile))?;
     let components = sbom::components(locked, &installed)?;
     let sources = digests(folder, |path| manifest.files.iter().all(|file| file.path != path))?;
+    manifest.boot = Some(boot::DirectBoot::ship(first, name, folder)?);
     write_json(
         &folder.join(format!("{name}.cdx.json")),
         &sbom::document(locked, &manifest, &components)?,

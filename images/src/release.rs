@@ -41,10 +41,17 @@ pub(crate) struct Release {
 
 impl Release {
     pub(crate) fn new(profile: &Profile, wanted: ReleaseRequest) -> Self {
+        Self::with_settings(profile, wanted, |name| env::var(name).ok())
+    }
+
+    fn with_settings(
+        profile: &Profile,
+        wanted: ReleaseRequest,
+        read: fn(&str) -> Option<String>,
+    ) -> Self {
         let distribution = profile.kubernetes.distribution;
-        let variable = |what| {
-            env::var(setting(distribution, what)).ok().filter(|value| !value.trim().is_empty())
-        };
+        let variable =
+            |what| read(&setting(distribution, what)).filter(|value| !value.trim().is_empty());
         let mirror =
             variable("MIRROR").or(profile.release.mirror.clone()).map(|url| Url::new(&url));
         let channels = variable("CHANNELS").map(|url| Url::new(&url));
@@ -278,7 +285,11 @@ mod tests {
         );
         fs::write(&path, text).unwrap();
         let profile = ProfileSource::File(path).load().unwrap();
-        Release::new(&profile, recipe::requirements(&profile).unwrap().release.unwrap())
+        Release::with_settings(
+            &profile,
+            recipe::requirements(&profile).unwrap().release.unwrap(),
+            |_| None,
+        )
     }
 
     #[test]

@@ -5,7 +5,9 @@ use std::{env, path::Path, sync::Arc};
 use anyhow::Result;
 use nodekiln_bootstrap::{Contents, Software};
 use nodekiln_harness::{Home, NodeImage, UpgradeTarget};
-use nodekiln_images::{DiskFormat, DroppedFile, HostNeed, LockMode, Locked, Progress, Store};
+use nodekiln_images::{
+    DiskFormat, DroppedFile, HostNeed, Image, LockMode, Locked, Manifest, Progress, Store,
+};
 use nodekiln_profiles::ProfileSource;
 
 use crate::host_packages;
@@ -26,9 +28,21 @@ pub(crate) struct Workshop {
     pub(crate) mode: LockMode,
 }
 
-/// Parses a built-in name, or a path from the working folder.
+/// Parses a built-in name, or the path of a profile or a release from the working folder.
 pub(crate) fn find(reference: &str) -> Result<ProfileSource> {
+    if let Some(release) = Manifest::read(Path::new(reference))? {
+        return Ok(ProfileSource::File(Path::new(reference).join(release.profile)));
+    }
     Ok(ProfileSource::find(reference, Path::new(""))?)
+}
+
+/// `None` unless `source` is the profile of a release.
+fn shipped_image(source: &ProfileSource, locked: &Locked) -> Result<Option<Image>> {
+    let Some((path, folder)) = source.path().and_then(|path| Some((path, path.parent()?))) else {
+        return Ok(None);
+    };
+    let release = Manifest::read(folder)?.filter(|release| path.ends_with(&release.profile));
+    release.map(|release| release.image(folder, locked.profile())).transpose()
 }
 
 pub(crate) fn software(locked: &Locked) -> Result<Software> {
@@ -95,9 +109,12 @@ impl Workshop {
         source: &ProfileSource,
         locked: Locked,
     ) -> Result<(Locked, NodeImage)> {
-        let (locked, image) = self.bake_or_relock(source, locked, |locked, store, progress| {
-            nodekiln_images::build(locked, store, DiskFormat::Qcow2, progress)
-        })?;
+        let (locked, image) = match shipped_image(source, &locked)? {
+            Some(image) => (locked, image),
+            None => self.bake_or_relock(source, locked, |locked, store, progress| {
+                nodekiln_images::build(locked, store, DiskFormat::Qcow2, progress)
+            })?,
+        };
         let image = NodeImage { profile: source.to_string(), software: software(&locked)?, image };
         Ok((locked, image))
     }

@@ -108,6 +108,16 @@ fn a_release_is_signed_describes_its_image_and_can_be_verified() {
         fs::copy(project.path("dist/node.cdx.json"), folder).unwrap();
     }
 
+    // `gpu` is skipped on this image, so the run gets as far as choosing the disk and no further.
+    let booted = project.json("e2e gpu --profile dist")["image"].take();
+    assert!(
+        project
+            .read("dist/SHA256SUMS")
+            .contains(&format!("{}  node.raw", booted.as_str().unwrap()))
+    );
+    project.write("dist/node.initrd", "tampered");
+    assert!(project.run("e2e gpu --profile dist").contains("but its release says"));
+
     // The release's own profile gives its bytes. With one file changed, that file is named, and
     // those that hold the ids which follow from it.
     assert_eq!(project.json("build dist/node.toml --format vmdk")["cached"], true);

@@ -20,15 +20,19 @@ fn init_writes_a_valid_project_that_e2e_takes_and_never_overwrites_one() {
 }
 
 #[test]
-fn shards_divide_the_selection() {
+fn shards_divide_the_matrix() {
     let project = Project::new(&[]);
-    let selected = |shard| {
-        let listed = project.json(&format!("e2e --list --shard {shard}"));
-        let all = listed["scenarios"].as_array().unwrap().iter();
-        Vec::from_iter(all.filter(|it| it["selected"] == true).map(|it| it["name"].clone()))
+    let cells = |shard| {
+        let listed = project
+            .json(&format!("e2e deploy scale --profile a --profile b --list --shard {shard}"));
+        let cells = listed["matrix"].as_array().unwrap().iter();
+        Vec::from_iter(
+            cells.map(|it| format!("{} {}", it["profile"], it["scenario"]).replace('"', "")),
+        )
     };
-    assert_eq!(selected("1/2"), ["deploy", "upgrade"]);
-    assert_eq!(selected("2/2"), ["scale", "rebuild"]);
+    assert_eq!(cells("1/3"), ["a deploy", "a scale"]);
+    assert_eq!([cells("2/3"), cells("3/3")].concat(), ["b deploy", "b scale"]);
+    assert!(project.run("e2e deploy --shard 2/2").starts_with("exit 0\nthis shard has no"));
 }
 
 #[test]

@@ -7,21 +7,45 @@ use std::{
 
 use super::{Outcome, Report, ScenarioReport, StepReport};
 
-pub(super) struct Page<'a>(pub(super) &'a Report);
+pub(super) struct Page<'a>(pub(super) &'a [Report]);
+
+/// One profile's part of the page, with its place there.
+struct Section<'a>(&'a Report, usize);
 
 impl fmt::Display for Page<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let report = self.0;
-        let (profile, verdict) = (text(&report.profile), word(report.passed()));
-        write!(
+        writeln!(
             f,
             "<!doctype html>\n<html lang=en><meta charset=utf-8>\
              <meta name=viewport content='width=device-width'>\
              <meta http-equiv=Content-Security-Policy content=\"default-src 'none'; style-src 'unsafe-inline'\">\
-             <title>{profile}: {verdict}</title>\n<style>{}</style>\n\
-             <h1>{profile}: <span class={verdict}>{verdict}</span></h1>\n<dl>",
+             <title>nodekiln e2e: {}</title>\n<style>{}</style>",
+            word(self.0.iter().all(Report::passed)),
             include_str!("style.css")
         )?;
+        if self.0.len() > 1 {
+            f.write_str("<h1>The matrix</h1><table>\n")?;
+            for (place, report) in self.0.iter().enumerate() {
+                write!(f, "<tr><td>{}<td>", text(&report.profile))?;
+                for (index, scenario) in report.scenarios.iter().enumerate() {
+                    let (class, name) = (verdict(scenario).0, text(&scenario.name));
+                    write!(
+                        f,
+                        "<a class='cell {class}' href=#s{place}-{index}>{name}: {class}</a>"
+                    )?;
+                }
+            }
+            f.write_str("</table>\n")?;
+        }
+        self.0.iter().enumerate().try_for_each(|(place, report)| Section(report, place).fmt(f))
+    }
+}
+
+impl fmt::Display for Section<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let report = self.0;
+        let (profile, verdict) = (text(&report.profile), word(report.passed()));
+        write!(f, "<h1>{profile}: <span class={verdict}>{verdict}</span></h1>\n<dl>")?;
         let facts = [
             ("Upgrade to", report.upgrade_to.clone()),
             ("Image", Some(report.image.to_string())),
@@ -36,22 +60,18 @@ impl fmt::Display for Page<'_> {
         self.timeline(f)?;
         let ran = report.scenarios.iter().enumerate().filter(|(_, it)| !it.steps.is_empty());
         for (index, scenario) in ran {
-            steps(f, index, scenario)?;
+            steps(f, &format!("s{}-{index}", self.1), scenario)?;
         }
         self.logs(f)
     }
 }
 
-impl Page<'_> {
+impl Section<'_> {
     fn overview(&self, f: &mut Formatter<'_>) -> fmt::Result {
         f.write_str("<h2>Scenarios</h2><table>\n")?;
         for (index, scenario) in self.0.scenarios.iter().enumerate() {
-            let (verdict, detail) = match (&scenario.skipped, scenario.failures().next()) {
-                (Some(reason), _) => ("skipped", reason.clone()),
-                (None, Some((step, _))) => ("failed", format!("at {step}")),
-                (None, None) => ("passed", String::new()),
-            };
-            let name = format!("<a href=#s{index}>{}</a>", text(&scenario.name));
+            let (verdict, detail) = verdict(scenario);
+            let name = format!("<a href=#s{}-{index}>{}</a>", self.1, text(&scenario.name));
             row(f, verdict, &name, scenario.time(), &detail)?;
         }
         f.write_str("</table>\n")
@@ -96,8 +116,8 @@ impl Page<'_> {
     }
 }
 
-fn steps(f: &mut Formatter<'_>, index: usize, scenario: &ScenarioReport) -> fmt::Result {
-    writeln!(f, "<h2 id=s{index}>{}</h2><table>", text(&scenario.name))?;
+fn steps(f: &mut Formatter<'_>, id: &str, scenario: &ScenarioReport) -> fmt::Result {
+    writeln!(f, "<h2 id={id}>{}</h2><table>", text(&scenario.name))?;
     for step in &scenario.steps {
         let (verdict, detail) = outcome(step);
         row(f, verdict, &text(&step.name), step.time, detail)?;
@@ -130,6 +150,14 @@ fn row(
     writeln!(f, "<tr><td class={verdict}>{verdict}<td>{name}<td class=time>{seconds} s<td>{detail}")
 }
 
+fn verdict(scenario: &ScenarioReport) -> (&'static str, String) {
+    match (&scenario.skipped, scenario.failures().next()) {
+        (Some(reason), _) => ("skipped", reason.clone()),
+        (None, Some((step, _))) => ("failed", format!("at {step}")),
+        (None, None) => ("passed", String::new()),
+    }
+}
+
 fn outcome(step: &StepReport) -> (&'static str, &str) {
     match &step.outcome {
         Outcome::Passed { detail } => ("passed", detail),
@@ -160,7 +188,7 @@ mod tests {
         report.nodes.insert("a".parse().unwrap());
         report.events.push(Event { at: Duration::from_secs(9), text: hostile.into() });
         report.excerpts.push(Excerpt { path: "/runs/1/a.log".into(), text: hostile.into() });
-        let page = Page(&report).to_string();
+        let page = Page(&[report]).to_string();
         assert_eq!(page.matches("a &apos;&gt;&lt;script&gt;").count(), 2);
         assert!(page.contains("Stopped &lt;kubelet&gt; &amp; more") && !page.contains("<script"));
     }

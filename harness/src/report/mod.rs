@@ -1,6 +1,7 @@
 //! What a run found: for people, as JSON, as JUnit and as HTML.
 
 mod html;
+mod matrix;
 mod timeline;
 
 use std::{
@@ -15,14 +16,15 @@ use nodekiln_profiles::{Name, Sha256Digest};
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 use serde::{Serialize, Serializer};
 
+pub use matrix::Matrix;
 pub use timeline::Event;
 pub(crate) use timeline::Timeline;
 
-use crate::{Accelerator, files};
+use crate::Accelerator;
 
 const FORMAT: u32 = 1;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Clone, Serialize)]
 pub struct Report {
     pub profile: String,
     /// Of the image that was booted.
@@ -36,6 +38,7 @@ pub struct Report {
     pub scenarios: Vec<ScenarioReport>,
     /// The cluster that was left running.
     pub kept: Option<Name>,
+    pub interrupted: bool,
     pub events: Vec<Event>,
     pub nodes: BTreeSet<Name>,
     #[serde(skip)]
@@ -43,13 +46,13 @@ pub struct Report {
 }
 
 /// The end of a log.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Excerpt {
     pub path: PathBuf,
     pub text: String,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Clone, Serialize)]
 pub struct ScenarioReport {
     pub name: String,
     /// Why no step was tried.
@@ -57,7 +60,7 @@ pub struct ScenarioReport {
     pub steps: Vec<StepReport>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Clone, Serialize)]
 pub struct StepReport {
     pub name: String,
     /// Since the run began.
@@ -69,7 +72,7 @@ pub struct StepReport {
     pub outcome: Outcome,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Clone, Serialize)]
 #[serde(tag = "outcome", rename_all = "snake_case")]
 pub enum Outcome {
     Passed { detail: String },
@@ -77,7 +80,7 @@ pub enum Outcome {
     Failed(Failure),
 }
 
-#[derive(Debug, Default, Serialize)]
+#[derive(Debug, Clone, Default, Serialize)]
 pub struct Failure {
     pub cause: String,
     pub node: Option<Name>,
@@ -93,7 +96,7 @@ impl Report {
         self.scenarios.iter().all(|scenario| scenario.failures().next().is_none())
     }
 
-    pub fn skipped_any(&self) -> bool {
+    fn skipped_any(&self) -> bool {
         self.scenarios.iter().any(|scenario| scenario.skipped.is_some())
     }
 
@@ -109,18 +112,14 @@ impl Report {
         counts
     }
 
-    /// Writes every form of the report into the evidence folder.
-    pub(crate) fn save(&self) -> Result<()> {
-        files::save_json(&self.evidence.join("report.json"), FORMAT, self)?;
-        files::write(&self.evidence.join("report.txt"), format!("{self}\n"))?;
-        files::write(&self.evidence.join("report.html"), html::Page(self).to_string())?;
-        files::write(&self.evidence.join("junit.xml"), self.junit()?)
+    fn junit(&self) -> Result<String> {
+        let mut junit = quick_junit::Report::new(format!("nodekiln e2e {}", self.profile));
+        Ok(junit.add_test_suites(self.suites()).to_string()?)
     }
 
     /// A suite for each scenario, and a case for each step.
-    pub fn junit(&self) -> Result<String> {
-        let mut junit = quick_junit::Report::new(format!("nodekiln e2e {}", self.profile));
-        for scenario in &self.scenarios {
+    fn suites(&self) -> impl Iterator<Item = TestSuite> {
+        self.scenarios.iter().map(|scenario| {
             let mut suite = TestSuite::new(&scenario.name);
             suite.set_time(scenario.time());
             let whole =
@@ -129,9 +128,8 @@ impl Report {
                 case.set_classname(format!("{}.{}", self.profile, scenario.name));
                 suite.add_test_case(case);
             }
-            junit.add_test_suite(suite);
-        }
-        Ok(junit.to_string()?)
+            suite
+        })
     }
 }
 
@@ -284,6 +282,7 @@ mod tests {
                 },
             ],
             kept: None,
+            interrupted: false,
         }
     }
 

@@ -1,7 +1,6 @@
 //! Scenario files, built in or the user's own, and the choice among them.
 
 use std::{
-    fmt,
     path::{Path, PathBuf},
     rc::Rc,
     str::FromStr,
@@ -200,8 +199,11 @@ impl Scenario {
 }
 
 impl Shard {
-    pub fn of<T>(self, items: Vec<T>) -> Vec<T> {
-        items.into_iter().skip(self.index - 1).step_by(self.count).collect()
+    /// Neighbours stay together, since they tend to share an image and a checkpoint.
+    pub fn of<T>(self, items: &[T]) -> &[T] {
+        let edge =
+            |index: usize| index.saturating_mul(items.len()).div_ceil(self.count).min(items.len());
+        &items[edge(self.index - 1)..edge(self.index)]
     }
 }
 
@@ -214,12 +216,6 @@ impl FromStr for Shard {
             (Ok(index), Ok(count)) if (1..=count).contains(&index) => Ok(Self { index, count }),
             _ => bail!("write it as I/N, with I from 1 to N"),
         }
-    }
-}
-
-impl fmt::Display for Shard {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.index, self.count)
     }
 }
 
@@ -250,8 +246,8 @@ mod tests {
 
     #[test]
     fn shards_share_out_every_item_once() {
-        let part = |text: &str| text.parse::<Shard>().map(|it| it.of(vec![1, 2, 3, 4])).ok();
-        assert_eq!(["1/3", "2/3", "3/3"].map(part), [vec![1, 4], vec![2], vec![3]].map(Some));
+        let part = |text: &str| text.parse::<Shard>().map(|it| it.of(&[1, 2, 3, 4]).to_vec()).ok();
+        assert_eq!(["1/3", "2/3", "3/3"].map(part), [vec![1, 2], vec![3], vec![4]].map(Some));
         assert_eq!(["0/3", "4/3", "1/0", "1"].map(part), [None, None, None, None]);
     }
 

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     Cluster, ClusterFolder, files,
-    report::{Failure, Outcome, Report, ScenarioReport, StepReport, Timeline},
+    report::{Failure, Matrix, Outcome, Report, ScenarioReport, StepReport, Timeline},
 };
 
 pub(super) struct Session<'a> {
@@ -47,6 +47,7 @@ impl<'a> Session<'a> {
             evidence: run.evidence.clone(),
             scenarios: Vec::new(),
             kept: None,
+            interrupted: false,
             events: Vec::new(),
             nodes: BTreeSet::new(),
             excerpts: Vec::new(),
@@ -176,6 +177,7 @@ impl<'a> Session<'a> {
             let nodes = self.story.cluster.iter().flat_map(|cluster| cluster.plan().nodes());
             self.report.nodes.extend(nodes.map(|node| node.name.clone()));
             if self.at.is_none() {
+                self.report.interrupted = interrupted;
                 if interrupted || self.run.keep {
                     self.ended_by = Some(format!("{name} failed"));
                 }
@@ -230,6 +232,6 @@ impl<'a> Session<'a> {
     fn save(&mut self) -> Result<()> {
         self.report.events = self.timeline.events();
         self.report.excerpts.append(&mut self.story.excerpts);
-        self.report.save()
+        Matrix(vec![self.report.clone()]).save(&self.run.evidence)
     }
 }

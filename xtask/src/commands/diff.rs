@@ -5,7 +5,6 @@ use std::path::Path;
 use anyhow::Result;
 use nodekiln_harness::Home;
 use nodekiln_images::Manifest;
-use nodekiln_profiles::ProfileSource;
 
 use crate::{
     output::Output,
@@ -29,11 +28,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let workshop = Workshop::open(&Home::from_env()?, args.lock)?;
     let side = |reference: &str| {
         let release = Manifest::read(Path::new(reference))?;
-        let source = match &release {
-            Some(release) => ProfileSource::File(Path::new(reference).join(&release.profile)),
-            None => profile::find(reference)?,
-        };
-        anyhow::Ok((workshop.locked(&source)?, release))
+        anyhow::Ok((workshop.locked(&profile::find(reference)?)?, release))
     };
     let sides = [side(&args.a)?, side(&args.b)?];
     drop(workshop);

@@ -6,15 +6,17 @@ use std::{
     path::{Path, PathBuf},
     pin::pin,
     process::ExitCode,
+    rc::Rc,
 };
 
 use anyhow::{Result, ensure};
-use choice::Choice;
+use choice::{Choice, Row};
 use nodekiln_bootstrap::{lifecycle, text::quote};
 use nodekiln_harness::{
     Accelerator, Home, NodeImage, UpgradeTarget, files,
     host::Resources,
-    scenario::{self, Runner, Snapshots},
+    report::Matrix,
+    scenario::{self, Runner, Scenario, Snapshots},
 };
 use nodekiln_images::Locked;
 use nodekiln_profiles::{ClusterFile, ProfileSource, read::Text};
@@ -33,10 +35,7 @@ use crate::{
 pub(crate) struct Args {
     #[command(flatten)]
     choice: Choice,
-    /// The profile to boot [default: the cluster file's]
-    #[arg(long, value_name = "P")]
-    profile: Option<String>,
-    /// The profile to upgrade to [default: the next built-in minor]
+    /// The profile or release folder to upgrade to [default: the next built-in minor]
     #[arg(long, value_name = "Q")]
     upgrade_to: Option<String>,
     /// The cluster file [default: a project's cluster.toml, else one server and one agent on
@@ -69,75 +68,101 @@ pub(crate) struct Args {
     output: Output,
 }
 
+/// A row of the matrix that has been checked.
+struct Job {
+    fleet: Fleet,
+    to: Option<ProfileSource>,
+    scenarios: Vec<Rc<Scenario>>,
+    needed: Resources,
+}
+
 pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     // Everything that can be wrong with the request is found before anything slow starts.
     let is_project = args.cluster.is_none() && choice::is_project();
-    let (catalogue, scenarios) = args.choice.resolve(is_project)?;
+    let (catalogue, rows) = args.choice.resolve(is_project)?;
     if args.choice.list {
-        return choice::list(&catalogue, &scenarios, &args.output).map(|()| ExitCode::SUCCESS);
+        return choice::list(&catalogue, &rows, &args.output).map(|()| ExitCode::SUCCESS);
     }
-    if scenarios.is_empty() {
+    if rows.is_empty() {
         eprintln!("this shard has no scenario");
         return Ok(ExitCode::SUCCESS);
     }
-    let cluster_file =
-        match args.cluster.as_deref().or(is_project.then_some(Path::new(init::CLUSTER))) {
-            Some(path) => ClusterFile::load(path, args.env.env.as_deref())?,
-            None if args.profile.is_none() && scenarios.iter().any(|it| it.needs_gpu()) => {
-                embedded(nodekiln_tests::GPU_CLUSTER)?
-            }
-            None => builtin_cluster()?,
-        };
-    let profile = args.profile.as_deref().map(profile::find).transpose()?;
-    let fleet = Fleet::new(cluster_file, profile, NeedsSecrets::Yes)?;
-    fleet.must_run_sealed()?;
-    let (from, profile) = (&fleet.profile, fleet.profile.load()?);
-    let to = match &args.upgrade_to {
-        Some(reference) => Some(profile::find(reference)?),
-        None => ProfileSource::next_builtin(&profile),
-    };
-    let to = to.filter(|_| scenarios.iter().any(|it| it.upgrades()));
+    let cluster = args.cluster.as_deref().or(is_project.then_some(Path::new(init::CLUSTER)));
+    let jobs =
+        rows.into_iter().map(|row| check(&args, cluster, row)).collect::<Result<Vec<_>>>()?;
     ensure!(
         !(args.update_snapshots && crate::progress::in_ci()),
         "CI never accepts a snapshot\nhint: run with --update-snapshots by hand, and read the result"
     );
     let home = Home::from_env()?;
-    let needed =
-        Resources::needed(&scenario::largest_plan(&fleet.file, &fleet.contents, &scenarios)?);
-    Resources::free(&home)?.must_cover(needed)?;
+    jobs.iter().try_for_each(|job| Resources::free(&home)?.must_cover(job.needed))?;
     let (accelerator, explanation) = Accelerator::choose()?;
     args.lock.ensure_installed(&host_packages::for_e2e())?;
 
-    let evidence = std::path::absolute(args.out.unwrap_or_else(|| home.new_run()))?;
+    let out = std::path::absolute(args.out.clone().unwrap_or_else(|| home.new_run()))?;
     let workshop = Workshop::open(&home, args.lock)?;
-    let (image, upgrade_to) = bake(&workshop, from, to.as_ref(), &evidence)?;
-    Resources::free(&home)?.must_cover(needed)?;
-    let snapshots = snapshots(&fleet.file, args.update_snapshots);
-    let blueprint = fleet.blueprint(image, &workshop)?;
-    let progress = workshop.progress;
-    progress.note(&format!("running on {explanation}"));
-    progress.note(&format!("evidence goes to {}", evidence.display()));
-
     let starts = catalogue.all().iter().filter_map(|it| Some(it.after.as_ref()?.name.clone()));
-    let runner = Runner {
-        home,
-        blueprint,
-        upgrade_to,
-        accelerator,
-        snapshots,
-        evidence,
-        keep: args.keep,
-        cold: args.cold,
-        starts: starts.collect(),
-        replay: replay(accelerator)?,
-        progress,
-    };
-    let report = runner.run(&scenarios, pin!(interruption()?)).await?;
-    args.output.print(&report, &report)?;
-    if let Some(path) = &args.junit {
-        files::write(path, report.junit()?)?;
+    let (mut runs, is_single) = (Vec::new(), jobs.len() == 1);
+    for (index, Job { fleet, to, scenarios, needed }) in jobs.into_iter().enumerate() {
+        let own = format!("{}-{}", index + 1, fleet.profile.load()?.name);
+        let evidence = if is_single { out.clone() } else { out.join(own) };
+        let (image, upgrade_to) = bake(&workshop, &fleet.profile, to.as_ref(), &evidence)?;
+        let runner = Runner {
+            home: home.clone(),
+            snapshots: snapshots(&fleet.file, args.update_snapshots),
+            blueprint: fleet.blueprint(image, &workshop)?,
+            upgrade_to,
+            accelerator,
+            evidence,
+            keep: args.keep,
+            cold: args.cold,
+            starts: starts.clone().collect(),
+            replay: replay(accelerator)?,
+            progress: workshop.progress.clone(),
+        };
+        runs.push((runner, scenarios, needed));
     }
-    Ok(super::exit_code(report.passed() && !(args.strict && report.skipped_any())))
+    workshop.progress.note(&format!("running on {explanation}"));
+    workshop.progress.note(&format!("evidence goes to {}", out.display()));
+    drop(workshop.progress);
+
+    let (mut matrix, mut interrupt) = (Matrix::default(), pin!(interruption()?));
+    for (runner, scenarios, needed) in runs {
+        Resources::free(&home)?.must_cover(needed)?;
+        let report = runner.run(&scenarios, interrupt.as_mut()).await?;
+        let must_stop = report.interrupted || report.kept.is_some();
+        matrix.0.push(report);
+        matrix.save(&out)?;
+        if must_stop {
+            break;
+        }
+    }
+    args.output.print(&matrix, &matrix)?;
+    if let Some(path) = &args.junit {
+        files::write(path, matrix.junit()?)?;
+    }
+    Ok(super::exit_code(matrix.passed(args.strict)))
+}
+
+fn check(args: &Args, cluster: Option<&Path>, Row { profile, scenarios }: Row) -> Result<Job> {
+    let cluster_file = match cluster {
+        Some(path) => ClusterFile::load(path, args.env.env.as_deref())?,
+        None if profile.is_none() && scenarios.iter().any(|it| it.needs_gpu()) => {
+            embedded(nodekiln_tests::GPU_CLUSTER)?
+        }
+        None => builtin_cluster()?,
+    };
+    let profile = profile.as_deref().map(profile::find).transpose()?;
+    let fleet = Fleet::new(cluster_file, profile, NeedsSecrets::Yes)?;
+    fleet.must_run_sealed()?;
+    let to = match &args.upgrade_to {
+        Some(reference) => Some(profile::find(reference)?),
+        None => ProfileSource::next_builtin(&fleet.profile.load()?),
+    };
+    let to = to.filter(|_| scenarios.iter().any(|it| it.upgrades()));
+    let needed =
+        Resources::needed(&scenario::largest_plan(&fleet.file, &fleet.contents, &scenarios)?);
+    Ok(Job { fleet, to, scenarios, needed })
 }
 
 /// This run's command line, with the accelerator that it found.

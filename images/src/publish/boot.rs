@@ -1,0 +1,75 @@
+//! What a release holds so that the harness can boot its image without baking it.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use fs_err as fs;
+use nodekiln_profiles::{Os, Profile, Sha256Digest};
+use serde::{Deserialize, Serialize};
+
+use super::Manifest;
+use crate::{DiskFormat, Image, archive::sha256_of_file};
+
+/// Copies of the disk's own kernel and initramfs.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DirectBoot {
+    kernel: Part,
+    initrd: Part,
+    cmdline: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Part {
+    path: String,
+    sha256: Sha256Digest,
+}
+
+impl DirectBoot {
+    pub(super) fn ship(image: &Image, name: &str, folder: &Path) -> Result<Self> {
+        let copy = |source: &Path, kind| {
+            let (path, bytes) = (format!("{name}.{kind}"), fs::read(source)?);
+            fs::write(folder.join(&path), &bytes)?;
+            anyhow::Ok(Part { path, sha256: Sha256Digest::of(bytes) })
+        };
+        Ok(Self {
+            kernel: copy(&image.kernel, "vmlinuz")?,
+            initrd: copy(&image.initrd, "initrd")?,
+            cmdline: image.cmdline.clone(),
+        })
+    }
+}
+
+impl Manifest {
+    /// The release's own files, once their digests have been checked.
+    pub fn image(&self, folder: &Path, profile: &Profile) -> Result<Image> {
+        let checked = |path: &str, expected: Sha256Digest| {
+            let path = fs::canonicalize(folder.join(path))?;
+            let found = sha256_of_file(&path)?;
+            ensure!(
+                found == expected,
+                "{} has the SHA-256 {found}, but its release says {expected}\nhint: fetch the release again",
+                path.display()
+            );
+            Ok(path)
+        };
+        let disk = self.files.iter().find(|file| file.format != DiskFormat::RawZstd);
+        let (disk, boot) = disk.zip(self.boot.as_ref()).with_context(|| {
+            format!(
+                "{} holds no disk that QEMU can boot\nhint: release it with `--format qcow2`",
+                folder.display()
+            )
+        })?;
+        Ok(Image {
+            disk: checked(&disk.path, disk.sha256)?,
+            format: disk.format,
+            sha256: disk.sha256,
+            kernel: checked(&boot.kernel.path, boot.kernel.sha256)?,
+            initrd: checked(&boot.initrd.path, boot.initrd.sha256)?,
+            cmdline: boot.cmdline.clone(),
+            selinux: profile.selinux,
+            needs_avx2: profile.os == Os::Rocky10,
+            gpu: self.gpu.clone(),
+            cached: true,
+        })
+    }
+}
