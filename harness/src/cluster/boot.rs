@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use anyhow::{Context, Result};
 use futures_util::future::try_join_all;
 use nodekiln_bootstrap::{Node, Plan, cloud_init::Payloads, lifecycle, seed_disk, text::quote};
+use nodekiln_profiles::Name;
 use serde::Deserialize;
 
 use super::{Cluster, Keys, State, power::disks};
@@ -32,6 +33,8 @@ impl Cluster {
         for node in &new {
             // An interrupted run may have started this machine and not recorded it.
             self.supervisor.stop(&node.name).await?;
+            let image = self.state.images.of(&node.pool).image.clone();
+            self.state.booted.insert(node.name.clone(), image);
             self.make_disks(node).await?;
             self.start(node, Start::Boot(clock)).await?;
         }
@@ -55,8 +58,7 @@ impl Cluster {
         qemu::create_overlay(self.image(node), node.disk, &overlay).await
     }
 
-    pub(super) async fn await_join(&self, node: &Node) -> Result<()> {
-        let name = &node.name;
+    pub(super) async fn await_boot(&self, name: &Name) -> Result<()> {
         let what = format!("{name} to boot");
         let result =
             self.until(&what, BOOT_DEADLINE, async || self.run(name, AWAIT_CLOUD_INIT).await);
@@ -68,7 +70,12 @@ impl Cluster {
             ));
         }
         self.progress.note(&format!("{name} has booted"));
+        Ok(())
+    }
 
+    async fn await_join(&self, node: &Node) -> Result<()> {
+        let name = &node.name;
+        self.await_boot(name).await?;
         let unit = lifecycle::units(&self.state.software, node.role).join;
         let script = format!(
             "until state=$(systemctl is-active {unit}) || [ $state = failed ]; do sleep 1; done; echo $state"

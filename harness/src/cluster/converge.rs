@@ -21,8 +21,9 @@ impl Cluster {
         let plan = self.state_for(blueprint).plan(&blueprint.inputs)?;
         let mut differences = plan.differences_from(&self.plan);
         let (now, wanted) = (&self.state, &blueprint.images);
-        let keeps_image =
-            |node: &Node| self.image(node).sha256 == wanted.of(&node.pool).image.sha256;
+        let keeps_image = |node: &Node| {
+            now.images.of(&node.pool).image.sha256 == wanted.of(&node.pool).image.sha256
+        };
         let mut staying = self.plan.nodes().iter().filter(|node| plan.has(&node.name));
         if now.software != wanted.cluster.software || !staying.all(keeps_image) {
             differences.push(format!("~ image: {} to {}", now.profile, wanted.cluster.profile));

@@ -8,12 +8,13 @@ use kube::{
     Api, ResourceExt,
     api::{EvictParams, ListParams, Patch, PatchParams},
 };
+use nodekiln_bootstrap::recipe::TOOLBOX_IMAGE;
 use nodekiln_profiles::Name;
 use serde_json::json;
 
 use super::Cluster;
 use crate::{
-    api::PodExt,
+    api::{self, PodExt, SYSTEM_NAMESPACE},
     fault::{Fault, Log},
 };
 
@@ -22,6 +23,7 @@ const DEADLINE: Duration = Duration::from_secs(180);
 impl Cluster {
     /// Evicts the node's pods, within their disruption budgets, and waits until they are gone.
     pub(super) async fn drain(&self, node: &Name) -> Result<()> {
+        self.await_controllers().await?;
         self.set_schedulable(node, false).await?;
         self.until(&format!("{node} to drain"), DEADLINE, async || {
             let client = self.api().await?;
@@ -56,6 +58,34 @@ impl Cluster {
                 Log::Journal,
                 format!("it still runs {}", remaining.join(", ")),
             ))
+        })
+        .await
+    }
+
+    /// A server that has restarted is Ready well before its controllers are at work, and until then
+    /// an evicted pod stays in its Service. So they are given an empty ReplicaSet to notice.
+    async fn await_controllers(&self) -> Result<()> {
+        let name = format!("nodekiln-canary-{}", jiff::Timestamp::now().as_millisecond());
+        let labels = json!({"app": name});
+        let pod = json!({"containers": [{"name": "none", "image": TOOLBOX_IMAGE}]});
+        let canary = json!({
+            "apiVersion": "apps/v1",
+            "kind": "ReplicaSet",
+            "metadata": {"name": name, "namespace": SYSTEM_NAMESPACE},
+            "spec": {
+                "replicas": 0,
+                "selector": {"matchLabels": labels},
+                "template": {"metadata": {"labels": labels}, "spec": pod},
+            },
+        });
+        self.until("the controllers to be at work", DEADLINE, async || {
+            let sets = api::endpoint(self.api().await?, &canary)?;
+            match sets.get_opt(&name).await? {
+                None => api::apply_at(&sets, &canary).await?,
+                Some(set) if set.data["status"]["observedGeneration"].is_null() => {}
+                Some(_) => return Ok(sets.delete(&name, &Default::default()).await.map(drop)?),
+            }
+            bail!("they have not noticed a new ReplicaSet")
         })
         .await
     }

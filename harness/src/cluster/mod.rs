@@ -94,6 +94,7 @@ impl Blueprint {
             sockets: PathBuf::new(),
             logs: PathBuf::new(),
             ports: BTreeMap::new(),
+            booted: BTreeMap::new(),
             dark: Default::default(),
             upgrading: None,
         }
@@ -171,7 +172,7 @@ impl Cluster {
 
     /// What `node` was booted from.
     pub(crate) fn image(&self, node: &Node) -> &Image {
-        &self.state.images.of(&node.pool).image
+        self.state.booted.get(&node.name).unwrap_or(&self.state.images.of(&node.pool).image)
     }
 
     /// Lets the cluster outlive this process.

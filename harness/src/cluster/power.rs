@@ -79,7 +79,7 @@ impl Cluster {
     pub(crate) async fn restore_power(&mut self, node: &Node) -> Result<()> {
         ensure!(self.state.dark.contains(&node.name), "{} has power already", node.name);
         self.start(node, Start::Boot(self.clock().await?)).await?;
-        self.await_join(node).await
+        self.await_boot(&node.name).await
     }
 
     /// Ends the machine for good. The data disk stays, for a node that returns under this name.
@@ -87,6 +87,7 @@ impl Cluster {
         self.cut_power(node).await?;
         self.state.dark.remove(node);
         self.state.ports.remove(node);
+        self.state.booted.remove(node);
         self.save()?;
         disks(&self.folder.path, node)[..2]
             .iter()

@@ -33,8 +33,10 @@ impl Cluster {
         for node in leaving.iter().rev() {
             self.leave(node).await?;
         }
-        let (ports, dark) = (self.state.ports.clone(), self.state.dark.clone());
-        (self.state, self.plan) = (State { ports, dark, ..resized }, plan);
+        let State { cluster_file, environment, counts, assignments, images, .. } = resized;
+        self.state =
+            State { cluster_file, environment, counts, assignments, images, ..self.state.clone() };
+        self.plan = plan;
         self.save()?;
         self.boot().await
     }

@@ -67,6 +67,9 @@ pub(super) struct State {
     pub(super) logs: PathBuf,
     /// The nodes that have been powered on.
     pub(super) ports: BTreeMap<Name, Ports>,
+    /// The image beneath each of their disks, which an upgrade in place leaves as it is.
+    #[serde(default)]
+    pub(super) booted: BTreeMap<Name, Image>,
     /// The nodes among those whose power has been cut since.
     #[serde(default)]
     pub(super) dark: BTreeSet<Name>,

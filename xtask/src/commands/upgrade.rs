@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use nodekiln_bootstrap::lifecycle;
 use nodekiln_harness::{Cluster, Home};
 use nodekiln_profiles::{ClusterFile, Minor, Name, ProfileSource};
@@ -96,7 +96,14 @@ fn stops(from: Minor, to: &ProfileSource) -> Result<Vec<ProfileSource>> {
 }
 
 fn list_targets(cluster: &Cluster) -> Result<()> {
-    let profile = profile::find(cluster.profile())?.load()?;
+    let own = profile::find(cluster.profile()).map_err(|_| {
+        anyhow!(
+            "the cluster's profile, {}, is not to be found from here\n\
+             hint: run this in the folder where `up` ran, or name a target with --to",
+            cluster.profile()
+        )
+    })?;
+    let profile = own.load()?;
     let from = cluster.software().kubernetes.minor;
     let minors = std::iter::successors(Some(from.next()), |minor| Some(minor.next()));
     let targets =
