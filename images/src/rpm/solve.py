@@ -104,7 +104,9 @@ def stand_in_for(package):
     provides = add(add(entry, "format"), "rpm:provides")
     for capability in package.provides:
         name, _, version = str(capability).partition(" = ")
-        add(provides, "rpm:entry", {"name": name} | ({"flags": "EQ", "ver": version} if version else {}))
+        epoch, _, version = version.rpartition(":")
+        exact = {"flags": "EQ", "epoch": epoch or "0", "ver": version}
+        add(provides, "rpm:entry", {"name": name} | (exact if version else {}))
     primary, folder = ElementTree.tostring(index), Path("/work", STAND_IN)
     contents = ElementTree.Element("repomd", xmlns=REPOMD.strip("{}"))
     record = add(contents, "data", type="primary")
