@@ -33,13 +33,15 @@ role = 'server'
 data_disk = { size = '1GiB', mount = '/var/lib/data' }
 ";
 
-/// What the node holds and runs. `$1` is the distribution.
+/// What the node holds and runs. `$1` is the distribution. A MAC of kind 3 was set by udev.
 const SURVEY: &str = "stat -c '%a %U %N' /usr/local/bin/* /etc/rancher/$1/* /var/lib/rancher/$1/agent/images/* \
     /var/lib/rancher/$1/server/tls/*; \
     systemctl list-unit-files --no-legend $1'*' | cut -d ' ' -f 1 | while read -r unit; do \
     echo $unit $(systemctl is-enabled $unit) $(systemctl is-active $unit); done; \
     getent passwd etcd | cut -d : -f 1,7; sysctl kernel.panic_on_oops net.bridge.bridge-nf-call-iptables; \
-    ip -br -4 address | grep -v '^enp' | tr -s ' '; findmnt -no FSTYPE /var/lib/data";
+    ip -br -4 address | grep -v '^enp' | tr -s ' '; findmnt -no FSTYPE /var/lib/data; \
+    for link in flannel.1 other; do ip link add $link type vxlan id ${#link} dstport 8472; udevadm settle; \
+    echo $link has a MAC of kind $(cat /sys/class/net/$link/addr_assign_type); done";
 
 /// Serves `files` as `version`, with their checksums, and under `/tampered` with other bytes.
 fn serve(version: &str, mut files: BTreeMap<&str, Vec<u8>>) -> Result<String> {

@@ -86,6 +86,12 @@ pub(super) fn recipe(rancher: Rancher, software: &Software) -> Result<Recipe> {
         "/etc/sysctl.d/90-inotify.conf",
         "fs.inotify.max_user_instances = 8192\nfs.inotify.max_user_watches = 524288\n",
     ));
+    // udev would give a new link another MAC, after the CNI may have told its peers the first.
+    files.push(File::text(
+        "/etc/systemd/network/50-nodekiln-cni.link",
+        "[Match]\nOriginalName=cali* cilium_* cni0 flannel* lxc* vxlan*\n\n\
+         [Link]\nMACAddressPolicy=none\n",
+    ));
     // Where NetworkManager has this helper, it breaks pod routing, and older releases refuse to start.
     files.extend(
         ["service", "timer"].map(|kind| {

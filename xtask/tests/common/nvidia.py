@@ -50,7 +50,9 @@ def program(text):
 
 def user_space(version):
     source = f'const char *version = "{version}";'
-    return {"usr/bin/nvidia-smi": program(f"NVIDIA-SMI {version}")} | {
+    # The stand-in for Rocky has Debian's ldconfig, which does not look in /usr/lib64 unless told.
+    path = {"etc/ld.so.conf.d/stand-in.conf": f"/{LIB}\n".encode()}
+    return path | {"usr/bin/nvidia-smi": program(f"NVIDIA-SMI {version}")} | {
         f"{LIB}/{name}.so.{version}": compiled(source, "-shared", "-fPIC", f"-Wl,-soname,{name}.so.1")
         for name in ("libcuda", "libnvidia-ml")
     }
