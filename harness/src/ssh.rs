@@ -46,7 +46,9 @@ impl Ssh {
     /// Runs a bash script that stops at its first failing command.
     pub(crate) async fn run(&self, script: &str) -> Result<Output> {
         let mut channel = self.0.channel_open_session().await?;
-        channel.exec(true, format!("exec bash -euo pipefail -c {} 2>&1", quote(script)?)).await?;
+        // Under sshd, Debian 12's bash reads its start-up files, and they print errors with `-u`.
+        let command = format!("exec bash --norc -euo pipefail -c {} 2>&1", quote(script)?);
+        channel.exec(true, command).await?;
         channel.eof().await?;
         let (mut text, mut succeeded) = (Vec::new(), None);
         while let Some(message) = channel.wait().await {
