@@ -58,3 +58,6 @@ ln -sf ../run/systemd/resolve/stub-resolv.conf "$root/etc/resolv.conf"
 
 rm -rf "$root"/var/cache/apt/*.bin "$root"/var/cache/debconf/*-old "$root"/var/lib/dpkg/*-old \
     "$root"/var/log/apt/* "$root"/var/log/alternatives.log "$root"/var/log/dpkg.log
+
+# Before Debian 13 this is a file of its own. With no locale in it, cloud-init fails to set en_US.
+in_root sh -c 'echo LANG=C.UTF-8 >/etc/default/locale'
