@@ -13,7 +13,8 @@ use crate::{
 };
 
 /// Prints what loading the module does, and a line for each other thing that is amiss.
-const SURVEY: &str = r#"modprobe nvidia 2>&1
+const SURVEY: &str = r#"set +e +o pipefail
+modprobe nvidia 2>&1
 dmesg | grep -E 'NVRM|nvidia[a-z_-]*: '
 ! modprobe nouveau 2>/dev/null || echo 'amiss: nouveau loads'
 nvidia-smi 2>&1 | grep -q NVIDIA-SMI || echo 'amiss: nvidia-smi does not run'
