@@ -12,7 +12,7 @@ use crate::{
     cloud_init::{NodeSetup, Payloads},
     firewall::Rule,
     kubeadm::Kubeadm,
-    lifecycle::{ExpectedPods, Step, Units},
+    lifecycle::{ExpectedPods, Replacement, Step, Units},
     pki::{Certified, Pki},
     plan::Check,
     rancher::Rancher,
@@ -54,10 +54,13 @@ pub(crate) trait Bootstrap {
     /// The command that reaches a node's containerd.
     fn ctr(&self) -> &'static str;
     fn expected_pods(&self, plan: &Plan) -> Vec<ExpectedPods>;
+    /// The first step makes the backup.
     fn upgrade(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>>;
+    fn replacement(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Replacement>;
+    fn rollback(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>>;
     fn upgrade_plans(&self, to: &Software) -> Result<String>;
     /// What comes between draining `node` and powering it off, run with `helper`, a server.
-    fn leave(&self, node: &Node, helper: &Node) -> Vec<Step>;
+    fn leave(&self, plan: &Plan, node: &Node, helper: &Node) -> Vec<Step>;
     /// The Secret in `kube-system` that would refuse a rebuilt node of this name.
     fn node_secret(&self, node: &Node) -> Option<String>;
 }

@@ -2,6 +2,7 @@
 //! the commands of an upgrade. Nothing here touches a file or the network.
 
 pub mod addons;
+mod backup;
 pub mod cloud_init;
 mod common_image;
 mod distribution;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use nodekiln_profiles::{Name, Role};
 
-use crate::{Node, Plan, Software, distribution};
+use crate::{Node, Plan, Software, backup, distribution};
 
 pub const API_PORT: u16 = 6443;
 
@@ -54,6 +54,22 @@ impl Step {
     pub(crate) fn run(what: &'static str, node: &Node, script: String) -> Self {
         Self::Run { what, scripts: vec![(node.name.clone(), script)] }
     }
+
+    pub(crate) fn on_each<'a>(
+        what: &'static str,
+        nodes: impl IntoIterator<Item = &'a Node>,
+        script: impl Fn(&Node) -> String,
+    ) -> Self {
+        let scripts = nodes.into_iter().map(|node| (node.name.clone(), script(node)));
+        Self::Run { what, scripts: scripts.collect() }
+    }
+}
+
+/// What comes before the first node of a new image joins, and after the last old one has left.
+#[derive(Debug)]
+pub struct Replacement {
+    pub before: Vec<Step>,
+    pub after: Vec<Step>,
 }
 
 pub fn units(software: &Software, role: Role) -> Units {
@@ -94,7 +110,7 @@ pub fn check_upgrade(from: &Software, to: &Software) -> Result<()> {
 pub fn check_one_image(plan: &Plan) -> Result<()> {
     let Some(pool) = plan.pools_with_own_image().next() else { return Ok(()) };
     bail!(
-        "the pool `{pool}` has an image of its own, so the cluster cannot be upgraded in place\n\
+        "the pool `{pool}` has an image of its own, so the cluster cannot be upgraded here\n\
          hint: make it again from the new profiles, or use `upgrade --emit-plans`"
     )
 }
@@ -102,7 +118,21 @@ pub fn check_one_image(plan: &Plan) -> Result<()> {
 pub fn upgrade(plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>> {
     check_upgrade(from, to)?;
     check_one_image(plan)?;
-    distribution::of(to.distribution).upgrade(plan, from, to)
+    let mut steps = distribution::of(to.distribution).upgrade(plan, from, to)?;
+    steps.push(Step::on_each("discard the old programs", plan.nodes(), |_| backup::discard()));
+    Ok(steps)
+}
+
+pub fn replacement(plan: &Plan, from: &Software, to: &Software) -> Result<Replacement> {
+    check_upgrade(from, to)?;
+    check_one_image(plan)?;
+    distribution::of(to.distribution).replacement(plan, from, to)
+}
+
+/// Takes back an [`upgrade`] that has stopped after its first step. All that was written to the
+/// datastore since is lost.
+pub fn rollback(plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>> {
+    distribution::of(to.distribution).rollback(plan, from, to)
 }
 
 /// Plans for system-upgrade-controller, which upgrades a cluster from within.
@@ -118,7 +148,7 @@ pub fn leave(plan: &Plan, node: &Node) -> Result<Vec<Step>> {
         helper.with_context(|| format!("{} is the only server, and cannot leave", node.name))?;
     let mut steps = vec![Step::Drain(node.name.clone())];
     // etcd must lose the member while it still runs, or two servers would lose their quorum.
-    steps.extend(bootstrap.leave(node, helper));
+    steps.extend(bootstrap.leave(plan, node, helper));
     steps.push(Step::PowerOff(node.name.clone()));
     steps.push(Step::Forget { node: node.name.clone(), secret: bootstrap.node_secret(node) });
     Ok(steps)
@@ -168,6 +198,26 @@ mod tests {
             let steps = upgrade(&cluster.plan, &cluster.software, &to).unwrap();
             insta::assert_snapshot!(format!("upgrade-{distribution}"), describe(&steps));
         }
+    }
+
+    #[test]
+    fn a_rollback_restores_the_datastore_on_one_server() {
+        let back = |distribution, file: &str, to| {
+            let cluster = Fixture::new(distribution, file);
+            rollback(&cluster.plan, &cluster.software, &software(to)).map(|it| describe(&it))
+        };
+        insta::assert_snapshot!("rollback-kubeadm", back("kubeadm", SMALL, "1.32.3").unwrap());
+        let two = SMALL.replace("'server'", "'server'\ncount = 2");
+        insta::assert_snapshot!("rollback-rke2", back("rke2", &two, "1.37.1+rke2r1").unwrap());
+        let refusal = back("kubeadm", &two, "1.32.3").unwrap_err().to_string();
+        assert!(refusal.contains("several servers cannot be rolled back"), "{refusal}");
+    }
+
+    #[test]
+    fn kubeadm_is_told_the_new_versions_before_nodes_are_replaced() {
+        let cluster = Fixture::new("kubeadm", SMALL);
+        let steps = replacement(&cluster.plan, &cluster.software, &software("1.32.3")).unwrap();
+        insta::assert_snapshot!(describe(&steps.before[1..]) + "…\n" + &describe(&steps.after));
     }
 
     #[test]

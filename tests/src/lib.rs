@@ -12,6 +12,9 @@ pub const SCENARIOS: &[(&str, &str)] = &[
     ("upgrade", include_str!("../scenarios/upgrade.toml")),
     ("rebuild", include_str!("../scenarios/rebuild.toml")),
     ("faults", include_str!("../scenarios/faults.toml")),
+    ("upgrade-rollback", include_str!("../scenarios/upgrade-rollback.toml")),
+    ("upgrade-replace", include_str!("../scenarios/upgrade-replace.toml")),
+    ("scale-ha", include_str!("../scenarios/scale-ha.toml")),
     ("gpu", include_str!("../scenarios/gpu.toml")),
 ];
 

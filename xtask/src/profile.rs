@@ -123,7 +123,12 @@ impl Workshop {
         &self,
         source: &ProfileSource,
         locked: Locked,
+        with_image: bool,
     ) -> Result<(Locked, UpgradeTarget)> {
+        let (locked, image) = match with_image {
+            true => self.node_image(source, locked).map(|(locked, image)| (locked, Some(image)))?,
+            false => (locked, None),
+        };
         let (locked, bundle) = self.bake_or_relock(source, locked, nodekiln_images::bundle)?;
         let programs = nodekiln_images::programs(&locked, &self.store, &*self.progress)?;
         let target = UpgradeTarget {
@@ -131,7 +136,7 @@ impl Workshop {
             profile: source.to_string(),
             software: software(&locked)?,
             bundle,
-            image: None,
+            image,
         };
         Ok((locked, target))
     }

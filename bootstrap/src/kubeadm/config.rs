@@ -1,13 +1,10 @@
 //! kubeadm's configuration documents.
 
 use anyhow::Result;
-use nodekiln_profiles::{
-    Role,
-    cluster::{Host, Taint},
-};
+use nodekiln_profiles::{Role, cluster::Taint};
 use serde_json::{Value, json};
 
-use super::image;
+use super::{api_address, image};
 use crate::{Node, Plan, Secrets, Software, lifecycle::API_PORT, recipe::IMAGE_REPOSITORY};
 
 const API_VERSION: &str = "kubeadm.k8s.io/v1beta4";
@@ -45,7 +42,7 @@ pub(super) fn join(plan: &Plan, node: &Node, secrets: &Secrets) -> Result<Vec<Va
         "apiVersion": API_VERSION,
         "kind": "JoinConfiguration",
         "discovery": {"bootstrapToken": {
-            "apiServerEndpoint": control_plane_endpoint(plan),
+            "apiServerEndpoint": api_address::endpoint(plan),
             "token": secrets.bootstrap_token,
             "caCertHashes": [format!("sha256:{}", secrets.pki.cluster_ca_pin()?)],
         }},
@@ -64,7 +61,7 @@ fn cluster(plan: &Plan, software: &Software) -> Result<Value> {
         "kind": "ClusterConfiguration",
         "clusterName": plan.name,
         "kubernetesVersion": software.kubernetes,
-        "controlPlaneEndpoint": control_plane_endpoint(plan),
+        "controlPlaneEndpoint": api_address::endpoint(plan),
         "apiServer": {
             "certSANs": plan.tls_names(plan.first_server()),
             // Otherwise open watches keep a server that is being replaced alive until it is killed.
@@ -79,11 +76,6 @@ fn cluster(plan: &Plan, software: &Software) -> Result<Value> {
         "dns": {"disabled": true},
         "networking": {"podSubnet": plan.pod_cidr, "serviceSubnet": plan.service_cidr},
     }))
-}
-
-fn control_plane_endpoint(plan: &Plan) -> String {
-    let first = Host::Address(plan.first_server().address);
-    format!("{}:{API_PORT}", plan.api_address.as_ref().unwrap_or(&first))
 }
 
 fn api_endpoint(node: &Node) -> Value {

@@ -103,6 +103,10 @@ pub(super) fn etcd_tag(versions: &Versions) -> Result<String> {
     Ok(format!("{}-0", versions.of(ETCD)?))
 }
 
+pub(super) fn etcd_reference(versions: &Versions) -> Result<String> {
+    Ok(format!("{IMAGE_REPOSITORY}/etcd:{}", etcd_tag(versions)?))
+}
+
 pub(super) fn coredns_reference(versions: &Versions) -> Result<String> {
     Ok(format!("{IMAGE_REPOSITORY}/coredns:v{}", versions.of(COREDNS)?))
 }
@@ -166,7 +170,7 @@ fn proxy_image(version: KubernetesVersion) -> OciImage {
 }
 
 fn etcd_image(versions: &Versions) -> Result<OciImage> {
-    let reference = format!("{IMAGE_REPOSITORY}/etcd:{}", etcd_tag(versions)?);
+    let reference = etcd_reference(versions)?;
     Ok(image("etcd", reference, ["/usr/bin/etcd", "/usr/bin/etcdctl"].map(tool_program).into()))
 }
 

@@ -1,10 +1,12 @@
 //! Upstream Kubernetes, set up by kubeadm.
 
+mod api_address;
 mod config;
 mod coredns;
 mod image;
 mod node;
 mod pod_network;
+mod rollback;
 mod upgrade;
 
 use anyhow::{Result, bail};
@@ -21,7 +23,7 @@ use crate::{
     distribution::Bootstrap,
     firewall::{self, Rule},
     join_unit,
-    lifecycle::{ExpectedPods, Step, Units},
+    lifecycle::{ExpectedPods, Replacement, Step, Units},
     pki::{Certified, Pki},
     plan::{Check, span},
     recipe::{Recipe, Requirements, Versions},
@@ -140,14 +142,23 @@ impl Bootstrap for Kubeadm {
         upgrade::steps(plan, from, to)
     }
 
+    fn replacement(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Replacement> {
+        upgrade::replacement(plan, from, to)
+    }
+
+    fn rollback(&self, plan: &Plan, from: &Software, _: &Software) -> Result<Vec<Step>> {
+        rollback::steps(plan, from)
+    }
+
     fn upgrade_plans(&self, _: &Software) -> Result<String> {
         bail!(
             "there is no system-upgrade-controller image for kubeadm\nhint: use a K3s or RKE2 profile"
         )
     }
 
-    fn leave(&self, node: &Node, _: &Node) -> Vec<Step> {
-        let script = "kubeadm reset phase remove-etcd-member\n".to_owned();
+    fn leave(&self, plan: &Plan, node: &Node, _: &Node) -> Vec<Step> {
+        let script = api_address::release(plan).unwrap_or_default()
+            + "kubeadm reset phase remove-etcd-member\n";
         Vec::from_iter((node.role == Role::Server).then(|| Step::run("leave etcd", node, script)))
     }
 

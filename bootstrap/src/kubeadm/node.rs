@@ -1,9 +1,9 @@
 //! What a kubeadm node does at first boot.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use nodekiln_profiles::Role;
 
-use super::{KUBECTL, config, coredns, pod_network};
+use super::{KUBECTL, api_address, config, coredns, pod_network};
 use crate::{
     Node, Secret, Secrets,
     cloud_init::{NodeSetup, Payloads, WriteFile},
@@ -29,15 +29,13 @@ pub(super) fn setup(payloads: &Payloads, node: &Node) -> Result<NodeSetup> {
     }
     let is_first = node.name == plan.first_server().name;
     let has_others_to_join = plan.founded && plan.servers().count() > 1;
-    ensure!(
-        !(is_first && has_others_to_join && plan.api_address.is_none()),
-        "{} cannot join its own cluster, since it is the cluster's API address\n\
-         hint: a kubeadm cluster whose first server can be rebuilt needs `[api]` from the start",
-        node.name
-    );
+    let shared = api_address::hold(plan).filter(|_| node.role == Role::Server);
+    let (unit, hold) = shared.unzip();
+    files.extend(unit);
     let mut script = AWAIT_CONTAINERD.to_owned();
     let documents = if is_first && !has_others_to_join {
         files.push(WriteFile::public(COREDNS, coredns::manifest(plan, software)?));
+        script.extend(hold);
         script += &format!("kubeadm init --config {CONFIG} --skip-token-print\n");
         script += &format!("{KUBECTL} apply --server-side --validate=false -f {COREDNS}\n");
         if let Some(manifest) = gpu::manifest(plan, false)? {
@@ -52,6 +50,10 @@ pub(super) fn setup(payloads: &Payloads, node: &Node) -> Result<NodeSetup> {
             format!("timeout 3600 bash -c 'until : <{port}; do sleep 2; done 2>/dev/null'\n")
         }));
         script += &format!("kubeadm join --config {CONFIG}\n");
+        script.extend(hold.map(|hold| {
+            let ask = format!("{KUBECTL} --server https://{}:{API_PORT}", node.address);
+            format!("timeout 600 sh -c 'until {ask} get --raw /readyz; do sleep 2; done'\n{hold}")
+        }));
         config::join(plan, node, secrets)?
     };
     files.push(WriteFile::private(CONFIG, &Secret::new(yaml_documents(&documents)?)));
@@ -66,7 +68,7 @@ pub(super) fn setup(payloads: &Payloads, node: &Node) -> Result<NodeSetup> {
             vec!["systemctl", "enable", "--no-reload", pod_network::UNIT],
             join_unit::START.into(),
         ],
-        routes: vec![pod_network::route(plan)],
+        routes: [pod_network::route(plan)].into_iter().chain(api_address::route(plan)).collect(),
     })
 }
 

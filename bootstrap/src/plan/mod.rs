@@ -139,11 +139,11 @@ impl Plan {
         self.nodes.iter().filter(|node| node.role == Role::Agent)
     }
 
-    /// The server that founds the cluster.
     pub fn has(&self, node: &Name) -> bool {
         self.nodes.iter().any(|planned| planned.name == *node)
     }
 
+    /// The server that founds the cluster.
     pub fn first_server(&self) -> &Node {
         &self.nodes[0]
     }

@@ -22,7 +22,7 @@ use crate::{
     distribution::Bootstrap,
     firewall::{self, Party, Protocol, Rule},
     join_unit,
-    lifecycle::{API_PORT, ExpectedPods, Step, Units},
+    lifecycle::{API_PORT, ExpectedPods, Replacement, Step, Units},
     pki::{Certified, Pki},
     plan::Check,
     recipe::{File, Recipe, Requirements, Versions},
@@ -217,11 +217,19 @@ impl Bootstrap for Rancher {
         Ok(upgrade::steps(*self, plan, to))
     }
 
+    fn replacement(&self, plan: &Plan, _: &Software, to: &Software) -> Result<Replacement> {
+        Ok(Replacement { before: upgrade::prepare(*self, plan, to).into(), after: Vec::new() })
+    }
+
+    fn rollback(&self, plan: &Plan, _: &Software, to: &Software) -> Result<Vec<Step>> {
+        Ok(upgrade::rollback(*self, plan, to))
+    }
+
     fn upgrade_plans(&self, to: &Software) -> Result<String> {
         upgrade::controller_plans(*self, to)
     }
 
-    fn leave(&self, node: &Node, helper: &Node) -> Vec<Step> {
+    fn leave(&self, _: &Plan, node: &Node, helper: &Node) -> Vec<Step> {
         let (kubectl, name) = (self.kubectl(), &node.name);
         let annotation = format!("etcd.{}.cattle.io", self.name());
         let script = format!(

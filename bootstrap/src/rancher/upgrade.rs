@@ -1,41 +1,45 @@
 //! Upgrades: offline and in place from the target's bundle, or through system-upgrade-controller.
 
 use anyhow::Result;
+use nodekiln_profiles::Role;
 use serde_json::{Value, json};
 
 use super::{Rancher, image::image_prefix, selinux::RELABEL};
 use crate::{
-    Node, Plan, Software,
+    Node, Plan, Software, backup,
     distribution::Bootstrap,
     lifecycle::{BUNDLE_VARIABLE, Step},
     text::yaml_documents,
 };
 
-pub(super) fn steps(rancher: Rancher, plan: &Plan, to: &Software) -> Vec<Step> {
-    let everywhere = |what, script: String| Step::Run {
-        what,
-        scripts: plan.nodes().iter().map(|node| (node.name.clone(), script.clone())).collect(),
-    };
-    let extract = format!("tar -xf \"${BUNDLE_VARIABLE}\" -C / --touch --strip-components=1");
-    let (prefix, images) =
-        (image_prefix(rancher), format!("files{}", rancher.data_path("agent/images")));
-    let templates = format!(
+/// Makes the backup, and gives every node the images of the add-ons, which the first new server
+/// updates everywhere.
+pub(super) fn prepare(rancher: Rancher, plan: &Plan, to: &Software) -> [Step; 2] {
+    let files = format!(
         include_str!("files/check-templates.sh"),
         templates = rancher.data_path("agent/etc/containerd"),
-    );
-    let backup =
-        format!("{} etcd-snapshot save --name before-{}\n", rancher.name(), to.kubernetes.minor);
-    // The first upgraded server updates the add-ons everywhere, so every node needs their images.
+    ) + &backup::keep_programs();
+    let datastore = format!("{} etcd-snapshot save --name {}\n", rancher.name(), snapshot(to));
+    let prefix = image_prefix(rancher);
     let load = format!(
-        "rm -f {prefix}*\n{extract} {images}\n\
+        "rm -f {prefix}*\n{} {}\n\
          for archive in {prefix}*; do zstd -dcf \"$archive\" | {} -n k8s.io images import -; done\n",
+        extract(),
+        archives(rancher),
         rancher.ctr()
     );
-    let mut steps = vec![
-        everywhere("check containerd's template", templates),
-        Step::run("back up the datastore", plan.first_server(), backup),
-        everywhere("load images", load),
-    ];
+    [
+        Step::on_each("make a backup", plan.nodes(), |node| match node == plan.first_server() {
+            true => format!("{files}{datastore}"),
+            false => files.clone(),
+        }),
+        Step::on_each("load images", plan.nodes(), |_| load.clone()),
+    ]
+}
+
+pub(super) fn steps(rancher: Rancher, plan: &Plan, to: &Software) -> Vec<Step> {
+    let (extract, images) = (extract(), archives(rancher));
+    let mut steps = Vec::from(prepare(rancher, plan, to));
     let upgrade = |node: &Node| {
         let unit = rancher.unit(node.role);
         let script = format!(
@@ -54,6 +58,49 @@ pub(super) fn steps(rancher: Rancher, plan: &Plan, to: &Software) -> Vec<Step> {
         steps.extend([Step::Uncordon(agent.name.clone()), Step::AwaitHealth]);
     }
     steps
+}
+
+/// The first server becomes etcd's only member, and the others join it anew.
+pub(super) fn rollback(rancher: Rancher, plan: &Plan, to: &Software) -> Vec<Step> {
+    let (name, first, db) = (rancher.name(), plan.first_server(), rancher.data_path("server/db"));
+    let find = format!("snapshot=$(ls -t {db}/snapshots/{}* | sed -n 1p)\n", snapshot(to));
+    let stop = |node: &Node| {
+        // RKE2's control plane is made of pods, which outlive its unit.
+        let pods = if (rancher, node.role) == (Rancher::Rke2, Role::Server) {
+            "rke2-killall.sh\n"
+        } else {
+            ""
+        };
+        let unit = rancher.unit(node.role);
+        format!("systemctl stop {unit}\n{pods}{}systemctl daemon-reload\n", backup::put_back())
+    };
+    let start = |node: &Node| format!("systemctl start {}\n", rancher.unit(node.role));
+    let reset = format!(
+        "{find}{name} server --server '' --cluster-reset --cluster-reset-restore-path \"$snapshot\"\n{}",
+        start(first)
+    );
+    let mut steps = vec![
+        Step::run("find the backup", first, find),
+        Step::on_each("restore the programs", plan.nodes(), stop),
+        Step::run("restore the datastore", first, reset),
+    ];
+    let rejoin = |server| Step::run("join anew", server, format!("rm -rf {db}\n{}", start(server)));
+    steps.extend(plan.servers().skip(1).map(rejoin));
+    steps.push(Step::on_each("start", plan.agents(), start));
+    steps
+}
+
+fn snapshot(to: &Software) -> String {
+    format!("before-{}", to.kubernetes.minor)
+}
+
+fn extract() -> String {
+    format!("tar -xf \"${BUNDLE_VARIABLE}\" -C / --touch --strip-components=1")
+}
+
+/// The folder of air-gap archives, within the bundle.
+fn archives(rancher: Rancher) -> String {
+    format!("files{}", rancher.data_path("agent/images"))
 }
 
 pub(super) fn controller_plans(rancher: Rancher, to: &Software) -> Result<String> {

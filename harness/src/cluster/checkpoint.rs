@@ -219,10 +219,7 @@ impl Cluster {
         if let Some(node) = self.powered_on().find(|node| !node.vfio.is_empty()) {
             anyhow::bail!("{} has a device of the host, whose state cannot be saved", node.name);
         }
-        ensure!(
-            self.state.upgrading.is_none(),
-            "the cluster is midway through an upgrade\nhint: run that again first"
-        );
+        self.state.must_not_be_upgrading()?;
         // The nodes must still have room to write afterwards.
         let memory: ByteSize = self.powered_on().map(|node| node.memory).sum();
         let needed = memory + host::Resources::needed(&self.plan).disk;

@@ -57,6 +57,13 @@ impl Cluster {
     fn state_for(&self, blueprint: &Blueprint) -> State {
         let State { cluster_file, environment, counts, images, .. } =
             blueprint.state(self.state.accelerator);
-        State { cluster_file, environment, counts, images, ..self.state.clone() }
+        State {
+            cluster_file,
+            environment,
+            counts,
+            images,
+            servers_only: None,
+            ..self.state.clone()
+        }
     }
 }

@@ -1,12 +1,12 @@
 //! Cordons and drains nodes, as `kubectl drain` does.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
     Api, ResourceExt,
-    api::{EvictParams, ListParams, Patch, PatchParams},
+    api::{EvictParams, Patch, PatchParams},
 };
 use nodekiln_bootstrap::recipe::TOOLBOX_IMAGE;
 use nodekiln_profiles::Name;
@@ -19,47 +19,63 @@ use crate::{
 };
 
 const DEADLINE: Duration = Duration::from_secs(180);
+/// How long a budget may wait for a replica that no node can take.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 impl Cluster {
     /// Evicts the node's pods, within their disruption budgets, and waits until they are gone.
     pub(super) async fn drain(&self, node: &Name) -> Result<()> {
         self.await_controllers().await?;
         self.set_schedulable(node, false).await?;
+        let mut stuck_since = None;
         self.until(&format!("{node} to drain"), DEADLINE, async || {
-            let client = self.api().await?;
-            let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
-            let pods = Api::<Pod>::all(client.clone()).list(&on_node).await?;
-            let mut remaining = Vec::new();
-            for pod in pods.iter().filter(|pod| must_move(pod)) {
-                let (namespace, name) = (pod.namespace().unwrap_or_default(), pod.name_any());
-                if pod.metadata.deletion_timestamp.is_none() {
-                    let pods = Api::<Pod>::namespaced(client.clone(), &namespace);
-                    match pods.evict(&name, &EvictParams::default()).await {
-                        Err(kube::Error::Api(refusal)) if refusal.code != 404 => {
-                            let causes = refusal.details.iter().flat_map(|details| &details.causes);
-                            let cause = causes.map(|cause| &cause.message).next();
-                            remaining.push(format!(
-                                "{namespace}/{name} ({})",
-                                cause.unwrap_or(&refusal.message)
-                            ));
-                            continue;
-                        }
-                        Err(kube::Error::Api(_)) | Ok(_) => {}
-                        Err(error) => bail!(error),
-                    }
-                }
-                remaining.push(format!("{namespace}/{name}"));
+            let pods = api::pods(self.api().await?).await?;
+            let on_node = |pod: &&Pod| pod.node() == Some(node.as_str()) && must_move(pod);
+            let (mut remaining, mut is_stuck) = (Vec::new(), true);
+            for pod in pods.iter().filter(on_node) {
+                let name = format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any());
+                let refusal = self.evict(pod).await?;
+                let homeless = refusal.as_ref().and_then(|_| homeless_sibling(pod, &pods));
+                is_stuck &= homeless.is_some();
+                let reasons = refusal.into_iter().chain(homeless.map(|it| it.fault().to_string()));
+                remaining.push(match Vec::from_iter(reasons).join("; ") {
+                    reasons if reasons.is_empty() => name,
+                    reasons => format!("{name} ({reasons})"),
+                });
             }
             if remaining.is_empty() {
                 return Ok(());
             }
-            Err(Fault::pending(
-                node,
-                Log::Journal,
-                format!("it still runs {}", remaining.join(", ")),
-            ))
+            let remaining = remaining.join(", ");
+            stuck_since = is_stuck.then(|| stuck_since.unwrap_or_else(Instant::now));
+            let patience = self.state.accelerator.on_host(PATIENCE);
+            Err(match stuck_since.is_some_and(|since| since.elapsed() > patience) {
+                true => Fault::fatal(
+                    node,
+                    Log::Journal,
+                    format!("{node} cannot be drained of {remaining}"),
+                ),
+                false => Fault::pending(node, Log::Journal, format!("it still runs {remaining}")),
+            })
         })
         .await
+    }
+
+    /// Returns why the API refuses, if it does.
+    async fn evict(&self, pod: &Pod) -> Result<Option<String>> {
+        if pod.metadata.deletion_timestamp.is_some() {
+            return Ok(None);
+        }
+        let namespace = pod.namespace().unwrap_or_default();
+        let pods = Api::<Pod>::namespaced(self.api().await?.clone(), &namespace);
+        match pods.evict(&pod.name_any(), &EvictParams::default()).await {
+            Err(kube::Error::Api(refusal)) if refusal.code != 404 => {
+                let cause = refusal.details.iter().flat_map(|details| &details.causes).next();
+                Ok(Some(cause.map_or(&refusal.message, |cause| &cause.message).clone()))
+            }
+            Err(kube::Error::Api(_)) | Ok(_) => Ok(None),
+            Err(error) => bail!(error),
+        }
     }
 
     /// A server that has restarted is Ready well before its controllers are at work, and until then
@@ -105,6 +121,16 @@ impl Cluster {
 fn must_move(pod: &Pod) -> bool {
     !matches!(pod.owner_kind(), Some("Node" | "DaemonSet"))
         && !matches!(pod.phase(), "Succeeded" | "Failed")
+}
+
+/// A pod of the same owner that the scheduler has found no node for.
+fn homeless_sibling<'a>(pod: &Pod, pods: &'a [Pod]) -> Option<&'a Pod> {
+    let owner = &pod.owner_references().first()?.uid;
+    pods.iter().find(|other| {
+        let mut conditions = other.status.iter().flat_map(|status| &status.conditions).flatten();
+        other.owner_references().first().is_some_and(|it| it.uid == *owner)
+            && conditions.any(|condition| condition.reason.as_deref() == Some("Unschedulable"))
+    })
 }
 
 #[cfg(test)]

@@ -73,7 +73,7 @@ impl Cluster {
 
     async fn check_health(&self) -> Result<()> {
         let client = self.api().await?;
-        let server = &self.plan.first_server().name;
+        let server = &self.api_server().name;
         api::get_text(client, "/readyz").await.map_err(|error| {
             // The answer lists every check, and marks those that fail.
             let error = error.to_string();
@@ -140,8 +140,12 @@ fn check_pods(pods: &[Pod], expected: &[ExpectedPods]) -> Result<()> {
 
 fn check_rollout(set: &DaemonSet) -> Result<()> {
     let status = set.status.clone().unwrap_or_default();
+    let strategy =
+        set.spec.as_ref().and_then(|spec| spec.update_strategy.as_ref()?.type_.as_deref());
+    let is_updated = strategy == Some("OnDelete")
+        || status.updated_number_scheduled.unwrap_or(0) == status.desired_number_scheduled;
     let current = status.observed_generation >= set.metadata.generation
-        && status.updated_number_scheduled.unwrap_or(0) == status.desired_number_scheduled
+        && is_updated
         && status.number_ready == status.desired_number_scheduled;
     ensure!(current, "DaemonSet {} is still rolling out", set.name_any());
     Ok(())

@@ -8,6 +8,7 @@ mod evidence;
 mod health;
 mod holdings;
 mod power;
+mod replace;
 mod scale;
 mod state;
 mod status;
@@ -84,6 +85,7 @@ impl Blueprint {
         assignments.founded = false;
         State {
             cluster_file: self.file.text.as_str().to_owned(),
+            servers_only: None,
             counts: BTreeMap::new(),
             environment: self.file.environment.clone(),
             assignments,
@@ -103,10 +105,11 @@ impl Blueprint {
 
 impl Cluster {
     /// Makes a cluster with a new identity and no node powered on. It ends with this process,
-    /// unless it is detached.
+    /// unless it is detached. `servers_only` is as for [`ClusterFile::with_servers_only`].
     pub async fn create(
         home: &Home,
         blueprint: Blueprint,
+        servers_only: Option<u16>,
         accelerator: Accelerator,
         logs: PathBuf,
         progress: Arc<dyn Progress>,
@@ -114,7 +117,7 @@ impl Cluster {
         let folder = ClusterFolder::new(home, &blueprint.file.spec.name);
         let (lock, sockets) = folder.create().await?;
         let supervisor = Supervisor::spawn(Path::new(THIS_PROGRAM), &folder.path, &sockets).await?;
-        let state = State { sockets, logs, ..blueprint.state(accelerator) };
+        let state = State { sockets, logs, servers_only, ..blueprint.state(accelerator) };
         let keys = Keys {
             secrets: Secrets::generate(SystemTime::now())?,
             identity: SshKey::generate()?,

@@ -25,11 +25,17 @@ impl Cluster {
     /// Takes over the file, counts and images of `resized`, whose plan differs only in its nodes.
     pub(super) async fn resize(&mut self, mut resized: State) -> Result<()> {
         let plan = resized.plan(&self.keys.inputs)?;
-        let leaving: Vec<Node> =
-            self.plan.nodes().iter().filter(|node| !plan.has(&node.name)).cloned().collect();
         if plan.nodes().iter().any(|node| !self.plan.has(&node.name)) {
             self.must_boot_its_own_version()?;
         }
+        self.take_over(resized).await
+    }
+
+    /// As [`Self::resize`], whatever version new nodes would run.
+    pub(super) async fn take_over(&mut self, mut resized: State) -> Result<()> {
+        let plan = resized.plan(&self.keys.inputs)?;
+        let leaving: Vec<Node> =
+            self.plan.nodes().iter().filter(|node| !plan.has(&node.name)).cloned().collect();
         for node in leaving.iter().rev() {
             self.leave(node).await?;
         }
@@ -48,12 +54,7 @@ impl Cluster {
         self.boot().await
     }
 
-    async fn leave(&mut self, node: &Node) -> Result<()> {
-        ensure!(
-            node.name != self.plan.first_server().name,
-            "{} cannot leave, since this host reaches the API through it",
-            node.name
-        );
+    pub(super) async fn leave(&mut self, node: &Node) -> Result<()> {
         // A run that was interrupted may have powered it off already.
         let is_off = !self.state.ports.contains_key(&node.name);
         for step in lifecycle::leave(&self.plan, node)? {
@@ -65,10 +66,7 @@ impl Cluster {
     }
 
     fn must_boot_its_own_version(&self) -> Result<()> {
-        ensure!(
-            self.state.upgrading.is_none(),
-            "the cluster is midway through an upgrade\nhint: run that again first"
-        );
+        self.state.must_not_be_upgrading()?;
         ensure!(
             self.state.software == self.state.images.cluster.software,
             "the cluster was upgraded in place, so it is newer than the image that new nodes boot"

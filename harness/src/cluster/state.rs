@@ -54,6 +54,9 @@ pub(super) struct State {
     /// The text of the cluster file that the cluster was made from.
     pub(super) cluster_file: String,
     pub(super) environment: Option<String>,
+    /// If the cluster was made of this many servers, in place of that file's pools.
+    #[serde(default)]
+    pub(super) servers_only: Option<u16>,
     /// The pools that have been scaled since.
     pub(super) counts: BTreeMap<Name, u16>,
     pub(super) assignments: Assignments,
@@ -83,6 +86,9 @@ pub(super) struct Upgrading {
     pub(super) profile: String,
     pub(super) software: Software,
     pub(super) steps_done: usize,
+    /// If nodes are being replaced: the size of each pool without its spare node.
+    #[serde(default)]
+    pub(super) replacing: Option<BTreeMap<Name, u16>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -103,7 +109,13 @@ pub(super) struct Lock {
 impl State {
     pub(super) fn file(&self) -> Result<ClusterFile> {
         let text = Text::new("the saved cluster file", &self.cluster_file);
-        Ok(ClusterFile::parse(text, self.environment.as_deref())?)
+        Ok(ClusterFile::parse(text, self.environment.as_deref())?
+            .with_servers_only(self.servers_only))
+    }
+
+    pub(super) fn must_not_be_upgrading(&self) -> Result<()> {
+        let Some(Upgrading { profile, .. }) = &self.upgrading else { return Ok(()) };
+        bail!("the cluster is midway through an upgrade to {profile}\nhint: run that again first")
     }
 
     pub(super) fn plan(&mut self, inputs: &Inputs) -> Result<Plan> {

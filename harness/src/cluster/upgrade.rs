@@ -1,11 +1,17 @@
-//! Upgrades a cluster in place, once the deprecated-API gate lets it.
+//! Upgrades a cluster in place, once the deprecated-API gate lets it, and takes that back.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
 use nodekiln_apicheck::{GateOptions, Report, Table};
-use nodekiln_bootstrap::{Software, lifecycle};
+use nodekiln_bootstrap::{
+    Software,
+    lifecycle::{self, Step},
+};
 use nodekiln_profiles::{Minor, Name};
 
 use super::{Cluster, NodeImage, state::Upgrading, steps::SHORT_DEADLINE};
@@ -37,27 +43,77 @@ impl Cluster {
     /// One that was interrupted goes on from the step that it had reached.
     pub async fn upgrade(&mut self, target: &UpgradeTarget) -> Result<()> {
         let steps = lifecycle::upgrade(&self.plan, &self.state.software, &target.software)?;
-        let done = match &self.state.upgrading {
-            Some(Upgrading { profile, software, steps_done }) => {
-                ensure!(
-                    *software == target.software,
-                    "an upgrade to {profile} is under way\nhint: finish it with `--to {profile}`"
-                );
-                self.progress.note(&format!("resuming after step {steps_done} of {}", steps.len()));
-                *steps_done
-            }
-            None => self.pass_gate(target).await.map(|()| 0)?,
-        };
+        let upgrading = self.begin(target, None).await?;
+        self.advance(target, &upgrading, &steps).await?;
+        self.arrive_at(target)
+    }
 
+    /// Takes an unfinished upgrade back to the backup that it began with.
+    pub async fn roll_back(&mut self) -> Result<()> {
+        let upgrading = self.state.upgrading.as_ref().context(
+            "no upgrade is under way, and one that has finished cannot be rolled back\n\
+             hint: `nodekiln restore` goes back to a checkpoint",
+        )?;
+        ensure!(
+            upgrading.replacing.is_none(),
+            "nodes are being replaced, which cannot be rolled back\nhint: run that upgrade again"
+        );
+        for step in lifecycle::rollback(&self.plan, &self.state.software, &upgrading.software)? {
+            self.perform(&step, self.state.software.kubernetes).await?;
+        }
+        self.state.upgrading = None;
+        self.client.take();
+        self.save()
+    }
+
+    /// The upgrade that is under way, or else, if the gate lets it, a new one.
+    pub(super) async fn begin(
+        &self,
+        target: &UpgradeTarget,
+        replacing: Option<BTreeMap<Name, u16>>,
+    ) -> Result<Upgrading> {
+        let Some(begun) = self.state.upgrading.clone() else {
+            self.pass_gate(target).await?;
+            let (profile, software) = (target.profile.clone(), target.software.clone());
+            return Ok(Upgrading { profile, software, steps_done: 0, replacing });
+        };
+        ensure!(
+            begun.software == target.software && begun.replacing.is_some() == replacing.is_some(),
+            "an upgrade to {0} is under way\nhint: finish it with `--to {0}{1}`",
+            begun.profile,
+            if begun.replacing.is_some() { " --replace" } else { "" },
+        );
+        self.progress.note(&format!("going on with the upgrade to {}", begun.profile));
+        Ok(begun)
+    }
+
+    /// Performs those of `steps` that are left, with the bundle in reach, and records each.
+    pub(super) async fn advance(
+        &mut self,
+        target: &UpgradeTarget,
+        upgrading: &Upgrading,
+        steps: &[Step],
+    ) -> Result<()> {
+        if upgrading.steps_done >= steps.len() {
+            return Ok(());
+        }
         let nodes: Vec<Name> = self.plan.nodes().iter().map(|node| node.name.clone()).collect();
         try_join_all(nodes.iter().map(|node| self.plug_bundle(node, &target.bundle))).await?;
-        for (index, step) in steps.iter().enumerate().skip(done) {
-            self.perform(step, target.software.kubernetes).await?;
-            let (profile, software) = (target.profile.clone(), target.software.clone());
-            self.state.upgrading = Some(Upgrading { profile, software, steps_done: index + 1 });
-            self.save()?;
-        }
-        try_join_all(nodes.iter().map(|node| self.unplug_bundle(node))).await?;
+        let performed = async {
+            for (index, step) in steps.iter().enumerate().skip(upgrading.steps_done) {
+                self.perform(step, target.software.kubernetes).await?;
+                self.state.upgrading =
+                    Some(Upgrading { steps_done: index + 1, ..upgrading.clone() });
+                self.save()?;
+            }
+            Ok(())
+        };
+        let performed = performed.await;
+        performed
+            .and(try_join_all(nodes.iter().map(|node| self.unplug_bundle(node))).await.map(drop))
+    }
+
+    pub(super) fn arrive_at(&mut self, target: &UpgradeTarget) -> Result<()> {
         self.state.upgrading = None;
         (self.state.profile, self.state.software) =
             (target.profile.clone(), target.software.clone());

@@ -127,7 +127,7 @@ impl Catalogue {
         };
         let steps: Vec<Step> = steps.into_iter().map(resolve).collect::<Result<_>>()?;
         ensure!(
-            after.is_some() || steps.first() == Some(&Step::Up {}),
+            after.is_some() || matches!(steps.first(), Some(Step::Up { .. })),
             (text.error("the scenario has no cluster to start from"))
                 .with_hint("add `after = \"deploy\"`, or begin with the step `up`")
         );
@@ -188,7 +188,13 @@ impl Scenario {
     }
 
     pub fn upgrades(&self) -> bool {
-        self.all_steps().any(|step| matches!(step, Step::Upgrade {} | Step::PlantApi {}))
+        let in_place = |step| matches!(step, &Step::Upgrade { .. } | &Step::PlantApi {});
+        self.boots_new_image() || self.all_steps().any(in_place)
+    }
+
+    /// Whether it needs the image of the profile that it upgrades to, and not only its bundle.
+    pub fn boots_new_image(&self) -> bool {
+        self.all_steps().any(Step::replaces_image)
     }
 
     /// One that only destroys the cluster it is given does not mind what was done to that since.
@@ -265,7 +271,7 @@ mod tests {
         x.toml:2: unknown value `helth`
         hint: did you mean `health`?
         x.toml:3: unknown key `wait`
-        hint: remove it
+        hint: use one of: servers_only
         ");
     }
 }

@@ -2,12 +2,15 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Node, Pod};
 use kube::{Api, ResourceExt};
 use nodekiln_profiles::Sha256Digest;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
+use super::workload;
 use crate::{
     Cluster,
     api::{self, PodExt, SYSTEM_NAMESPACE},
@@ -19,6 +22,9 @@ pub(super) struct Identity {
     ids: BTreeMap<String, String>,
     restarts: BTreeMap<String, i32>,
     nodes: usize,
+    /// When each Ready node became so.
+    #[serde(default)]
+    ready_since: BTreeMap<String, Timestamp>,
 }
 
 impl Identity {
@@ -37,6 +43,9 @@ impl Identity {
     fn of(nodes: &[Node], pods: &[Pod]) -> Self {
         let mut identity = Self { nodes: nodes.len(), ..Self::default() };
         for node in nodes {
+            let ready = api::ready_condition(node).filter(|ready| ready.status == "True");
+            let since = ready.and_then(|ready| Some(ready.last_transition_time.as_ref()?.0));
+            identity.ready_since.extend(since.map(|since| (node.name_any(), since)));
             let info = node.status.clone().and_then(|status| status.node_info).unwrap_or_default();
             let uid = node.uid().unwrap_or_default();
             for (what, id) in
@@ -66,6 +75,27 @@ impl Identity {
             ensure!(current == restarts, "{pod} has restarted {} times", current - restarts);
         }
         Ok(format!("{self} unchanged, with no restart"))
+    }
+
+    /// The API takes a write, and each node that has power has been Ready ever since the record.
+    pub(super) async fn check_survivors(&self, cluster: &Cluster) -> Result<String> {
+        let metadata = json!({"name": "nodekiln-written", "namespace": SYSTEM_NAMESPACE});
+        let data = json!({"at": Timestamp::now()});
+        let object =
+            json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data});
+        let write = async || api::apply(cluster.api().await?, &object).await;
+        cluster.until("the API to take a write", workload::DEADLINE, write).await?;
+        let now = Self::of(&api::nodes(cluster.api().await?).await?, &[]);
+        let names = Vec::from_iter(cluster.powered_on().map(|node| node.name.as_str()));
+        for name in &names {
+            let since =
+                now.ready_since.get(*name).with_context(|| format!("{name} is not Ready"))?;
+            ensure!(
+                self.ready_since.get(*name) == Some(since),
+                "{name} was not Ready until {since}"
+            );
+        }
+        Ok(format!("the API took a write, and {} stayed Ready", names.join(" and ")))
     }
 
     pub(super) fn check_replaced(&self, now: &Self) -> Result<String> {

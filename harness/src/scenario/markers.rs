@@ -93,6 +93,19 @@ pub(super) async fn check_none(cluster: &Cluster) -> Result<String> {
     Ok("none in the API or on any node".to_owned())
 }
 
+/// Rolls an upgrade back, and shows that the datastore is the backup's: a later write is gone.
+pub(super) async fn roll_back(cluster: &mut Cluster) -> Result<String> {
+    let name = "after-the-backup";
+    let later =
+        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": workload::metadata(name)});
+    api::apply(cluster.api().await?, &later).await?;
+    cluster.roll_back().await?;
+    let read = async || Ok(api::endpoint(cluster.api().await?, &later)?.get_opt(name).await?);
+    let found = cluster.until("the API to answer", 2 * workload::DEADLINE, read).await?;
+    ensure!(found.is_none(), "a ConfigMap that was written after the backup is still there");
+    Ok(format!("to {}; a write made after the backup is gone", cluster.software().kubernetes))
+}
+
 async fn in_config_map(cluster: &Cluster) -> Result<Option<String>> {
     let config_maps = Api::<ConfigMap>::namespaced(cluster.api().await?.clone(), NAMESPACE);
     let config_map = config_maps.get_opt(NAME).await?;

@@ -65,7 +65,9 @@ pub(super) async fn describe(
     cluster.until("the web replicas", workload::DEADLINE, settled).await?;
 
     let version = cluster.software().kubernetes;
-    let upgraded = *cluster.software() != run.blueprint.images.cluster.software;
+    let first = &run.blueprint.images.cluster;
+    let upgraded = *cluster.software() != first.software
+        || cluster.image(cluster.plan().first_server()).sha256 != first.image.sha256;
     let (version_text, label) = (version.to_string(), if upgraded { "[to]" } else { "[from]" });
     let checked = |what: &str, reported: &str| {
         ensure!(reported == version_text, "{what} reports {reported}, and should be {version}");

@@ -5,7 +5,7 @@ use std::{path::PathBuf, pin::Pin, rc::Rc, sync::Arc};
 use anyhow::Result;
 use nodekiln_bootstrap::{Assignments, Contents, Plan};
 use nodekiln_images::Progress;
-use nodekiln_profiles::{ClusterFile, Name, cluster::ByPool};
+use nodekiln_profiles::{ByteSize, ClusterFile, Name, cluster::ByPool};
 
 use super::{Scenario, Snapshots, chart::HELM, session::Session, step::Step, steps};
 use crate::{
@@ -45,13 +45,23 @@ pub fn largest_plan(
     for scenario in scenarios {
         let (mut plan, mut file) = (expand(file)?, file.clone());
         for step in scenario.all_steps() {
-            let Some((name, count)) = steps::resized_pool(&plan, step) else { continue };
-            if let Some(pool) = file.spec.pools.get_mut(&name) {
+            if let Step::Up { servers_only } = step {
+                file = file.with_servers_only(servers_only.map(Into::into));
+            }
+            let mut peak = file.clone();
+            if let Some((name, count)) = steps::resized_pool(&plan, step)
+                && let Some(pool) = peak.spec.pools.get_mut(&name)
+            {
                 pool.get_mut().count = Some(count);
             }
-            plan = expand(&file)?;
-            if plan.nodes().len() > largest.nodes().len() {
-                largest = expand(&file)?;
+            let at_peak = expand(&peak)?;
+            if !step.replaces_image() {
+                (file, plan) = (peak, at_peak.clone());
+            }
+            let memory =
+                |plan: &Plan| plan.nodes().iter().map(|node| node.memory).sum::<ByteSize>();
+            if memory(&at_peak) > memory(&largest) {
+                largest = at_peak;
             }
         }
     }

@@ -1,15 +1,22 @@
 //! A step, as a scenario file writes it.
 
-use std::{fmt, num::NonZeroI16, path::PathBuf, str::FromStr};
+use std::{
+    fmt,
+    num::{NonZeroI16, NonZeroU16},
+    path::PathBuf,
+    str::FromStr,
+};
 
 use nodekiln_profiles::{InvalidValue, Name, checked_string, serde_as_string};
 use serde::{Deserialize, Serialize};
 
-/// `docs/scenarios.md` says what each step does. The empty braces make serde refuse stray keys.
+/// `docs/writing-scenarios.md` says what each step does. The empty braces make serde refuse stray keys.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "do", rename_all = "kebab-case", deny_unknown_fields)]
 pub(super) enum Step {
-    Up {},
+    Up {
+        servers_only: Option<NonZeroU16>,
+    },
     Health {
         expect_failure: Option<String>,
     },
@@ -23,7 +30,10 @@ pub(super) enum Step {
     RecordIdentity {},
     CheckSameIdentity {},
     CheckNewIdentity {},
-    StartPolling {},
+    CheckSurvivors {},
+    StartPolling {
+        from: Option<NodeChoice>,
+    },
     CheckPolling {},
     Scale {
         pool: Option<Name>,
@@ -38,7 +48,15 @@ pub(super) enum Step {
     PlantApi {},
     ExpectRefusal {},
     MigrateApi {},
-    Upgrade {},
+    Upgrade {
+        expect_failure: Option<String>,
+    },
+    ReplaceServers {},
+    ReplaceAgents {},
+    PinWorkload {
+        node: NodeChoice,
+    },
+    RollBack {},
     CheckApiGone {},
     StopKubelet {
         node: NodeChoice,
@@ -161,6 +179,10 @@ impl Step {
         }
     }
 
+    pub(super) fn replaces_image(&self) -> bool {
+        matches!(self, Self::ReplaceServers {} | Self::ReplaceAgents {})
+    }
+
     pub(super) fn is_snapshot(&self) -> bool {
         matches!(self, Self::Snapshot { .. } | Self::SnapshotObjects(_))
     }
@@ -179,7 +201,8 @@ impl fmt::Display for Step {
             Self::Wait(Wait { kind, name, .. }) => write!(f, " for {kind} {name}"),
             Self::Request(Request { service, .. }) => write!(f, " {service}"),
             Self::Probe { from } => write!(f, " from {from}"),
-            Self::Health { expect_failure: Some(_) } => f.write_str(" must fail"),
+            Self::Health { expect_failure: Some(_) }
+            | Self::Upgrade { expect_failure: Some(_) } => f.write_str(" must fail"),
             _ => Ok(()),
         }
     }

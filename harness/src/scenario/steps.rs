@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use nodekiln_bootstrap::{Node, Plan, lifecycle};
-use nodekiln_profiles::{Name, read};
+use nodekiln_profiles::{Name, Role, read};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -52,7 +52,7 @@ pub(super) struct Memory {
 impl Story {
     pub(super) async fn perform(&mut self, run: &Runner, step: &Step) -> Result<Outcome> {
         let detail = match step {
-            Step::Up {} => self.up(run).await?,
+            Step::Up { servers_only } => self.up(run, servers_only.map(Into::into)).await?,
             Step::Destroy {} => self.destroy().await?,
             Step::Scale { .. } | Step::JoinGpu {} => self.grow(step).await?,
             Step::CheckGpu {} => gpu::check(self.cluster()?).await?,
@@ -61,14 +61,29 @@ impl Story {
                 self.cluster_mut()?.replace(&node).await?;
                 format!("{} left, and a new machine joined under its name", node.name)
             }
-            Step::Health { expect_failure } => self.health(expect_failure.as_deref()).await?,
+            Step::Health { expect_failure } => {
+                let cluster = self.cluster()?;
+                let ready = format!("{} nodes Ready", cluster.plan().nodes().len());
+                judge(cluster.await_health().await.map(|()| ready), expect_failure.as_deref())?
+            }
             Step::StopKubelet { node } => self.kubelet("stop", node).await?,
             Step::StartKubelet { node } => self.kubelet("start", node).await?,
-            Step::Upgrade {} => {
+            Step::Upgrade { expect_failure } => {
                 let target = target(run)?;
-                self.cluster_mut()?.upgrade(target).await?;
-                format!("to {}", target.software.kubernetes)
+                let upgraded = self.cluster_mut()?.upgrade(target).await;
+                let version = format!("to {}", target.software.kubernetes);
+                judge(upgraded.map(|()| version), expect_failure.as_deref())?
             }
+            Step::ReplaceServers {} | Step::ReplaceAgents {} => {
+                let last =
+                    if *step == (Step::ReplaceServers {}) { Role::Server } else { Role::Agent };
+                self.cluster_mut()?.upgrade_by_replacing(target(run)?, last).await?;
+                format!("every {last} has booted {}", target(run)?.profile)
+            }
+            Step::PinWorkload { node } => {
+                workload::pin(self.cluster()?, &self.node(node)?.name).await?
+            }
+            Step::RollBack {} => markers::roll_back(self.cluster_mut()?).await?,
 
             Step::CutPower { node } => {
                 let node = self.node(node)?.name.clone();
@@ -128,7 +143,10 @@ impl Story {
             Step::Probe { from } => {
                 workload::probe(self.cluster()?, &self.node(from)?.name).await?
             }
-            Step::StartPolling {} => workload::start_polling(self.cluster()?).await?,
+            Step::StartPolling { from } => {
+                let from = self.node(from.as_ref().unwrap_or(&NodeChoice::Server))?;
+                workload::start_polling(self.cluster()?, &from.name).await?
+            }
             Step::CheckPolling {} => workload::check_polling(self.cluster()?).await?,
 
             Step::WriteMarkers {} => {
@@ -153,6 +171,7 @@ impl Story {
             Step::CheckNewIdentity {} => {
                 self.identity()?.check_replaced(&Identity::read(self.cluster()?).await?)?
             }
+            Step::CheckSurvivors {} => self.identity()?.check_survivors(self.cluster()?).await?,
 
             Step::PlantApi {} => {
                 self.memory.planted = Planted::plant(self.cluster()?, target(run)?).await?;
@@ -201,11 +220,12 @@ impl Story {
         Ok(format!("on {node}"))
     }
 
-    async fn up(&mut self, run: &Runner) -> Result<String> {
+    async fn up(&mut self, run: &Runner, servers_only: Option<u16>) -> Result<String> {
         ensure!(self.cluster.is_none(), "the cluster is already up");
         let logs = self.next_logs(run);
         let (blueprint, progress) = (run.blueprint.clone(), run.progress.clone());
-        let cluster = Cluster::create(&run.home, blueprint, run.accelerator, logs, progress);
+        let cluster =
+            Cluster::create(&run.home, blueprint, servers_only, run.accelerator, logs, progress);
         let cluster = self.cluster.insert(cluster.await?);
         cluster.boot().await?;
         Ok(format!("{} nodes formed a cluster", cluster.plan().nodes().len()))
@@ -236,18 +256,6 @@ impl Story {
         self.memory.newest =
             nodes.iter().rfind(|node| node.pool == pool).map(|node| node.name.clone());
         Ok(format!("from {before} to {} nodes", nodes.len()))
-    }
-
-    async fn health(&self, expect_failure: Option<&str>) -> Result<String> {
-        let cluster = self.cluster()?;
-        match (cluster.await_health().await, expect_failure) {
-            (Ok(()), None) => Ok(format!("{} nodes Ready", cluster.plan().nodes().len())),
-            (Ok(()), Some(expected)) => bail!("the check passed; it should have said `{expected}`"),
-            (Err(error), Some(expected)) if format!("{error:#}").contains(expected) => {
-                Ok(format!("{error:#}"))
-            }
-            (Err(error), _) => Err(error),
-        }
     }
 
     async fn kubelet(&self, verb: &str, choice: &NodeChoice) -> Result<String> {
@@ -318,11 +326,24 @@ impl Story {
 
 const NO_CLUSTER: &str = "no `up` step came first";
 
-/// The pool that `step` resizes, if any, and its size afterwards.
+/// With `expect_failure`, only an error that holds that text passes.
+fn judge(result: Result<String>, expect_failure: Option<&str>) -> Result<String> {
+    match (result, expect_failure) {
+        (Ok(_), Some(expected)) => bail!("it passed, and should have said `{expected}`"),
+        (Err(error), Some(expected)) if format!("{error:#}").contains(expected) => {
+            Ok(format!("{error:#}"))
+        }
+        (result, _) => result,
+    }
+}
+
+/// The pool that `step` resizes, for good or for a while, and the size that it reaches.
 pub(super) fn resized_pool(plan: &Plan, step: &Step) -> Option<(Name, u16)> {
     let (pool, add) = match step {
         Step::Scale { pool, add } => (pool.as_ref().unwrap_or(&first_worker(plan).pool), add.get()),
         Step::JoinGpu {} => (plan.gpu_pools().next()?, 1),
+        Step::ReplaceServers {} => (&plan.first_server().pool, 1),
+        Step::ReplaceAgents {} => (&first_worker(plan).pool, 1),
         _ => return None,
     };
     let members = plan.nodes().iter().filter(|node| node.pool == *pool);

@@ -23,6 +23,7 @@ use crate::{
 pub(super) const NAMESPACE: &str = "nodekiln-e2e";
 const WEB: &str = "web";
 const POLLER: &str = "poller";
+const PINNED: &str = "nodekiln-pinned";
 const REPLICAS: usize = 2;
 const NOBODY: u32 = 65534;
 
@@ -56,7 +57,7 @@ done"#;
 
 pub(super) async fn start(cluster: &Cluster) -> Result<String> {
     let client = cluster.api().await?;
-    for object in web_objects(&format!("policy/{}", stable_since_1_21(cluster))) {
+    for object in web_objects(cluster) {
         api::apply(client, &object).await?;
     }
     cluster.until("the web replicas", DEADLINE, async || ready_replicas(cluster).await).await
@@ -107,7 +108,7 @@ pub(super) async fn request(cluster: &Cluster, from: &Name, request: &Request) -
     // Kubernetes expands `$(NAME)` in a variable's value, and reads `$$` as one `$`.
     let [address, expect] =
         [&url, request.expect.as_deref().unwrap_or_default()].map(|it| it.replace('$', "$$"));
-    api::apply(cluster.api().await?, &namespace()).await?;
+    api::apply(cluster.api().await?, &namespace(NAMESPACE)).await?;
     run_to_end(
         cluster,
         "request",
@@ -118,13 +119,30 @@ pub(super) async fn request(cluster: &Cluster, from: &Name, request: &Request) -
     Ok(format!("a pod on {from} reached {url}"))
 }
 
-/// The poller runs on the first server, which is never drained, and asks by cluster address.
-pub(super) async fn start_polling(cluster: &Cluster) -> Result<String> {
+/// Two replicas that only `node` can run, with a budget that lets one go. So the gate passes, and
+/// a drain of that node cannot finish.
+pub(super) async fn pin(cluster: &Cluster, node: &Name) -> Result<String> {
+    let client = cluster.api().await?;
+    let mut pod = pod_spec("trap 'exit 0' TERM; sleep 86400 & wait", &[]);
+    pod["nodeSelector"] = json!({"kubernetes.io/hostname": node});
+    let [budget, deployment] = replicated(cluster, PINNED, PINNED, pod);
+    for object in [&namespace(PINNED), &budget, &deployment] {
+        api::apply(client, object).await?;
+    }
+    let ready = async || {
+        let budget = api::endpoint(client, &budget)?.get(PINNED).await?;
+        ensure!(budget.data["status"]["disruptionsAllowed"] == 1, "they are not both ready");
+        Ok(format!("to {node}"))
+    };
+    cluster.until("the pinned replicas", DEADLINE, ready).await
+}
+
+/// The poller asks by cluster address, and its node must not be drained while it does.
+pub(super) async fn start_polling(cluster: &Cluster, node: &Name) -> Result<String> {
     let service =
         Api::<Service>::namespaced(cluster.api().await?.clone(), NAMESPACE).get(WEB).await?;
     let address =
         service.spec.and_then(|spec| spec.cluster_ip).context("the Service has no address")?;
-    let node = &cluster.plan().first_server().name;
     create_pod(cluster, POLLER, node, pod_spec(POLL, &[("HOST", &address)])).await?;
     poller_log_beyond(cluster, 0).await?;
     Ok(format!("from {node}"))
@@ -232,13 +250,13 @@ pub(super) fn metadata(name: &str) -> Value {
     json!({"name": name, "namespace": NAMESPACE})
 }
 
-fn namespace() -> Value {
+fn namespace(name: &str) -> Value {
     // A marker is written to a node's disk, which the CIS profile forbids by default.
     let labels = json!({"pod-security.kubernetes.io/enforce": "privileged"});
-    json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE, "labels": labels}})
+    json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
 }
 
-fn web_objects(policy: &str) -> [Value; 4] {
+fn web_objects(cluster: &Cluster) -> [Value; 4] {
     let labels = json!({"app": WEB});
     let selector = json!({"matchLabels": labels});
     let mut pod = pod_spec(SERVE, &[]);
@@ -252,16 +270,22 @@ fn web_objects(policy: &str) -> [Value; 4] {
     container["readinessProbe"] = json!({"tcpSocket": {"port": 8080}, "periodSeconds": 1, "timeoutSeconds": 3, "failureThreshold": 10});
     // An evicted replica keeps answering until every kube-proxy has dropped it.
     container["lifecycle"] = json!({"preStop": {"exec": {"command": ["sleep", "5"]}}});
-    let object = |api_version, kind, spec| json!({"apiVersion": api_version, "kind": kind, "metadata": metadata(WEB), "spec": spec});
+    let spec = json!({"selector": labels, "ports": [{"port": 80, "targetPort": 8080}]});
+    let service =
+        json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata(WEB), "spec": spec});
+    let [budget, deployment] = replicated(cluster, NAMESPACE, WEB, pod);
+    [namespace(NAMESPACE), service, budget, deployment]
+}
+
+/// A budget that keeps one replica of `pod`, and the Deployment that runs them.
+fn replicated(cluster: &Cluster, namespace: &str, name: &str, pod: Value) -> [Value; 2] {
+    let (labels, metadata) = (json!({"app": name}), json!({"name": name, "namespace": namespace}));
+    let selector = json!({"matchLabels": labels});
     let template = json!({"metadata": {"labels": labels}, "spec": pod});
+    let object = |api_version: &str, kind, spec| json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec});
+    let policy = format!("policy/{}", stable_since_1_21(cluster));
     [
-        namespace(),
-        object(
-            "v1",
-            "Service",
-            json!({"selector": labels, "ports": [{"port": 80, "targetPort": 8080}]}),
-        ),
-        object(policy, "PodDisruptionBudget", json!({"minAvailable": 1, "selector": selector})),
+        object(&policy, "PodDisruptionBudget", json!({"minAvailable": 1, "selector": selector})),
         object(
             "apps/v1",
             "Deployment",

@@ -43,6 +43,20 @@ impl ClusterFile {
         Ok(Self { spec, text, environment: environment.map(str::to_owned), path: None })
     }
 
+    /// With a count, the cluster becomes that many servers, which also run workloads, and no more.
+    pub fn with_servers_only(mut self, count: Option<u16>) -> Self {
+        let Some(mut count) = count else { return self };
+        for pool in self.spec.pools.values_mut() {
+            let (at, pool) = (pool.span(), pool.get_mut());
+            pool.count = Some(0);
+            if pool.role == Role::Server {
+                pool.count = Some(std::mem::take(&mut count));
+                pool.schedulable = Some(toml::Spanned::new(at, true));
+            }
+        }
+        self
+    }
+
     /// Tells a cluster file, even a faulty one, from a profile.
     pub fn is_one(text: &Text) -> bool {
         let table: toml::Table = text.as_str().parse().unwrap_or_default();

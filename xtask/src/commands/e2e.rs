@@ -106,7 +106,9 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     for (index, Job { fleet, to, scenarios, needed }) in jobs.into_iter().enumerate() {
         let own = format!("{}-{}", index + 1, fleet.profile.load()?.name);
         let evidence = if is_single { out.clone() } else { out.join(own) };
-        let (image, upgrade_to) = bake(&workshop, &fleet.profile, to.as_ref(), &evidence)?;
+        let boots_target = scenarios.iter().any(|it| it.boots_new_image());
+        let (image, upgrade_to) =
+            bake(&workshop, &fleet.profile, to.as_ref(), boots_target, &evidence)?;
         let runner = Runner {
             home: home.clone(),
             snapshots: snapshots(&fleet.file, args.update_snapshots),
@@ -183,6 +185,7 @@ fn bake(
     workshop: &Workshop,
     from: &ProfileSource,
     to: Option<&ProfileSource>,
+    boots_target: bool,
     evidence: &Path,
 ) -> Result<(NodeImage, Option<UpgradeTarget>)> {
     let from_lock = workshop.locked(from)?;
@@ -196,7 +199,7 @@ fn bake(
     let (locked, image) = workshop.node_image(from, from_lock)?;
     file_lock("from.lock", &locked)?;
     let Some((to, to_lock)) = to.zip(to_lock) else { return Ok((image, None)) };
-    let (locked, target) = workshop.upgrade_target(to, to_lock)?;
+    let (locked, target) = workshop.upgrade_target(to, to_lock, boots_target)?;
     file_lock("to.lock", &locked)?;
     Ok((image, Some(target)))
 }

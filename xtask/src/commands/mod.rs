@@ -76,7 +76,7 @@ pub(crate) enum Command {
     Logs(logs::Args),
     /// Set the size of a pool of a running cluster
     Scale(scale::Args),
-    /// Upgrade a running cluster in place, or write Plans for one that runs elsewhere
+    /// Upgrade a running cluster, or write Plans for one that runs elsewhere
     Upgrade(upgrade::Args),
     /// Open a root shell on a node of a running cluster, or run a command there
     Ssh(ssh::Args),

@@ -52,7 +52,8 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     }
     workshop.progress.note(&format!("running on {explanation}"));
     let mut cluster =
-        Cluster::create(&home, blueprint, accelerator, home.new_run(), workshop.progress).await?;
+        Cluster::create(&home, blueprint, None, accelerator, home.new_run(), workshop.progress)
+            .await?;
     cluster.detach().await?;
     let booted = cluster.boot().await;
     super::settle(&cluster, booted).await

@@ -1,16 +1,17 @@
-//! `upgrade`: upgrades a running cluster in place, or writes the Plans by which another one does.
+//! `upgrade`: upgrades a running cluster, or writes the Plans by which another one does.
 
 use std::path::Path;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use nodekiln_bootstrap::lifecycle;
 use nodekiln_harness::{Cluster, Home};
-use nodekiln_profiles::{ClusterFile, Minor, Name, ProfileSource};
+use nodekiln_profiles::{ClusterFile, Minor, Name, ProfileSource, Role};
 
 use crate::{
     fleet::EnvArgs,
     output,
     profile::{self, LockArgs, Workshop},
+    prompt,
 };
 
 #[derive(clap::Args)]
@@ -24,6 +25,15 @@ pub(crate) struct Args {
     /// The profile to upgrade to. Without it, the built-in ones that can be reached are listed
     #[arg(long, value_name = "P")]
     to: Option<String>,
+    /// Replace each node with one that boots the new image, which updates the OS too
+    #[arg(long, requires = "to", conflicts_with = "emit_plans")]
+    replace: bool,
+    /// Take an unfinished upgrade back to the backup that it began with
+    #[arg(long, conflicts_with = "to")]
+    rollback: bool,
+    /// Don't ask before a rollback
+    #[arg(long, short, requires = "rollback")]
+    yes: bool,
     /// Touch no cluster, and print Plans for system-upgrade-controller
     #[arg(long, requires = "to")]
     emit_plans: bool,
@@ -35,7 +45,11 @@ pub(crate) struct Args {
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     let Some(to) = &args.to else {
-        return list_targets(&super::inspect(&args.name.unwrap_or_default().parse()?).await?);
+        let name = args.name.unwrap_or_default().parse()?;
+        return match args.rollback {
+            true => roll_back(&name, args.yes).await,
+            false => list_targets(&super::inspect(&name).await?),
+        };
     };
     let to = profile::find(to)?;
     let workshop = Workshop::open(&Home::from_env()?, args.lock)?;
@@ -74,13 +88,25 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     }
     args.lock.ensure_installed(&nodekiln_images::host_needs())?;
     for (locked, to) in hops {
-        let (locked, image) = workshop.node_image(&to, locked)?;
-        let (_, mut target) = workshop.upgrade_target(&to, locked)?;
-        target.image = Some(image);
-        let upgraded = cluster.upgrade(&target).await;
+        let (_, target) = workshop.upgrade_target(&to, locked, true)?;
+        let upgraded = match args.replace {
+            true => cluster.upgrade_by_replacing(&target, Role::Agent).await,
+            false => cluster.upgrade(&target).await,
+        };
         super::settle(&cluster, upgraded).await?;
     }
     Ok(())
+}
+
+async fn roll_back(name: &Name, yes: bool) -> Result<()> {
+    let question = format!("Lose all that was written to `{name}`'s API since its upgrade began?");
+    ensure!(
+        yes || prompt::confirm(&question)?,
+        "cluster `{name}` was left as it is\nhint: --yes rolls it back without asking"
+    );
+    let mut cluster = super::open(name, crate::progress::start()).await?;
+    let rolled_back = cluster.roll_back().await;
+    super::settle(&cluster, rolled_back).await
 }
 
 /// The built-in profiles of the minors between `from` and `to`. A profile of one's own has none,

@@ -1,0 +1,28 @@
+//! Keeps the files that an upgrade in place replaces, so that it can be rolled back.
+
+use crate::lifecycle::BUNDLE_VARIABLE;
+
+pub(crate) const FOLDER: &str = "/var/lib/nodekiln/backup";
+
+/// Hard links cost no time, and outlast `tar`, which unlinks a file before it writes one.
+pub(crate) fn keep_programs() -> String {
+    format!(
+        "rm -rf {FOLDER}\nmkdir -p {FOLDER}/files\nchmod 700 {FOLDER}\n\
+         tar -tf \"${BUNDLE_VARIABLE}\" files | while read -r file; do\n    \
+             [ ! -f \"${{file#files}}\" ] || cp -Pl --parents \"${{file#files}}\" {FOLDER}/files\n\
+         done\n"
+    )
+}
+
+pub(crate) fn put_back() -> String {
+    format!(
+        "find {FOLDER}/files ! -type d -printf '%P\\n' | while read -r file; do\n    \
+             [ \"{FOLDER}/files/$file\" -ef \"/$file\" ] || mv -f \"{FOLDER}/files/$file\" \"/$file\"\n\
+         done\n"
+    )
+}
+
+/// The datastore's snapshot stays.
+pub(crate) fn discard() -> String {
+    format!("rm -rf {FOLDER}/files\n")
+}
