@@ -8,8 +8,33 @@ on:
 permissions:
   contents: read
 
+# With this variable and these two secrets, the image is baked once and shared. Without them, each
+# shard bakes its own.
+env:
+  REPOSITORY: ${{ vars.IMAGE_REPOSITORY }}
+  PROFILE: debian13-kubeadm-1.31
+
 jobs:
+  bake:
+    if: vars.IMAGE_REPOSITORY != ''
+    runs-on: ubuntu-24.04
+    outputs:
+      release: ${{ steps.push.outputs.release }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/host
+        with:
+          username: ${{ secrets.REGISTRY_USERNAME }}
+          password: ${{ secrets.REGISTRY_PASSWORD }}
+      - id: push
+        run: |
+          cargo xtask release "$PROFILE" --format qcow2 --out shipped
+          release=$(ci/share push shipped "$REPOSITORY:$GITHUB_SHA")
+          echo "release=$release" >>"$GITHUB_OUTPUT"
+
   scenarios:
+    needs: bake
+    if: ${{ !cancelled() && !failure() }}
     runs-on: ubuntu-24.04
     timeout-minutes: 180
     strategy:
@@ -18,18 +43,23 @@ jobs:
         shard: [1, 2, 3]
     steps:
       - uses: actions/checkout@v4
-      - name: Allow user namespaces and KVM
-        run: |
-          sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-          sudo chmod 666 /dev/kvm
-          sudo apt-get update -q
-          sudo apt-get install -qy qemu-system-x86 qemu-utils uidmap
+      - uses: ./.github/actions/host
+        with:
+          username: ${{ secrets.REGISTRY_USERNAME }}
+          password: ${{ secrets.REGISTRY_PASSWORD }}
+      - name: Take the shared image
+        if: needs.bake.outputs.release
+        env:
+          RELEASE: ${{ needs.bake.outputs.release }}
+        run: ci/share pull "$RELEASE" shipped
       - name: Run this shard
         env:
           SHARD: ${{ matrix.shard }}/${{ strategy.job-total }}
+          IMAGE: ${{ needs.bake.outputs.release && 'shipped' || env.PROFILE }}
         run: >-
           cargo xtask e2e deploy stopped-kubelet scale replace upgrade rebuild faults
-          --shard "$SHARD" --strict --out evidence
+          upgrade-rollback upgrade-replace scale-ha
+          --profile "$IMAGE" --shard "$SHARD" --strict --out evidence
       - uses: actions/upload-artifact@v4
         if: always()
         with:

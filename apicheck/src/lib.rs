@@ -15,6 +15,8 @@ mod manifest;
 mod migration;
 mod minor;
 mod output;
+#[cfg(test)]
+mod properties;
 mod refresh;
 mod report;
 mod rules;

@@ -43,7 +43,7 @@ pub enum Step {
     AwaitHealth,
     /// Ends the node's machine and discards its root disk.
     PowerOff(Name),
-    /// Deletes the Node object, and a Secret in `kube-system` that goes with it.
+    /// Deletes the Node object, its pods, and a Secret in `kube-system` that goes with it.
     Forget {
         node: Name,
         secret: Option<String>,

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, time::SystemTime};
 use anyhow::{Context, Result};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use nodekiln_profiles::{
-    Name,
+    Name, Spanned,
     cluster::{Inputs, SecretSource},
 };
 use russh::keys::{
@@ -15,7 +15,6 @@ use russh::keys::{
 use serde::{Deserialize, Serialize};
 
 use serde_json::json;
-use toml::Spanned;
 
 use crate::{Plan, distribution, pki::Pki, text::yaml};
 

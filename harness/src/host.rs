@@ -16,13 +16,38 @@ const MEMORY_OVERHEAD: ByteSize = ByteSize::mib(512);
 const DISK_PER_NODE: ByteSize = ByteSize::gib(2);
 
 pub fn needs() -> Vec<HostNeed> {
-    let need = |program, debian_package, purpose| HostNeed { program, debian_package, purpose };
     vec![
-        need(qemu::PROGRAM, "qemu-system-x86", "runs the nodes"),
-        need(qemu::IMAGE_PROGRAM, "qemu-utils", "makes the nodes' overlay disks"),
-        need("setpriv", "util-linux", "ends QEMU when its supervisor dies"),
-        need("ssh", "openssh-client", "opens a shell on a node"),
+        qemu::emulator(),
+        HostNeed::new(
+            qemu::IMAGE_PROGRAM,
+            ["qemu-utils", "qemu-img"],
+            "makes the nodes' overlay disks",
+        ),
+        HostNeed::new("setpriv", ["util-linux"; 2], "ends QEMU when its supervisor dies"),
+        HostNeed::new("ssh", ["openssh-client", "openssh-clients"], "opens a shell on a node"),
     ]
+}
+
+/// Says what kind of host this is, or why it will not do.
+pub fn describe(home: &Home) -> Result<String> {
+    judge(fs_err::read_to_string("/proc/sys/kernel/osrelease")?.trim(), &home.store())
+}
+
+fn judge(kernel: &str, store: &Path) -> Result<String> {
+    ensure!(
+        !kernel.ends_with("-Microsoft"),
+        "WSL 1 has no Linux kernel\nhint: in Windows, run `wsl --set-version DISTRIBUTION 2`"
+    );
+    if !kernel.contains("microsoft-standard") {
+        return Ok(format!("Linux {kernel}"));
+    }
+    let drive = store.strip_prefix("/mnt").ok().and_then(|path| path.iter().next());
+    ensure!(
+        drive.is_none_or(|name| name.len() > 1),
+        "the store is on a Windows drive, which keeps neither owners nor modes\n\
+         hint: set NODEKILN_HOME to a folder in your Linux home"
+    );
+    Ok("WSL2, whose `memory` and `nestedVirtualization` are set in Windows' .wslconfig".to_owned())
 }
 
 /// Memory and disk, whether free on a host or needed by a cluster.
@@ -84,6 +109,17 @@ fn available_memory(meminfo: &str) -> Option<ByteSize> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn wsl_must_be_the_second_and_keep_its_store_off_windows() {
+        let judge =
+            |kernel, store: &str| judge(kernel, store.as_ref()).unwrap_or_else(|it| it.to_string());
+        let wsl2 = "6.6.87.2-microsoft-standard-WSL2";
+        assert!(judge("4.4.0-19041-Microsoft", "/home/a").starts_with("WSL 1"));
+        assert!(judge(wsl2, "/mnt/c/Users/a").contains("Windows drive"));
+        assert!(judge(wsl2, "/mnt/wsl/disk").starts_with("WSL2"));
+        assert_eq!(judge("6.12.0", "/mnt/c"), "Linux 6.12.0");
+    }
 
     #[test]
     fn the_shortfall_is_named() {

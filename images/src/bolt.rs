@@ -158,6 +158,8 @@ fn number<const N: usize>(bytes: &[u8], start: usize) -> Result<usize> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
     fn sample() -> Bucket {
@@ -173,9 +175,26 @@ mod tests {
         bucket(0, vec![("v1", Item::Bucket(bucket(9, inner)))])
     }
 
-    #[test]
-    fn what_is_written_reads_back() {
-        assert_eq!(read(&write(&sample()).unwrap()).unwrap(), sample());
+    fn any_bucket() -> impl Strategy<Value = Bucket> {
+        let bytes = |length| prop::collection::vec(any::<u8>(), length);
+        let bucket = move |item: BoxedStrategy<Item>| {
+            (any::<u64>(), prop::collection::btree_map(bytes(1..9), item, 0..6))
+                .prop_map(|(sequence, items)| Bucket { sequence, items })
+        };
+        let value =
+            (0..2 * PAGE_SIZE, any::<u8>()).prop_map(|(size, byte)| Item::Value(vec![byte; size]));
+        bucket(
+            value
+                .prop_recursive(3, 24, 6, move |inner| bucket(inner).prop_map(Item::Bucket))
+                .boxed(),
+        )
+    }
+
+    proptest! {
+        #[test]
+        fn what_is_written_reads_back(root in any_bucket()) {
+            prop_assert_eq!(read(&write(&root).unwrap()).unwrap(), root);
+        }
     }
 
     #[test]

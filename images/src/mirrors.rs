@@ -123,6 +123,11 @@ impl Mirrors {
     }
 }
 
+/// Where `repository` is served from now, without any password.
+pub fn mirror_of(profile: &Profile, repository: &Repository) -> Result<String> {
+    Ok(Mirrors::of(profile)?.root(repository, Timestamp::now())?.to_string())
+}
+
 /// The environment variable that names the repository's mirror.
 pub(crate) fn setting(repository: &Repository) -> String {
     format!("NODEKILN_{}_MIRROR", repository.to_string().to_uppercase().replace('-', "_"))

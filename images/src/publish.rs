@@ -28,11 +28,8 @@ const SUMS: &str = "SHA256SUMS";
 /// What `ssh-keygen -Y verify` must be given with `-n`.
 const SIGNATURE_NAMESPACE: &str = "file";
 
-pub const SIGNER: HostNeed = HostNeed {
-    program: "ssh-keygen",
-    debian_package: "openssh-client",
-    purpose: "signs a release",
-};
+pub const SIGNER: HostNeed =
+    HostNeed::new("ssh-keygen", ["openssh-client", "openssh"], "signs a release");
 
 /// `release.json`. Its paths start from the release's folder.
 #[derive(Debug, Serialize, Deserialize)]

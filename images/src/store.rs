@@ -93,14 +93,14 @@ impl Store {
         Ok(store)
     }
 
-    /// A store in `work` that shares this one's downloads, and has none of its stages.
-    pub(crate) fn without_stages(&self, work: &Work) -> Result<Self> {
-        let root = work.path().join(LAYOUT);
-        fs::create_dir(&root)?;
+    /// Makes a store in `folder` that has this one's downloads, and none of its stages.
+    pub fn share_downloads(&self, folder: &Path) -> Result<Self> {
+        let root = folder.join(LAYOUT);
+        fs::create_dir_all(&root)?;
         for shared in ["files", "logs", "users"] {
             fs::os::unix::fs::symlink(self.root.join(shared), root.join(shared))?;
         }
-        let scratch = Self::open(work.path())?.offline(self.is_offline);
+        let scratch = Self::open(folder)?.offline(self.is_offline);
         Ok(Self { notes: self.notes.clone(), ..scratch })
     }
 

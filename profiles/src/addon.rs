@@ -7,6 +7,7 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::{Name, OciReference};
@@ -14,24 +15,34 @@ use crate::{Name, OciReference};
 /// A cause, and a hint that says how to fix it.
 pub type Problem = (String, String);
 
-#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct AddonSpec {
+    /// A manifest, a folder of manifests, a chart folder or a chart's `.tgz`. With `git`, it is
+    /// within the commit.
     path: Option<PathBuf>,
+    /// An `https://`, `http://` or `oci://` chart repository.
     repo: Option<String>,
+    /// A chart in `repo`.
     chart: Option<String>,
+    /// The chart's exact version.
     version: Option<String>,
+    /// A repository's address. It needs `git` on the host, and submodules are not fetched.
     git: Option<String>,
+    /// All 40 digits.
     commit: Option<String>,
-    /// Where a chart is installed.
+    /// Where a chart is installed, by default `default`. It is created if missing.
     pub namespace: Option<Name>,
-    /// A chart's values. Strings may hold [`template`] variables.
+    /// A chart's values. TOML has no null, so a default can be replaced but not removed.
+    #[schemars(with = "BTreeMap<String, crate::schema::Anything>")]
     pub values: toml::Table,
-    /// Labels that a cluster must have to get this add-on.
+    /// Labels that the cluster's `labels` must all match. Without it, the add-on is always
+    /// installed.
     pub selector: BTreeMap<String, String>,
     /// Images that scanning cannot find, such as those an operator starts.
     pub images: BTreeSet<OciReference>,
-    /// Installs before any node is Ready, as a CNI must.
+    /// `true` for a CNI's chart: it installs before nodes are Ready, and a failed release is not
+    /// uninstalled.
     pub bootstrap: bool,
 }
 

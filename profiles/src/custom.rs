@@ -7,10 +7,11 @@ use std::{
     str::FromStr,
 };
 
+use schemars::JsonSchema;
 use serde::Deserialize;
-use toml::{Spanned, Value};
+use toml::Value;
 
-use crate::{FileError, InvalidValue, checked_string, keyword_enum, read::Text};
+use crate::{FileError, InvalidValue, Spanned, checked_string, keyword_enum, read::Text};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Custom {
@@ -87,11 +88,14 @@ pub(crate) struct CustomLayer {
     pub(crate) scripts: Vec<Spanned<String>>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct FileLayer {
+    /// What it holds.
     pub(crate) text: Option<Spanned<String>>,
+    /// A file to copy byte for byte, in place of `text`.
     pub(crate) source: Option<Spanned<String>>,
+    /// In octal, by default `"0644"`.
     pub(crate) mode: Option<Mode>,
 }
 

@@ -5,6 +5,7 @@ mod layer;
 
 use std::{collections::BTreeMap, fmt, path::PathBuf, str::FromStr};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
 pub use self::device::{Device, Generation, PciId};
@@ -45,11 +46,13 @@ pub struct GpuSetup {
 }
 
 /// A driver from one of the profile's own repositories, such as a licensed vGPU guest driver.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct OwnDriver {
-    /// The package with the modules' source. Without one, `packages` hold the modules.
+    /// The package with the modules' source under `/usr/src`. Without one, `packages` hold the
+    /// modules.
     pub sources: Option<String>,
+    /// The packages to install.
     pub packages: Vec<String>,
 }
 
@@ -145,3 +148,5 @@ impl<'de> Deserialize<'de> for Branch {
         text.parse().map_err(serde::de::Error::custom)
     }
 }
+
+crate::schema!(Branch, {"type": ["integer", "string"]});

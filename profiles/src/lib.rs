@@ -14,11 +14,15 @@ pub mod lock;
 mod name;
 mod oci_reference;
 mod profile;
+#[cfg(test)]
+mod properties;
 pub mod read;
 pub mod release;
 pub mod repository;
+pub mod schema;
 mod size;
 mod source;
+mod spanned;
 mod version;
 
 pub use builtin::Builtin;
@@ -28,8 +32,11 @@ pub use name::Name;
 pub use oci_reference::OciReference;
 pub use profile::{Cni, Distribution, KernelVersion, Kubernetes, Os, Platform, Profile};
 pub use read::{FileError, FileErrors};
+#[doc(hidden)]
+pub use schemars;
 pub use size::ByteSize;
 pub use source::{ProfileSource, UnknownProfile};
+pub use spanned::Spanned;
 pub use version::{Channel, KubernetesVersion, Minor, VersionRequest};
 
 /// A value that is not of the form its type needs. The message says what would be.
@@ -50,6 +57,11 @@ impl InvalidValue {
 #[macro_export]
 macro_rules! serde_as_string {
     ($type:ty) => {
+        $crate::serde_as_string!($type, {"type": "string"});
+    };
+    ($type:ty, $schema:tt) => {
+        $crate::schema!($type, $schema);
+
         impl serde::Serialize for $type {
             fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
                 out.collect_str(self)
@@ -92,7 +104,7 @@ macro_rules! keyword_enum {
             }
         }
 
-        $crate::serde_as_string!($name);
+        $crate::serde_as_string!($name, {"type": "string", "enum": [$($word),+]});
     };
 }
 

@@ -5,11 +5,11 @@ use std::{
     path::Path,
 };
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use toml::Spanned;
 
 use crate::{
-    FileError, OciReference, VersionRequest, checked_string,
+    FileError, OciReference, Spanned, VersionRequest, checked_string,
     custom::{Custom, CustomLayer, FileLayer, KernelArgument, NodePath, UnitName, UnitState},
     gpu::{Gpu, GpuLayer},
     keyword_enum,
@@ -72,6 +72,13 @@ keyword_enum! {
     }
 }
 
+impl Os {
+    /// Whether its programs need x86-64-v3, which has AVX2. Others run on v2.
+    pub fn needs_avx2(self) -> bool {
+        self == Self::Rocky10
+    }
+}
+
 keyword_enum! {
     pub enum Platform {
         Virtual = "virtual",
@@ -99,46 +106,79 @@ keyword_enum! {
 }
 
 /// One profile file, as written.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Layer {
+    /// The version of this file's format, which is 1.
     #[serde(rename = "format")]
     _format: Option<u32>,
+    /// A built-in name or a path. Values replace, and lists and tables add up.
     pub(crate) extends: Option<Spanned<String>>,
+    /// The operating system.
     os: Option<Os>,
+    /// By default `virtual`. `metal` adds the full kernel, firmware, early microcode, and RAID and
+    /// USB drivers for the root disk.
     platform: Option<Platform>,
+    /// Label every file and enforce the policy. On by default only for Rocky.
     selinux: Option<bool>,
+    /// The start of the kernel package's version, such as `"6.1.176"`. The repositories must still
+    /// list it.
     kernel: Option<KernelVersion>,
+    /// Bakes in NVIDIA's driver.
     gpu: Option<Spanned<GpuLayer>>,
+    /// What the node runs.
     #[serde(default)]
     kubernetes: KubernetesLayer,
+    /// More OS packages, installed without their recommendations.
     #[serde(default)]
     packages: Vec<Spanned<String>>,
+    /// More OCI images to bake in. The lock holds each one's digest.
     #[serde(default)]
     images: Vec<OciReference>,
+    /// More package repositories. One named `debian`, `debian-security`, `ubuntu` or `rocky` is a
+    /// copy of that one, such as a mirror that signs its indexes again. The tools always need
+    /// Debian's own signature.
     #[serde(default)]
     repositories: BTreeMap<Repository, RepositoryLayer>,
+    /// Files to add, by their absolute path. Root owns them.
     #[serde(default)]
     files: BTreeMap<NodePath, FileLayer>,
+    /// What to make of systemd units, after the scripts. Add a unit's file through `files`.
     #[serde(default)]
     units: BTreeMap<UnitName, UnitState>,
+    /// Numbers or text. These win over the distribution's.
     #[serde(default)]
+    #[schemars(with = "BTreeMap<String, crate::schema::Anything>")]
     sysctls: BTreeMap<Spanned<String>, toml::Value>,
+    /// Words without spaces, quotes, `\` or `$`.
     #[serde(default)]
     kernel_arguments: Vec<KernelArgument>,
+    /// Paths. They run in order as root in the image, after the files are in place, with no
+    /// network. Without `#!`, by `sh -e`.
     #[serde(default)]
     scripts: Vec<Spanned<String>>,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct KubernetesLayer {
+    /// Whose Kubernetes it is.
     distribution: Option<Distribution>,
+    /// `"1.32.3"`, or `"1.32"` for the newest patch at the time of locking. K3s and RKE2 also take
+    /// the channels `stable`, `latest` and `testing`.
     version: Option<VersionRequest>,
+    /// The default of clusters that use this profile. For RKE2, also whose images are baked.
     cni: Option<Cni>,
+    /// RKE2 only: bakes the `etcd` user and the release's sysctls, and starts nodes with `profile:
+    /// cis`.
     cis: Option<bool>,
+    /// Serves `<version>/<file>` as K3s's or RKE2's downloads do, and the channel list as
+    /// `channels`.
     mirror: Option<Spanned<String>>,
+    /// States the files of the release: `program`, `images` or `cni_images`. A profile that changes
+    /// the version drops those that it inherits.
     #[serde(default)]
+    #[schemars(with = "BTreeMap<String, AssetLayer>")]
     assets: BTreeMap<AssetRole, AssetLayer>,
 }
 

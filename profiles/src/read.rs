@@ -4,7 +4,9 @@
 use std::{fmt, ops::Range, path::Path};
 
 use serde::{Deserialize, de::DeserializeOwned};
-use toml::{Spanned, de::DeTable};
+use toml::de::DeTable;
+
+use crate::Spanned;
 
 /// A file's text, without BOM and with LF line ends, and the name to report it under.
 #[derive(Debug, Clone)]

@@ -5,10 +5,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use schemars::JsonSchema;
 use serde::Deserialize;
-use toml::Spanned;
 
-use crate::{FileError, Sha256Digest, keyword_enum, read::Text};
+use crate::{FileError, Sha256Digest, Spanned, keyword_enum, read::Text};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct ReleaseSource {
@@ -36,10 +36,12 @@ pub struct StatedAsset {
     pub path: Option<PathBuf>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct AssetLayer {
+    /// The file's digest.
     sha256: Sha256Digest,
+    /// A local copy, in place of a download.
     path: Option<String>,
 }
 

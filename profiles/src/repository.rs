@@ -2,10 +2,10 @@
 
 use std::{fmt, path::Path, str::FromStr};
 
+use schemars::JsonSchema;
 use serde::Deserialize;
-use toml::Spanned;
 
-use crate::{FileError, InvalidValue, Name, Sha256Digest, custom::existing, read::Text};
+use crate::{FileError, InvalidValue, Name, Sha256Digest, Spanned, custom::existing, read::Text};
 
 const ARMOUR: &str = "-----BEGIN PGP PUBLIC KEY BLOCK-----";
 
@@ -39,12 +39,16 @@ pub enum SigningKey {
     Binary(Vec<u8>),
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct RepositoryLayer {
+    /// Its address.
     url: Spanned<String>,
+    /// The path or text of its OpenPGP key, which is trusted for this repository alone.
     key: Spanned<String>,
+    /// For apt: without one, the repository is flat. For dnf: a folder beneath the address.
     suite: Option<Spanned<String>>,
+    /// For apt, and for a copy of Rocky's repositories.
     #[serde(default)]
     components: Vec<Spanned<String>>,
 }

@@ -51,13 +51,14 @@ impl FromStr for ByteSize {
     fn from_str(text: &str) -> Result<Self, InvalidValue> {
         let invalid = || InvalidValue::new(text, "a whole size such as 1536MiB or 2GiB");
         let (number, unit) = text.split_at(text.find(char::is_alphabetic).ok_or_else(invalid)?);
-        let number = u64::from(number.trim().parse::<u32>().map_err(|_| invalid())?);
-        match unit.to_ascii_lowercase().as_str() {
-            "m" | "mi" | "mb" | "mib" => Ok(Self::mib(number)),
-            "g" | "gi" | "gb" | "gib" => Ok(Self::gib(number)),
-            "t" | "ti" | "tb" | "tib" => Ok(Self::gib(number << 10)),
-            _ => Err(invalid()),
-        }
+        let scale = match unit.to_ascii_lowercase().as_str() {
+            "m" | "mi" | "mb" | "mib" => 1,
+            "g" | "gi" | "gb" | "gib" => 1 << 10,
+            "t" | "ti" | "tb" | "tib" => 1 << 20,
+            _ => return Err(invalid()),
+        };
+        let mib = number.trim().parse::<u32>().ok().and_then(|number| number.checked_mul(scale));
+        mib.map(|mib| Self::mib(mib.into())).ok_or_else(invalid)
     }
 }
 

@@ -45,7 +45,7 @@ impl ProfileSource {
 
     /// As [`Self::find`], for a reference written in a file at `path`.
     pub(crate) fn find_in_file(
-        reference: &toml::Spanned<String>,
+        reference: &crate::Spanned<String>,
         text: &Text,
         path: Option<&Path>,
     ) -> Result<Self, FileError> {

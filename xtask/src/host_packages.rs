@@ -2,16 +2,16 @@
 
 use std::{
     collections::BTreeSet,
-    env,
     process::{Command, Stdio},
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use nodekiln_bootstrap::text::quote;
-use nodekiln_images::HostNeed;
+use nodekiln_images::{HostNeed, PackageManager};
 
 use crate::prompt;
 
+const SUDO: HostNeed = HostNeed::new("sudo", ["sudo"; 2], "installs what is missing");
 const BACKPORTS_LIST: &str = "/etc/apt/sources.list.d/nodekiln-backports.list";
 
 /// What baking an image and running a cluster need.
@@ -25,25 +25,25 @@ pub(crate) fn for_e2e() -> Vec<HostNeed> {
     needs
 }
 
-pub(crate) fn is_installed(program: &str) -> bool {
-    let path = env::var_os("PATH").unwrap_or_default();
-    env::split_paths(&path).any(|folder| folder.join(program).is_file())
-}
-
 /// Installs what is missing: directly as root, and through sudo after asking. Otherwise fails
 /// with the command to run.
 pub(crate) fn ensure_installed(needs: &[HostNeed]) -> Result<()> {
     if crate::profile::is_offline_by_setting() {
         return require_installed(needs);
     }
-    let Some(script) = install_script(needs)? else { return Ok(()) };
     let missing = || missing(needs).map(|need| need.program).collect::<Vec<_>>().join(", ");
-    let mut shell = if !is_installed("apt-get") {
-        bail!("this host lacks {}\nhint: install them with its package manager", missing());
-    } else if rustix::process::geteuid().is_root() {
+    let Some(script) = install_script(needs)? else {
+        ensure!(
+            missing().is_empty(),
+            "this host lacks {}\nhint: install them with its package manager",
+            missing()
+        );
+        return Ok(());
+    };
+    let mut shell = if rustix::process::geteuid().is_root() {
         eprintln!("installing {}", missing());
         Command::new("sh")
-    } else if is_installed("sudo") && agrees(&missing(), &script)? {
+    } else if SUDO.is_installed() && agrees(&missing(), &script)? {
         let mut sudo = Command::new("sudo");
         sudo.arg("sh");
         sudo
@@ -71,18 +71,22 @@ pub(crate) fn require_installed(needs: &[HostNeed]) -> Result<()> {
     Ok(())
 }
 
-/// The shell command that installs the missing programs, if any are missing.
+/// The shell command that installs the missing programs, if any are, and one is known.
 pub(crate) fn install_script(needs: &[HostNeed]) -> Result<Option<String>> {
-    let packages: BTreeSet<&str> = missing(needs).map(|need| need.debian_package).collect();
+    let Some(manager) = PackageManager::of_host() else { return Ok(None) };
+    let packages: BTreeSet<&str> = missing(needs).map(|need| need.package(manager)).collect();
     if packages.is_empty() {
         return Ok(None);
+    }
+    if manager == PackageManager::Dnf {
+        return Ok(Some(format!("dnf install -y {}", Vec::from_iter(packages).join(" "))));
     }
     let wants_qemu = packages.iter().any(|package| package.starts_with("qemu-"));
     script(&packages, if wants_qemu { Backports::of_qemu() } else { None }).map(Some)
 }
 
 fn missing(needs: &[HostNeed]) -> impl Iterator<Item = &HostNeed> {
-    needs.iter().filter(|need| !is_installed(need.program))
+    needs.iter().filter(|need| !need.is_installed())
 }
 
 fn agrees(missing: &str, script: &str) -> Result<bool> {

@@ -7,6 +7,8 @@ mod output;
 mod profile;
 mod progress;
 mod prompt;
+#[cfg(test)]
+mod reference;
 
 use std::process::ExitCode;
 

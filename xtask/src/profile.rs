@@ -12,7 +12,7 @@ use nodekiln_profiles::ProfileSource;
 
 use crate::host_packages;
 
-#[derive(Clone, Copy, clap::Args)]
+#[derive(Clone, Copy, Default, clap::Args)]
 pub(crate) struct LockArgs {
     /// Fail rather than make or replace a lock
     #[arg(long)]

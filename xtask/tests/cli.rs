@@ -16,6 +16,24 @@ fn usage_errors_exit_1_and_help_exits_0() {
 }
 
 #[test]
+fn every_example_is_valid() {
+    let examples = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../examples")).unwrap();
+    let project = Project::new(&[]);
+    let validate = |path| project.transcript(project.command("validate").arg(path));
+    let results = Vec::from_iter(examples.map(|entry| validate(entry.unwrap().path())));
+    assert!(
+        !results.is_empty() && results.iter().all(|it| it.starts_with("exit 0")),
+        "{results:#?}"
+    );
+}
+
+#[test]
+fn completions_know_the_commands_and_their_flags() {
+    let script = Project::new(&[]).run("completions fish");
+    assert!(script.contains("cloud-init") && script.contains("-l upgrade-to"), "{script}");
+}
+
+#[test]
 fn an_unknown_profile_or_scenario_gets_a_suggestion() {
     let project = Project::new(&[]);
     assert_snapshot!(project.run("e2e --profile debian13-kubeadm-131") + &project.run("e2e upgrde"), @r"

@@ -4,10 +4,12 @@
 mod tests;
 
 use anyhow::{Context, Result};
-use nodekiln_profiles::cluster::{DataDisk, Host, Inputs};
+use nodekiln_profiles::{
+    Spanned,
+    cluster::{DataDisk, Host, Inputs},
+};
 use serde::Serialize;
 use serde_json::{Value, json};
-use toml::Spanned;
 
 use crate::{
     Contents, Node, Plan, Secret, Secrets, addons::Addon, distribution, netplan, text::yaml,

@@ -11,11 +11,10 @@ mod upgrade;
 
 use anyhow::{Result, bail};
 use nodekiln_profiles::{
-    ByteSize, Cni, KubernetesVersion, Name, Profile, Role,
+    ByteSize, Cni, KubernetesVersion, Name, Profile, Role, Spanned,
     addon::AddonSpec,
     cluster::{Inputs, Taint, TaintEffect},
 };
-use toml::Spanned;
 
 use crate::{
     Contents, Node, Plan, Software,

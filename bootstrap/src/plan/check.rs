@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use nodekiln_profiles::{ClusterFile, ClusterSpec, FileError, FileErrors, cluster::Host};
-use toml::Spanned;
+use nodekiln_profiles::{ClusterFile, ClusterSpec, FileError, FileErrors, Spanned, cluster::Host};
 
 use super::Plan;
 use crate::distribution;

@@ -1,7 +1,6 @@
 //! What follows from pools' having images of their own, and from images with a GPU driver.
 
-use nodekiln_profiles::{Name, Role, cluster::Pool, gpu::GpuSetup};
-use toml::Spanned;
+use nodekiln_profiles::{Name, Role, Spanned, cluster::Pool, gpu::GpuSetup};
 
 use super::{Check, Node, Plan, span};
 use crate::gpu;

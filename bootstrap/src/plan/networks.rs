@@ -4,12 +4,11 @@ use std::{net::Ipv4Addr, ops::RangeInclusive};
 
 use ipnet::Ipv4Net;
 use nodekiln_profiles::{
-    Name,
+    Name, Spanned,
     cluster::{self, Bond, Cidr, Host, MacAddress},
     read,
 };
 use serde::Serialize;
-use toml::Spanned;
 
 use super::{Check, Plan, span};
 

@@ -3,11 +3,10 @@
 use std::{collections::HashSet, fmt::Display, net::Ipv4Addr, ops::Range};
 
 use nodekiln_profiles::{
-    ByteSize, Name, Role,
+    ByteSize, Name, Role, Spanned,
     cluster::{DataDisk, Host, MacAddress, Pool, StatedNode},
     read,
 };
-use toml::Spanned;
 
 use super::{Assignments, Check, Network, Nic, Node, Plan, addresses::Refusal, images, span};
 use crate::distribution;

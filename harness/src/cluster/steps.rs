@@ -4,14 +4,14 @@ use std::{io::Write, time::Duration};
 
 use anyhow::Result;
 use futures_util::future::try_join_all;
-use k8s_openapi::api::core::v1::{Node, Secret};
-use kube::{Api, api::DeleteParams};
+use k8s_openapi::api::core::v1::{Node, Pod, Secret};
+use kube::{Api, ResourceExt, api::DeleteParams};
 use nodekiln_bootstrap::lifecycle::{BUNDLE_VARIABLE, Step};
 use nodekiln_profiles::{KubernetesVersion, Name};
 
 use super::{Cluster, health::check_node, upgrade::bundle_device};
 use crate::{
-    api::{self, SYSTEM_NAMESPACE},
+    api::{self, PodExt, SYSTEM_NAMESPACE},
     fault::{Fault, Log},
     files,
 };
@@ -78,8 +78,16 @@ impl Cluster {
             other => other,
         };
         self.until(&format!("the cluster to forget {node}"), SHORT_DEADLINE, async || {
-            let (client, now) = (self.api().await?, DeleteParams::default());
+            let (client, now) = (self.api().await?, DeleteParams::default().grace_period(0));
             gone(Api::<Node>::all(client.clone()).delete(node.as_str(), &now).await.map(drop))?;
+            // A new machine of this name would inherit them, with the old one's images and status.
+            for pod in
+                api::pods(client).await?.iter().filter(|pod| pod.node() == Some(node.as_str()))
+            {
+                let pods =
+                    Api::<Pod>::namespaced(client.clone(), &pod.namespace().unwrap_or_default());
+                gone(pods.delete(&pod.name_any(), &now).await.map(drop))?;
+            }
             if let Some(secret) = secret {
                 let secrets = Api::<Secret>::namespaced(client.clone(), SYSTEM_NAMESPACE);
                 gone(secrets.delete(secret, &now).await.map(drop))?;

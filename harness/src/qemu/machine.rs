@@ -35,7 +35,7 @@ use qemu_command_builder::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Accelerator, PROGRAM};
+use super::{Accelerator, emulator};
 
 /// Every node has these on its control NIC. The address is from a range kept for documentation,
 /// so no cluster file has reason to use it.
@@ -122,7 +122,7 @@ impl Machine<'_> {
             vec![drive("root", self.overlay, "qcow2")?, drive("seed", self.seed, "raw")?];
         drives.extend(self.data.map(|path| drive("data", path, "raw")).transpose()?);
         let qemu = QemuInstanceForX86_64::builder()
-            .qemu_binary(PROGRAM.into())
+            .qemu_binary(emulator().program.into())
             .machine(MachineX86_64::builder().m(q35).build())
             .accel(accel)
             .cpu(CpuX86::new(cpu))
@@ -249,6 +249,6 @@ mod tests {
             console: Path::new("/logs/console.log"),
             monitor: Path::new("/run/node.qmp"),
         };
-        insta::assert_snapshot!(machine.command().unwrap().join(" ").replace(" -", "\n-"));
+        insta::assert_snapshot!(machine.command().unwrap()[1..].join(" ").replace(" -", "\n-"));
     }
 }

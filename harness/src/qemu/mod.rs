@@ -12,18 +12,24 @@ pub use accelerator::Accelerator;
 use anyhow::{Context, Result, ensure};
 pub(crate) use machine::{CONTROL_ADDRESS, CONTROL_MAC, Machine, Ports, Start};
 pub(crate) use memory::{load_memory, save_memory};
-use nodekiln_images::Image;
+use nodekiln_images::{HostNeed, Image};
 use nodekiln_profiles::ByteSize;
 pub(crate) use qmp::Qmp;
 pub(crate) use vfio::check_vfio;
 
-pub(crate) const PROGRAM: &str = "qemu-system-x86_64";
 pub(crate) const IMAGE_PROGRAM: &str = "qemu-img";
+
+/// Rocky and its kin keep QEMU off the PATH, under another name.
+pub(crate) fn emulator() -> HostNeed {
+    let need = |program| HostNeed::new(program, ["qemu-system-x86", "qemu-kvm"], "runs the nodes");
+    let known = ["qemu-system-x86_64", "/usr/libexec/qemu-kvm"].map(need);
+    known.into_iter().find(|it| it.is_installed()).unwrap_or(known[0])
+}
 
 /// What must be the same wherever a machine's saved state is loaded: QEMU, and the host's CPU.
 pub(crate) fn platform() -> Result<String> {
-    let version = std::process::Command::new(PROGRAM).arg("--version").output();
-    let version = version.with_context(|| format!("cannot run {PROGRAM}"))?.stdout;
+    let version = emulator().command()?.arg("--version").output();
+    let version = version.context("cannot run QEMU")?.stdout;
     let version = String::from_utf8_lossy(&version);
     Ok(format!("{} on {}", version.lines().next().unwrap_or_default(), accelerator::host_cpu()?))
 }

@@ -8,11 +8,11 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use nodekiln_profiles::{
-    Name,
+    Name, Spanned,
     read::{self, Text},
 };
+use schemars::JsonSchema;
 use serde::Deserialize;
-use toml::Spanned;
 
 use super::{objects, step::Step};
 
@@ -28,12 +28,16 @@ pub struct Scenario {
     pub path: Option<PathBuf>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct File {
+    /// The version of this file's format, which is 1.
     #[serde(rename = "format")]
     _format: Option<u32>,
+    /// A built-in scenario, or a file beside this one, whose cluster this one starts from.
     after: Option<Spanned<Name>>,
+    /// What to do, in order.
+    #[schemars(with = "Vec<Step>")]
     steps: Vec<Spanned<toml::Value>>,
 }
 
@@ -167,6 +171,10 @@ impl Catalogue {
 }
 
 impl Scenario {
+    pub fn schema() -> schemars::Schema {
+        nodekiln_profiles::schema::of::<File>("nodekiln scenario")
+    }
+
     /// Tells a scenario file, even a faulty one, from a profile or a cluster file.
     pub fn is_one(text: &Text) -> bool {
         let table: toml::Table = text.as_str().parse().unwrap_or_default();

@@ -7,7 +7,7 @@ use super::{objects::DEFAULT_NAMESPACE, step::Chart, workload::DEADLINE};
 use crate::{Cluster, files};
 
 pub(super) const HELM: HostNeed =
-    HostNeed { program: "helm", debian_package: "helm", purpose: "installs a scenario's charts" };
+    HostNeed::new("helm", ["helm"; 2], "installs a scenario's charts");
 
 pub(super) async fn install(cluster: &Cluster, chart: &Chart) -> Result<String> {
     let kubeconfig = cluster.folder().path.join("kubeconfig");

@@ -84,9 +84,7 @@ impl Runner {
     pub(super) fn obstacle(&self, scenario: &Scenario) -> Option<String> {
         let images = &self.blueprint.images;
         let profile = &images.cluster.profile;
-        if scenario.all_steps().any(|step| matches!(step, Step::Chart(_)))
-            && HELM.command().is_err()
-        {
+        if scenario.all_steps().any(|step| matches!(step, Step::Chart(_))) && !HELM.is_installed() {
             return Some("it installs a chart, and `helm` is not on the PATH".to_owned());
         }
         if scenario.needs_gpu() && images.iter().all(|image| image.software.gpu.is_none()) {

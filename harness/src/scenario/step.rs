@@ -8,10 +8,11 @@ use std::{
 };
 
 use nodekiln_profiles::{InvalidValue, Name, checked_string, serde_as_string};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// `docs/writing-scenarios.md` says what each step does. The empty braces make serde refuse stray keys.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "do", rename_all = "kebab-case", deny_unknown_fields)]
 pub(super) enum Step {
     Up {
@@ -107,7 +108,7 @@ pub(super) enum Step {
     },
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Chart {
     pub(super) name: Name,
@@ -116,7 +117,7 @@ pub(super) struct Chart {
     pub(super) values: Option<PathBuf>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Wait {
     pub(super) api_version: Option<String>,
@@ -128,7 +129,7 @@ pub(super) struct Wait {
     pub(super) seconds: Option<u32>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Request {
     pub(super) service: Name,
@@ -139,7 +140,7 @@ pub(super) struct Request {
     pub(super) expect: Option<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Selection {
     /// Of the snapshot.

@@ -1,6 +1,6 @@
 //! The profile's own files, units, sysctls and scripts, as inputs of the disk stage.
 
-use std::fmt::Write;
+use std::{fmt::Write, path::Path};
 
 use anyhow::Result;
 use fs_err as fs;
@@ -19,6 +19,9 @@ use crate::{
 
 /// Sorts after the distribution's own settings, and so wins.
 const SYSCTLS: &str = "/etc/sysctl.d/99-profile.conf";
+
+/// A larger file stays on disk while the root is assembled in memory.
+const LARGE: u64 = 64 << 20;
 
 /// Files count by their bytes, so that where they lie on this machine changes nothing.
 pub(crate) fn additions(profile: &Profile) -> Result<Inputs> {
@@ -48,16 +51,28 @@ pub(crate) fn additions(profile: &Profile) -> Result<Inputs> {
         .with("the profile's scripts", Vec::from_iter(custom.scripts.iter().map(|it| &it.text)))
 }
 
-pub(super) fn lay_out(kiln: &Kiln, sandbox: &Sandbox) -> Result<()> {
+/// Large files are copied to the folder `large`, and the layer holds empty ones in their place.
+pub(super) fn lay_out(kiln: &Kiln, sandbox: &Sandbox, large: &Path) -> Result<()> {
     let custom = &kiln.locked.profile().custom;
     let (mut layer, mut paths) = (Archive::default(), String::new());
     if !custom.sysctls.is_empty() {
         let lines = custom.sysctls.iter().map(|(name, value)| format!("{name} = {value}\n"));
         layer.add_file(SYSCTLS, Data::Bytes(String::from_iter(lines).into()))?;
     }
+    fs::create_dir(large)?;
     for (path, file) in &custom.files {
         let data = match &file.content {
             FileContent::Text(text) => Data::Bytes(text.clone().into()),
+            // A script could neither move nor delete a file that is mounted.
+            FileContent::Source(source)
+                if custom.scripts.is_empty() && fs::metadata(source)?.len() > LARGE =>
+            {
+                let copy = large.join(path.as_str().trim_start_matches('/'));
+                fs::create_dir_all(copy.parent().unwrap_or(large))?;
+                kiln.store.require_space(2 * fs::metadata(source)?.len(), path.as_str())?;
+                fs::copy(source, copy)?;
+                Data::Bytes(Vec::new())
+            }
             FileContent::Source(source) => Data::File(source.clone()),
         };
         layer.add(path.as_str(), Member::File { mode: file.mode.0, data })?;

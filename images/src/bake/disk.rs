@@ -58,7 +58,8 @@ pub(super) fn bake(kiln: &Kiln) -> Result<PathBuf> {
             );
         }
         files.write(&sandbox.input("files.tar")?)?;
-        custom::lay_out(kiln, &sandbox)?;
+        let large = work.out().join("large");
+        custom::lay_out(kiln, &sandbox, &large)?;
         kiln.store.require_space(sandbox.input_size()?, "it")?;
         describe_host(kiln, &sandbox)?;
 
@@ -71,6 +72,7 @@ pub(super) fn bake(kiln: &Kiln) -> Result<PathBuf> {
         sandbox.set("SELINUX", profile.selinux);
         sandbox.set("USERS", kiln.recipe.users.join(" "));
         sandbox.run(&script(kiln), &kiln.store.log(&entry))?;
+        fs::remove_dir_all(large)?;
         image::describe(&work.out(), DiskFormat::Raw, prove_gpu(kiln, &work.out())?)
     })
 }

@@ -4,6 +4,14 @@
 for layer in os modules containerd containerd-metadata files custom; do
     [ ! -e "/in/$layer.tar" ] || unpack "/in/$layer.tar"
 done
+find /out/large -type f -printf '%P\n' | while IFS= read -r path; do
+    place=$root$(in_root realpath "/$path")
+    setfattr --remove system.posix_acl_access "/out/large/$path" 2>/dev/null || true
+    chown 0:0 "/out/large/$path"
+    chmod --reference "$place" "/out/large/$path"
+    touch --reference "$place" "/out/large/$path"
+    mount --bind "/out/large/$path" "$place"
+done
 
 mount_system
 for user in $USERS; do
@@ -89,4 +97,4 @@ mke2fs -q -t ext4 -b 4096 -I 256 -m 1 -J size=64 -L root -U "$ROOT_UUID" -d "$ro
     -E "offset=$offset,hash_seed=$HASH_SEED,nodiscard,assume_storage_prezeroed=1,no_copy_xattrs" \
     $disk "${root_size}M"
 run_debugfs "$disk?offset=$offset" /work/xattrs
-chmod 444 /out/*
+find /out -maxdepth 1 -type f -exec chmod 444 {} +

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use fs_err as fs;
-use nodekiln_profiles::{Os, Profile, Sha256Digest, keyword_enum};
+use nodekiln_profiles::{Profile, Sha256Digest, keyword_enum};
 use serde::{Deserialize, Serialize};
 
 use super::{Kiln, disk, script, tools};
@@ -43,7 +43,6 @@ pub struct Image {
     pub initrd: PathBuf,
     pub cmdline: String,
     pub selinux: bool,
-    /// Whether its programs need x86-64-v3, which has AVX2. Others run on v2.
     pub needs_avx2: bool,
     pub gpu: Option<GpuProof>,
     /// Whether it was in the store already.
@@ -116,7 +115,7 @@ impl Image {
             initrd,
             cmdline,
             selinux: profile.selinux,
-            needs_avx2: profile.os == Os::Rocky10,
+            needs_avx2: profile.os.needs_avx2(),
             gpu,
             cached,
         })

@@ -39,7 +39,7 @@ pub fn verify(
     };
     let sha256 = sha256_of_file(&path)?;
     let work = store.work("verify")?;
-    let scratch = store.without_stages(&work)?;
+    let scratch = store.share_downloads(work.path())?;
     progress.note("baking again, with no cached stage");
     let rebuilt = build(locked, &scratch, format, progress)?;
     let mut differing_files = Vec::new();

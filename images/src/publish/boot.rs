@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use fs_err as fs;
-use nodekiln_profiles::{Os, Profile, Sha256Digest};
+use nodekiln_profiles::{Profile, Sha256Digest};
 use serde::{Deserialize, Serialize};
 
 use super::Manifest;
@@ -67,7 +67,7 @@ impl Manifest {
             initrd: checked(&boot.initrd.path, boot.initrd.sha256)?,
             cmdline: boot.cmdline.clone(),
             selinux: profile.selinux,
-            needs_avx2: profile.os == Os::Rocky10,
+            needs_avx2: profile.os.needs_avx2(),
             gpu: self.gpu.clone(),
             cached: true,
         })

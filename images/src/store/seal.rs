@@ -54,7 +54,10 @@ impl Seal {
         let files = seal.0.iter().filter(|(_, mark)| matches!(mark, Mark::File { .. }));
         let flush = |(name, _): (&String, _)| fs::File::open(folder.join(name))?.sync_all();
         if files.clone().count() > FEW_FILES || files.clone().try_for_each(flush).is_err() {
+            #[cfg(target_os = "linux")]
             rustix::fs::syncfs(fs::File::open(folder)?.file()).map_err(std::io::Error::from)?;
+            #[cfg(not(target_os = "linux"))]
+            rustix::fs::sync();
         }
         super::write_whole(path, &serde_json::to_vec(&seal)?)
     }

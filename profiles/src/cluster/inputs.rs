@@ -3,10 +3,9 @@
 use std::{collections::BTreeMap, path::Path};
 
 use serde::{Deserialize, Serialize};
-use toml::Spanned;
 
 use super::{ClusterFile, SecretSource};
-use crate::{FileError, read::Text};
+use crate::{FileError, Spanned, read::Text};
 
 /// What could be read, by where it was read from.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

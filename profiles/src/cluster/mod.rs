@@ -51,7 +51,7 @@ impl ClusterFile {
             pool.count = Some(0);
             if pool.role == Role::Server {
                 pool.count = Some(std::mem::take(&mut count));
-                pool.schedulable = Some(toml::Spanned::new(at, true));
+                pool.schedulable = Some(crate::Spanned::new(at, true));
             }
         }
         self

@@ -1,116 +1,159 @@
-//! The keys of a cluster file. `docs/clusters.md` says what each means.
+//! The keys of a cluster file. Their comments are the manual's reference.
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use toml::Spanned;
 
 use super::values::{Address, Cidr, Host, MacAddress, SecretSource, Taint};
-use crate::{ByteSize, Cni, Name, addon::AddonSpec, checked_string, keyword_enum};
+use crate::{ByteSize, Cni, Name, Spanned, addon::AddonSpec, checked_string, keyword_enum};
 
 /// Keys for K3s's or RKE2's `config.yaml`.
 pub type PassThrough = BTreeMap<Spanned<String>, toml::Value>;
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ClusterSpec {
+    /// The version of this file's format, which is 1.
     #[serde(rename = "format")]
     _format: Option<u32>,
+    /// Lower-case letters, digits and hyphens.
     pub name: Name,
+    /// A built-in name or a path.
     pub(super) profile: Spanned<String>,
+    /// `{ env = "VARIABLE" }` or `{ file = "path" }`. Without it, one is generated once and kept.
     pub token: Option<Spanned<SecretSource>>,
+    /// K3s and RKE2 only. As `token`, for agents alone.
     pub agent_token: Option<Spanned<SecretSource>>,
     /// What add-ons select this cluster by.
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
-    /// OpenSSH public keys for the image's default user.
+    /// OpenSSH public keys for the image's default user, such as `debian`.
     #[serde(default)]
     pub ssh_keys: Vec<Spanned<String>>,
-    /// Paths of PEM files.
+    /// Paths of PEM files that nodes trust.
     #[serde(default)]
     pub trusted_cas: Vec<Spanned<String>>,
+    /// More names and addresses for the API's certificate.
     #[serde(default)]
     pub tls_names: Vec<Host>,
+    /// By default `10.42.0.0/16`. Each node takes a /24 of it.
     pub pod_cidr: Option<Spanned<Cidr>>,
+    /// By default `10.43.0.0/16`.
     pub service_cidr: Option<Spanned<Cidr>>,
+    /// By default the profile's.
     pub cni: Option<Spanned<Cni>>,
+    /// K3s and RKE2 only. Turns on Cilium's Gateway API.
     pub gateway_api: Option<Spanned<bool>>,
+    /// K3s and RKE2 only. Packaged components to leave out.
     #[serde(default)]
     pub disable: Vec<Spanned<String>>,
+    /// A fixed address for the API.
     pub api: Option<Spanned<Api>>,
+    /// K3s and RKE2 only. The HTTP proxy that nodes use.
     pub proxy: Option<Spanned<Proxy>>,
+    /// K3s and RKE2 only. Login and TLS settings apply to the mirrors if there are any, else to the
+    /// registry.
     #[serde(default)]
     pub registries: BTreeMap<String, Spanned<Registry>>,
-    /// For every server.
+    /// K3s and RKE2 only. Keys for every server's `config.yaml`.
     #[serde(default)]
+    #[schemars(with = "BTreeMap<String, crate::schema::Anything>")]
     pub config: PassThrough,
-    /// Pass-through keys that are newer than our lists.
+    /// Keys in `config` that are newer than 1.37.
     #[serde(default)]
     pub allow_unknown_keys: Vec<String>,
+    /// Nodes reach each other on `cluster`. If one is named `management`, the kubeconfig points at
+    /// it.
     #[serde(default)]
     pub networks: BTreeMap<Name, Spanned<Network>>,
+    /// Each gives the nodes `<cluster>-<pool>-1`, `-2` and so on.
     pub pools: BTreeMap<Name, Spanned<Pool>>,
+    /// K3s and RKE2 only. Manifests and Helm charts to install.
     #[serde(default)]
     pub addons: BTreeMap<Name, Spanned<AddonSpec>>,
 }
 
 /// A fixed address for the API.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Api {
+    /// The name or address that nodes and clients use: an outside balancer's, for port 6443 and
+    /// with RKE2 also 9345.
     pub address: Host,
-    /// Whether the servers hold the address themselves, rather than an outside balancer.
+    /// K3s and RKE2 only. Makes the servers hold the address themselves. List a `kube-vip` image in
+    /// the profile's `images` to bake it.
     #[serde(default)]
     pub kube_vip: bool,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Proxy {
+    /// Its address.
     pub http: Option<String>,
+    /// By default the same as `http`.
     pub https: Option<String>,
+    /// `NO_PROXY` also gets every network, the pod and service ranges, the cluster's domain and the
+    /// API address.
     #[serde(default)]
     pub no_proxy: Vec<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Registry {
+    /// Addresses to ask first.
     #[serde(default)]
     pub mirrors: Vec<String>,
     /// Regular expressions on image names, and their replacements.
     #[serde(default)]
     pub rewrite: BTreeMap<String, String>,
+    /// To log in with.
     pub username: Option<String>,
+    /// Given as `token` is.
     pub password: Option<Spanned<SecretSource>>,
     /// The path of a PEM file.
     pub ca: Option<Spanned<String>>,
+    /// Don't check its certificate.
     #[serde(default)]
     pub insecure: bool,
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Network {
+    /// The range, for `cluster` by default `10.20.0.0/24`. In a /26 or wider, nodes start at the
+    /// tenth address.
     pub cidr: Option<Spanned<Cidr>>,
+    /// A default route. The cluster network always has one, through its first address unless given,
+    /// because Kubernetes needs one. Any other network's wins over it.
     pub gateway: Option<Spanned<Address>>,
+    /// Name servers.
     #[serde(default)]
     pub dns: Vec<Address>,
+    /// Search domains.
     #[serde(default)]
     pub search: Vec<Host>,
+    /// Time servers.
     #[serde(default)]
     pub ntp: Vec<Host>,
+    /// 1280 to 9216.
     pub mtu: Option<Spanned<u16>>,
+    /// The node tags its frames with this id.
     pub vlan: Option<Spanned<u16>>,
-    /// The network whose link carries this one's VLAN.
+    /// The network whose NIC or bond carries this VLAN. Without it, the VLAN has its own.
     pub on: Option<Spanned<Name>>,
+    /// Joins several NICs into one.
     pub bond: Option<Spanned<Bond>>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Bond {
+    /// As Linux's bonding driver names it.
     pub mode: BondMode,
+    /// By default 2.
     #[serde(default = "two")]
     pub links: u8,
 }
@@ -128,59 +171,76 @@ keyword_enum! {
 }
 
 /// Like nodes, named `<cluster>-<pool>-1`, `-2`, … unless `nodes` names them.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Pool {
+    /// Servers run etcd and join in turn. An even number of them warns.
     pub role: Role,
-    /// For agents whose image is not the cluster's.
+    /// For agents whose image is not the cluster's: the same distribution, and up to three minors
+    /// older. `proxmox.sh` takes it from `IMAGE_<POOL>`.
     pub profile: Option<Spanned<String>>,
     /// Whether GPU nodes keep other pods off. By default they do if the cluster has other workers.
     pub gpu_taint: Option<bool>,
     /// By default the length of `nodes`, or else 1.
     pub count: Option<u16>,
+    /// By default the least that is accepted: 2 for a server, and 1 for an agent.
     pub cpus: Option<Spanned<u16>>,
+    /// By default the least that is accepted: `"2GiB"` for a server, `"1GiB"` for an agent, and
+    /// twice that with RKE2.
     pub memory: Option<Spanned<ByteSize>>,
+    /// By default `"16GiB"`.
     pub disk: Option<Spanned<ByteSize>>,
+    /// A second disk, which is formatted only if blank.
     pub data_disk: Option<Spanned<DataDisk>>,
+    /// They apply when a node first registers.
     #[serde(default)]
     pub labels: BTreeMap<Spanned<String>, String>,
+    /// Such as `"gpu=true:NoSchedule"`. They apply when a node first registers.
     #[serde(default)]
     pub taints: Vec<Taint>,
+    /// For servers. By default `true`, or with kubeadm `false`.
     pub schedulable: Option<Spanned<bool>>,
-    /// By default, servers are on every network and agents on `cluster` alone.
+    /// Those beside `cluster`. By default servers are on all, and agents on none.
     pub networks: Option<Vec<Spanned<Name>>>,
+    /// K3s and RKE2 only. Keys for this pool's `config.yaml`.
     #[serde(default)]
+    #[schemars(with = "BTreeMap<String, crate::schema::Anything>")]
     pub config: PassThrough,
-    /// The pool's first nodes, in order.
+    /// The pool's first nodes, given outright.
     #[serde(default)]
     pub nodes: Vec<Spanned<StatedNode>>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DataDisk {
+    /// Such as `"100GiB"`.
     pub size: ByteSize,
+    /// An absolute path.
     pub mount: String,
     /// By default, the virtio disk whose serial number is `data`.
     pub device: Option<String>,
 }
 
 /// What is given outright for one node. The maps are by network.
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct StatedNode {
+    /// In place of the numbered one.
     pub name: Option<Name>,
+    /// By network.
     #[serde(default)]
     pub addresses: BTreeMap<Name, Spanned<Address>>,
+    /// By network. A bond takes a list.
     #[serde(default)]
     pub macs: BTreeMap<Name, Spanned<Macs>>,
-    /// The host's GPUs that the node gets under QEMU.
+    /// The PCI addresses of the host's GPUs that the node gets under QEMU.
     #[serde(default)]
     pub vfio: Vec<PciAddress>,
 }
 
 /// One address, or one for each link of a bond.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(
     untagged,
     expecting = "expected a MAC address such as \"52:54:00:12:34:56\", or a list of them"

@@ -171,6 +171,13 @@ impl fmt::Display for SecretSource {
     }
 }
 
+crate::schema!(SecretSource, {
+    "type": "object",
+    "properties": {"env": {"type": "string"}, "file": {"type": "string"}},
+    "additionalProperties": false,
+    "minProperties": 1,
+    "maxProperties": 1,
+});
 crate::serde_as_string!(Cidr);
 crate::serde_as_string!(Address);
 crate::serde_as_string!(Host);

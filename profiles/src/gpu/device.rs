@@ -123,6 +123,8 @@ impl<'de> Deserialize<'de> for Words {
     }
 }
 
+crate::schema!(Words, {"type": ["string", "array"], "items": {"type": "string"}});
+
 #[cfg(test)]
 mod tests {
     use super::*;

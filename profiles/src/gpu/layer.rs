@@ -2,14 +2,14 @@
 
 use std::{collections::BTreeMap, path::Path};
 
+use schemars::JsonSchema;
 use serde::Deserialize;
-use toml::Spanned;
 
 use super::{
     Branch, Device, DriverSource, Flavour, Gpu, OwnDriver, PciId, Places, Signing, device::Words,
 };
 use crate::{
-    FileError, InvalidValue, OciReference,
+    FileError, InvalidValue, OciReference, Spanned,
     custom::{NodePath, Script, existing},
     profile::is_package_name,
     read::Text,
@@ -17,32 +17,52 @@ use crate::{
 
 const DEVICE_PLUGIN_IMAGE: &str = "nvcr.io/nvidia/k8s-device-plugin:v0.20.0";
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct GpuLayer {
+    /// One or a list, such as `"h100"`. A model stands for one of its boards, so give the id to
+    /// prove your own.
     model: Option<Spanned<Words>>,
+    /// One or a list, such as `"10de:2330"`.
     pci_id: Option<Spanned<Words>>,
+    /// Overrides the choice of driver branch, such as 580.
     branch: Option<Spanned<Branch>>,
+    /// Overrides the choice of modules.
     #[serde(alias = "flavor")]
     flavour: Option<Spanned<Flavour>>,
+    /// Overrides the choice of repository.
     source: Option<Spanned<DriverSource>>,
+    /// A driver from the profile's own `repositories`.
     driver: Option<Spanned<OwnDriver>>,
+    /// Paths. They are applied in order, with `-p1`, in the driver's source folder.
     #[serde(default)]
     patches: Vec<Spanned<String>>,
+    /// Without it, no module is signed.
     signing: Option<SigningLayer>,
+    /// Refuse to build with unsigned modules.
     secure_boot: Option<Spanned<bool>>,
+    /// The nodes are vGPU guests, which need `driver`.
     vgpu: Option<Spanned<bool>>,
+    /// For NVSwitch machines. B200 and B300 also need `nvlsm` and the InfiniBand tools in
+    /// `packages`.
     fabric_manager: Option<Spanned<bool>>,
+    /// `false` leaves out the container toolkit and the runtime's set-up, for the GPU Operator to
+    /// do.
     toolkit: Option<bool>,
+    /// The path of an `nvidia-container-runtime` that the profile installs some other way.
     runtime: Option<NodePath>,
+    /// On wherever there is a runtime.
     device_plugin: Option<bool>,
+    /// The plugin's image, which is baked in.
     device_plugin_image: Option<OciReference>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct SigningLayer {
+    /// The path of an unencrypted PEM key.
     key: String,
+    /// The path of its certificate, which the nodes must enrol.
     certificate: Spanned<String>,
 }
 

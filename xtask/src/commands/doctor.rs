@@ -6,7 +6,7 @@ use anyhow::Result;
 use nodekiln_bootstrap::text::quote;
 use nodekiln_harness::{
     Accelerator, Home,
-    host::Resources,
+    host::{self, Resources},
     scenario::{self, Catalogue},
 };
 use serde::Serialize;
@@ -35,17 +35,19 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let needs = host_packages::for_e2e();
     let mut checks: Vec<Check> = (needs.iter())
         .map(|need| {
-            let ok = host_packages::is_installed(need.program);
-            let missing =
-                if ok { String::new() } else { format!("; missing, in {}", need.debian_package) };
+            let ok = need.is_installed();
+            let missing = if ok { "" } else { "; missing" };
             Check { name: need.program, ok, detail: format!("{}{missing}", need.purpose) }
         })
         .collect();
     let sandbox = nodekiln_images::check_sandbox().map(|()| "user namespaces work".to_owned());
     let accelerator = Accelerator::choose().map(|(_, explanation)| explanation);
-    for (name, result) in
-        [("sandbox", sandbox), ("accelerator", accelerator), ("resources", resources())]
-    {
+    for (name, result) in [
+        ("host", host::describe(&Home::from_env()?)),
+        ("sandbox", sandbox),
+        ("accelerator", accelerator),
+        ("resources", resources()),
+    ] {
         let ok = result.is_ok();
         checks.push(Check {
             name,

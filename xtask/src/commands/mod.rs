@@ -1,9 +1,11 @@
 //! One module for each command.
 
+mod bench;
 mod build;
 mod check_apis;
 mod checkpoint;
 mod cloud_init;
+mod completions;
 mod destroy;
 mod diff;
 mod doctor;
@@ -21,6 +23,7 @@ mod refresh_api_data;
 mod release;
 mod restore;
 mod scale;
+pub(crate) mod schema;
 mod ssh;
 mod status;
 mod test;
@@ -31,10 +34,13 @@ mod verify;
 
 use std::{path::PathBuf, process::ExitCode, sync::Arc};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use nodekiln_harness::{Cluster, ClusterFolder, Home, supervisor};
 use nodekiln_images::Progress;
 use nodekiln_profiles::Name;
+use serde_json::json;
+
+use crate::output::Output;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -90,8 +96,14 @@ pub(crate) enum Command {
     Destroy(destroy::Args),
     /// Find deprecated and removed APIs in files, charts and clusters
     CheckApis(check_apis::Args),
+    /// Print a JSON Schema, from which editors complete a file's keys
+    Schema(schema::Args),
+    /// Print a shell's completion script
+    Completions(completions::Args),
     /// In a checkout: check format and lints, and run the tests
     Test(test::Args),
+    /// In a checkout: measure speed and memory, as ratios
+    Bench(bench::Args),
     /// Print a new version of one of the tables that `check-apis` carries
     #[command(subcommand, hide = true)]
     RefreshApiData(refresh_api_data::Data),
@@ -100,7 +112,27 @@ pub(crate) enum Command {
 }
 
 impl Command {
+    /// Whether it does without the sandbox and QEMU.
+    fn is_portable(&self) -> bool {
+        matches!(
+            self,
+            Self::Validate(_)
+                | Self::Plan(_)
+                | Self::CloudInit(_)
+                | Self::CheckApis(_)
+                | Self::Init(_)
+                | Self::Profiles(_)
+                | Self::Diff(_)
+                | Self::Schema(_)
+                | Self::Completions(_)
+        )
+    }
+
     pub(crate) async fn run(self) -> Result<ExitCode> {
+        ensure!(
+            cfg!(target_os = "linux") || self.is_portable(),
+            "this command needs Linux\nhint: `validate`, `plan`, `cloud-init` and `check-apis` work here"
+        );
         let succeeded = |result: Result<()>| result.map(|()| ExitCode::SUCCESS);
         match self {
             Self::E2e(args) => e2e::run(args).await,
@@ -130,6 +162,9 @@ impl Command {
             Self::Destroy(args) => succeeded(destroy::run(args).await),
             Self::CheckApis(args) => check_apis::run(args).await,
             Self::RefreshApiData(data) => succeeded(refresh_api_data::run(data)),
+            Self::Schema(args) => succeeded(schema::run(args)),
+            Self::Completions(args) => succeeded(completions::run(args)),
+            Self::Bench(args) => succeeded(bench::run(args)),
             Self::Test(args) => test::run(args),
             Self::Supervise { folder, sockets } => {
                 succeeded(supervisor::serve(&folder, &sockets).await)
@@ -158,7 +193,7 @@ async fn open(name: &Name, progress: Arc<dyn Progress>) -> Result<Cluster> {
 }
 
 /// Ends a change to a cluster: waits for its health, or says where to look for what went wrong.
-async fn settle(cluster: &Cluster, change: Result<()>) -> Result<()> {
+async fn check(cluster: &Cluster, change: Result<()>) -> Result<()> {
     if let Err(error) = async {
         change?;
         cluster.await_health().await
@@ -167,6 +202,14 @@ async fn settle(cluster: &Cluster, change: Result<()>) -> Result<()> {
     {
         bail!("{}", cluster.explain(&error).await.to_string().trim_end());
     }
+    Ok(())
+}
+
+/// As [`check`], and then says what the cluster has become.
+async fn settle(cluster: &Cluster, change: Result<()>, output: &Output) -> Result<()> {
+    check(cluster, change).await?;
     let (plan, version) = (cluster.plan(), cluster.software().kubernetes);
-    crate::output::line(&format!("{} is up: {} nodes at {version}", plan.name, plan.nodes().len()))
+    let nodes = Vec::from_iter(plan.nodes().iter().map(|node| &node.name));
+    let data = json!({"name": plan.name, "profile": cluster.profile(), "version": version, "nodes": nodes});
+    output.print(format!("{} is up: {} nodes at {version}", plan.name, nodes.len()), &data)
 }

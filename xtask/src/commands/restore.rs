@@ -9,7 +9,7 @@ use nodekiln_profiles::{Name, read};
 pub(crate) struct Args {
     /// The cluster. What it has done since the checkpoint is lost
     name: Name,
-    /// [default: the newest]
+    /// The checkpoint [default: the newest]
     checkpoint: Option<Name>,
 }
 

@@ -3,6 +3,8 @@
 use anyhow::{Context, Result};
 use nodekiln_profiles::Name;
 
+use crate::output::Output;
+
 #[derive(clap::Args)]
 #[command(after_help = "Example: nodekiln scale edge work=3")]
 pub(crate) struct Args {
@@ -11,12 +13,14 @@ pub(crate) struct Args {
     /// The pool and its new size. Its last nodes are drained and leave, or new ones join
     #[arg(value_name = "POOL=N", value_parser = parse_size)]
     size: (Name, u16),
+    #[command(flatten)]
+    output: Output,
 }
 
-pub(crate) async fn run(Args { name, size: (pool, count) }: Args) -> Result<()> {
+pub(crate) async fn run(Args { name, size: (pool, count), output }: Args) -> Result<()> {
     let mut cluster = super::open(&name, crate::progress::start()).await?;
     let scaled = cluster.scale(&pool, count).await;
-    super::settle(&cluster, scaled).await
+    super::settle(&cluster, scaled, &output).await
 }
 
 fn parse_size(text: &str) -> Result<(Name, u16)> {

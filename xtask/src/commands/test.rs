@@ -13,6 +13,8 @@ use nodekiln_images::HostNeed;
 
 use crate::{host_packages, profile::LockArgs};
 
+const MICROMAMBA: HostNeed = HostNeed::new("micromamba", ["micromamba"; 2], "fetches API servers");
+
 #[derive(clap::Args)]
 #[command(after_help = "Example: cargo xtask test --quick")]
 pub(crate) struct Args {
@@ -26,8 +28,7 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let root = super::checkout()
         .context("`test` needs the source\nhint: run `cargo xtask test` in a checkout")?;
-    let git =
-        HostNeed { program: "git", debian_package: "git", purpose: "makes test repositories" };
+    let git = HostNeed::new("git", ["git"; 2], "makes test repositories");
     args.lock.ensure_installed(&[host_packages::for_e2e(), vec![git]].concat())?;
     let mut checks = vec![
         "cargo fmt --all --check".to_owned(),
@@ -37,7 +38,7 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     if !args.quick && !args.lock.is_offline() {
         let locked = if args.lock.locked { " --locked" } else { "" };
         checks.push("ci/payloads".to_owned());
-        if host_packages::is_installed("micromamba") {
+        if MICROMAMBA.is_installed() {
             checks.push("ci/apicheck 1.31".to_owned());
         } else {
             eprintln!(

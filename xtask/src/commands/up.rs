@@ -7,6 +7,7 @@ use nodekiln_profiles::Name;
 use crate::{
     fleet::{FileArgs, NeedsSecrets},
     host_packages,
+    output::Output,
     profile::{LockArgs, Workshop},
     prompt,
 };
@@ -21,6 +22,8 @@ pub(crate) struct Args {
     /// Don't ask before undoing a `scale`, or making a running cluster anew
     #[arg(long, short)]
     yes: bool,
+    #[command(flatten)]
+    output: Output,
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
@@ -45,7 +48,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         must_be_allowed(&change, &blueprint.file.spec.name, args.yes)?;
         if change.in_place {
             let changed = cluster.converge(blueprint).await;
-            return super::settle(&cluster, changed).await;
+            return super::settle(&cluster, changed, &args.output).await;
         }
         cluster.destroy().await?;
         Resources::free(&home)?.must_cover(needed)?;
@@ -56,7 +59,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             .await?;
     cluster.detach().await?;
     let booted = cluster.boot().await;
-    super::settle(&cluster, booted).await
+    super::settle(&cluster, booted, &args.output).await
 }
 
 fn must_be_allowed(change: &Change, name: &Name, yes: bool) -> Result<()> {

@@ -9,7 +9,7 @@ use nodekiln_profiles::{ClusterFile, Minor, Name, ProfileSource, Role};
 
 use crate::{
     fleet::EnvArgs,
-    output,
+    output::{self, Output},
     profile::{self, LockArgs, Workshop},
     prompt,
 };
@@ -41,14 +41,16 @@ pub(crate) struct Args {
     env: EnvArgs,
     #[command(flatten)]
     lock: LockArgs,
+    #[command(flatten)]
+    output: Output,
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     let Some(to) = &args.to else {
         let name = args.name.unwrap_or_default().parse()?;
         return match args.rollback {
-            true => roll_back(&name, args.yes).await,
-            false => list_targets(&super::inspect(&name).await?),
+            true => roll_back(&name, args.yes, &args.output).await,
+            false => list_targets(&super::inspect(&name).await?, &args.output),
         };
     };
     let to = profile::find(to)?;
@@ -93,12 +95,12 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             true => cluster.upgrade_by_replacing(&target, Role::Agent).await,
             false => cluster.upgrade(&target).await,
         };
-        super::settle(&cluster, upgraded).await?;
+        super::check(&cluster, upgraded).await?;
     }
-    Ok(())
+    super::settle(&cluster, Ok(()), &args.output).await
 }
 
-async fn roll_back(name: &Name, yes: bool) -> Result<()> {
+async fn roll_back(name: &Name, yes: bool, output: &Output) -> Result<()> {
     let question = format!("Lose all that was written to `{name}`'s API since its upgrade began?");
     ensure!(
         yes || prompt::confirm(&question)?,
@@ -106,7 +108,7 @@ async fn roll_back(name: &Name, yes: bool) -> Result<()> {
     );
     let mut cluster = super::open(name, crate::progress::start()).await?;
     let rolled_back = cluster.roll_back().await;
-    super::settle(&cluster, rolled_back).await
+    super::settle(&cluster, rolled_back, output).await
 }
 
 /// The built-in profiles of the minors between `from` and `to`. A profile of one's own has none,
@@ -121,7 +123,7 @@ fn stops(from: Minor, to: &ProfileSource) -> Result<Vec<ProfileSource>> {
     Ok(between.map_while(|minor| ProfileSource::builtin_at(&profile, minor)).collect())
 }
 
-fn list_targets(cluster: &Cluster) -> Result<()> {
+fn list_targets(cluster: &Cluster, output: &Output) -> Result<()> {
     let own = profile::find(cluster.profile()).map_err(|_| {
         anyhow!(
             "the cluster's profile, {}, is not to be found from here\n\
@@ -137,7 +139,8 @@ fn list_targets(cluster: &Cluster) -> Result<()> {
     if targets.is_empty() {
         eprintln!("no built-in profile follows {}; --to also takes a path", cluster.profile());
     }
-    targets.iter().try_for_each(|target| output::line(&target.to_string()))
+    let names = Vec::from_iter(targets.iter().map(ToString::to_string));
+    output.print(names.join("\n"), &serde_json::json!({"targets": names}))
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use nodekiln_profiles::{ClusterFile, ProfileSource, read::Text};
 
 use crate::{
     fleet::{EnvArgs, FileArgs, NeedsSecrets},
-    output,
+    output::Output,
 };
 
 #[derive(clap::Args)]
@@ -18,9 +18,11 @@ pub(crate) struct Args {
     file: PathBuf,
     #[command(flatten)]
     env: EnvArgs,
+    #[command(flatten)]
+    output: Output,
 }
 
-pub(crate) fn run(Args { file, env }: Args) -> Result<()> {
+pub(crate) fn run(Args { file, env, output }: Args) -> Result<()> {
     let name = file.display().to_string();
     let text = Text::load(&file)?;
     let kind = if Scenario::is_one(&text) {
@@ -35,5 +37,8 @@ pub(crate) fn run(Args { file, env }: Args) -> Result<()> {
         nodekiln_images::caveat(&profile).iter().for_each(|caveat| eprintln!("note: {caveat}"));
         "profile"
     };
-    output::line(&format!("{name} is a valid {kind}"))
+    output.print(
+        format!("{name} is a valid {kind}"),
+        &serde_json::json!({"file": name, "kind": kind}),
+    )
 }

@@ -1,0 +1,64 @@
+//! JSON Schemas of the files that people write, for editors and for the manual's reference.
+
+use schemars::{
+    JsonSchema, Schema, generate::SchemaSettings, json_schema, transform::RecursiveTransform,
+};
+
+use crate::{ClusterSpec, profile::Layer};
+
+/// Stands for any TOML value.
+pub(crate) struct Anything;
+
+crate::schema!(Anything, {});
+
+pub fn profile() -> Schema {
+    of::<Layer>("nodekiln profile")
+}
+
+pub fn cluster() -> Schema {
+    let mut schema = of::<ClusterSpec>("nodekiln cluster file");
+    // These are laid over the rest before it is read, so no type has them.
+    let environments = json_schema!({
+        "description": "Tables that `--env NAME` lays over the rest of the file",
+        "type": "object",
+        "additionalProperties": {"type": "object"},
+    });
+    if let Some(keys) = schema.get_mut("properties").and_then(|keys| keys.as_object_mut()) {
+        keys.insert("env".into(), environments.into());
+    }
+    schema
+}
+
+/// In draft 7, which editors know best, and with no `null`, which TOML lacks.
+pub fn of<T: JsonSchema>(title: &str) -> Schema {
+    let settings = SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
+    let generator = settings.with_transform(RecursiveTransform(remove_null)).into_generator();
+    let mut schema = generator.into_root_schema_for::<T>();
+    schema.insert("title".into(), title.into());
+    schema.remove("description");
+    schema
+}
+
+fn remove_null(schema: &mut Schema) {
+    schema.remove("default");
+    for key in ["type", "enum", "anyOf"] {
+        let Some(choices) = schema.get_mut(key).and_then(|it| it.as_array_mut()) else { continue };
+        choices.retain(|it| !(it.is_null() || it == "null" || it["type"] == "null"));
+    }
+}
+
+/// Gives a type that is read by hand its schema.
+#[macro_export]
+macro_rules! schema {
+    ($type:ty, $schema:tt) => {
+        impl $crate::schemars::JsonSchema for $type {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($type).into()
+            }
+
+            fn json_schema(_: &mut $crate::schemars::SchemaGenerator) -> $crate::schemars::Schema {
+                $crate::schemars::json_schema!($schema)
+            }
+        }
+    };
+}

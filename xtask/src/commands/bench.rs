@@ -1,0 +1,79 @@
+//! `bench`: runs each side of a comparison in turn, and prints the ratios.
+
+mod baking;
+mod booting;
+mod mkosi;
+mod planning;
+mod scratch;
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use serde::Serialize;
+
+use self::scratch::Scratch;
+use crate::output::{self, Output};
+
+/// The profile that is measured, and the one that differs only in its Kubernetes.
+const PROFILE: &str = "debian13-kubeadm-1.31";
+const NEXT_PROFILE: &str = "debian13-kubeadm-1.32";
+
+#[derive(clap::Args)]
+#[command(after_help = "Example: cargo xtask bench build plan")]
+pub(crate) struct Args {
+    /// What to measure [default: all of them]
+    #[arg(value_name = "BENCHMARK")]
+    benchmarks: Vec<Benchmark>,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Benchmark {
+    Mkosi,
+    Build,
+    Memory,
+    Plan,
+    Boot,
+}
+
+#[derive(Serialize)]
+struct Comparison {
+    work: &'static str,
+    beside: &'static str,
+    unit: &'static str,
+    /// Of the work, and of what it stands beside.
+    figures: [f64; 2],
+    /// The highest ratio that meets it.
+    target: f64,
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    super::checkout()
+        .context("`bench` needs the source\nhint: run `cargo xtask bench` in a checkout")?;
+    let chosen =
+        if args.benchmarks.is_empty() { Benchmark::value_variants() } else { &args.benchmarks };
+    let mut comparisons = Vec::new();
+    for benchmark in chosen {
+        let scratch = Scratch::new()?;
+        comparisons.extend(match benchmark {
+            Benchmark::Mkosi => mkosi::compare(&scratch)?,
+            Benchmark::Build => baking::rebuilds(&scratch)?,
+            Benchmark::Memory => vec![baking::memory(&scratch)?],
+            Benchmark::Plan => vec![planning::compare(&scratch)?],
+            Benchmark::Boot => vec![booting::compare(&scratch)?],
+        });
+    }
+    let header = ["WORK", "TOOK", "BESIDE", "TOOK", "RATIO", "TARGET"].map(String::from);
+    let table = output::table([header].into_iter().chain(comparisons.iter().map(Comparison::row)));
+    args.output.print(table, &serde_json::json!({"comparisons": comparisons}))
+}
+
+impl Comparison {
+    fn row(&self) -> [String; 6] {
+        let [ours, theirs] = self.figures.map(|figure| format!("{figure:.2} {}", self.unit));
+        let ratio = self.figures[0] / self.figures[1];
+        let verdict = if ratio <= self.target { "met" } else { "missed" };
+        let target = format!("{} {verdict}", self.target);
+        [self.work.into(), ours, self.beside.into(), theirs, format!("{ratio:.3}"), target]
+    }
+}

@@ -1,0 +1,66 @@
+//! A first build, beside mkosi's of the same packages and files.
+
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use nodekiln_harness::files;
+use nodekiln_images::{HostNeed, Locked, mirror_of};
+use nodekiln_profiles::{
+    lock::{Lock, Repository},
+    read::Text,
+};
+
+use super::{Comparison, PROFILE, Scratch};
+
+const MKOSI: HostNeed = HostNeed::new("mkosi", ["mkosi"; 2], "is the peer");
+const SUITE: &str = "trixie";
+
+/// Empty where mkosi is not installed.
+pub(super) fn compare(scratch: &Scratch) -> Result<Vec<Comparison>> {
+    if !MKOSI.is_installed() {
+        eprintln!("not run: the comparison with mkosi, which is not installed");
+        return Ok(Vec::new());
+    }
+    let ours = scratch.first_build(PROFILE)?;
+    let (locked, bundle) = scratch.bundle(PROFILE)?;
+    for folder in ["mkosi.extra", "mkosi.cache", "workspace"] {
+        fs_err::create_dir(scratch.path(folder))?;
+    }
+    let layout =
+        ["--transform=s|^files/||;s|^images/|var/lib/images/|", "-C", "mkosi.extra", "-xf"];
+    scratch.time(Command::new("tar").args(layout).arg(bundle))?;
+    files::write(
+        &scratch.path("mkosi.pkgmngr/etc/apt/sources.list.d/mkosi.sources"),
+        sources(&locked)?,
+    )?;
+
+    let lock = Lock::parse(&Text::new(PROFILE, locked.lock_text()))?;
+    let pins = lock.arch.values().next().context("the lock is empty")?;
+    let mut mkosi = MKOSI.command()?;
+    mkosi.args(["--distribution=debian", "--release", SUITE, "--format=disk", "--bootable=yes"]);
+    mkosi.args(["--bootloader=grub", "--workspace-dir=workspace", "--force"]);
+    mkosi.args(pins.os.packages.iter().map(|package| format!("--package={}", package.name)));
+    // The first run fills its cache of downloads.
+    scratch.time(&mut mkosi)?;
+    let theirs = scratch.time(mkosi.arg("--cache-only=always"))?;
+    Ok(vec![Comparison {
+        work: "first build",
+        beside: "mkosi",
+        unit: "s",
+        figures: [ours, theirs],
+        target: 0.6,
+    }])
+}
+
+/// The mirrors that we use, in place of mkosi's own choice.
+fn sources(locked: &Locked) -> Result<String> {
+    let source = |repository, suites: String| {
+        anyhow::Ok(format!(
+            "Types: deb\nURIs: {}\nSuites: {suites}\nComponents: main\n\
+             Signed-By: /usr/share/keyrings/debian-archive-keyring.gpg\n\n",
+            mirror_of(locked.profile(), &repository)?
+        ))
+    };
+    Ok(source(Repository::Debian, format!("{SUITE} {SUITE}-updates"))?
+        + &source(Repository::DebianSecurity, format!("{SUITE}-security"))?)
+}
