@@ -4,14 +4,15 @@
 //! or absent, two processes never make the same one, and what a killed process left behind is
 //! known by its free lock. Everything belongs to the user: other owners exist only inside archives.
 
+mod entry;
 mod root;
 mod seal;
 mod sweep;
 mod usage;
+mod work;
 
 use std::{
     collections::BTreeSet,
-    fs::{File, TryLockError},
     io::{self, ErrorKind, Write},
     path::{Path, PathBuf},
     sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
@@ -20,10 +21,13 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use fs_err as fs;
 use nodekiln_profiles::Sha256Digest;
-use serde::Serialize;
 
-pub(crate) use self::root::Owner;
 pub use self::sweep::{Garbage, Sweep};
+pub(crate) use self::{
+    entry::{Entry, Inputs},
+    root::Owner,
+    work::Work,
+};
 use self::{root::Root, seal::Seal, usage::Usage};
 use crate::{MIB, Progress, archive::sha256_of_file};
 
@@ -51,26 +55,6 @@ struct Memory {
     /// The entries that were made or checked, so that none is checked twice.
     sound: BTreeSet<PathBuf>,
     said: BTreeSet<String>,
-}
-
-/// The name of a stage's output: what it is, and a hash of all that goes into it.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-pub(crate) struct Entry {
-    kind: String,
-    key: Sha256Digest,
-    #[serde(skip)]
-    inputs: Inputs,
-}
-
-/// The hash of each thing that goes into a stage, under a name that users can follow.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, serde::Deserialize)]
-pub(crate) struct Inputs(pub(crate) std::collections::BTreeMap<String, Sha256Digest>);
-
-/// A folder on the store's file system that is ours alone until it is dropped.
-#[derive(Debug)]
-pub(crate) struct Work {
-    path: PathBuf,
-    _guard: File,
 }
 
 impl Store {
@@ -215,13 +199,6 @@ impl Store {
         self.partial(sha256).metadata().map_or(0, |stats| stats.len())
     }
 
-    /// An empty folder. Waits for any other holder of the same name.
-    pub(crate) fn work(&self, name: &str) -> Result<Work> {
-        let guard = self.guard(name)?;
-        guard.lock().with_context(|| format!("cannot lock {name} in {}", self.root.display()))?;
-        self.claim(name, guard)
-    }
-
     pub(crate) fn require_space(&self, bytes: u64, purpose: &str) -> Result<()> {
         let root = self.root.display();
         let stats = rustix::fs::statvfs(&self.root)
@@ -314,84 +291,8 @@ impl Store {
         self.root.join("partial").join(sha256.to_string())
     }
 
-    fn try_work(&self, name: &str) -> Result<Option<Work>> {
-        let guard = self.guard(name)?;
-        match guard.try_lock() {
-            Ok(()) => self.claim(name, guard).map(Some),
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) => {
-                Err(error).with_context(|| format!("cannot lock {name} in {}", self.root.display()))
-            }
-        }
-    }
-
-    fn guard(&self, name: &str) -> Result<File> {
-        Ok(fs::File::create(self.root.join("guards").join(name))?.into_file())
-    }
-
-    fn claim(&self, name: &str, guard: File) -> Result<Work> {
-        let path = self.root.join("work").join(name);
-        sweep::remove(&path)?;
-        fs::create_dir(&path)?;
-        Ok(Work { path, _guard: guard })
-    }
-
     fn stage_path(&self, entry: &Entry) -> PathBuf {
         self.root.join("stages").join(entry.name())
-    }
-}
-
-impl Entry {
-    pub(crate) fn new(kind: &str, inputs: &impl Serialize) -> Result<Self> {
-        let key = Sha256Digest::of(serde_json::to_vec(inputs)?);
-        Ok(Self { kind: kind.to_owned(), key, inputs: Inputs::default() })
-    }
-
-    pub(crate) fn of(kind: &str, inputs: Inputs) -> Result<Self> {
-        let entry = Self::new(kind, &inputs)?;
-        Ok(Self { inputs, ..entry })
-    }
-
-    pub(crate) fn kind(&self) -> &str {
-        &self.kind
-    }
-
-    /// Empty unless it was made by [`Self::of`].
-    pub(crate) fn inputs(&self) -> &Inputs {
-        &self.inputs
-    }
-
-    pub(crate) fn key(&self) -> Sha256Digest {
-        self.key
-    }
-
-    fn name(&self) -> String {
-        format!("{}-{:.32}", self.kind, self.key)
-    }
-}
-
-impl Inputs {
-    pub(crate) fn with(mut self, name: impl Into<String>, value: impl Serialize) -> Result<Self> {
-        self.0.insert(name.into(), Sha256Digest::of(serde_json::to_vec(&value)?));
-        Ok(self)
-    }
-}
-
-impl Work {
-    pub(crate) fn path(&self) -> &Path {
-        &self.path
-    }
-
-    /// What becomes the entry.
-    pub(crate) fn out(&self) -> PathBuf {
-        self.path.join("out")
-    }
-}
-
-impl Drop for Work {
-    fn drop(&mut self) {
-        // If this fails, the next `Store::open` tries again and reports why.
-        let _ = sweep::remove(&self.path);
     }
 }
 
@@ -504,7 +405,7 @@ mod tests {
         fs::hard_link(&file, folder.path().join("link")).unwrap();
         assert_eq!(notes_of_run().1, [""; 0]);
         fs::write(&file, "WHOLE").unwrap();
-        File::open(&file).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+        std::fs::File::open(&file).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
         assert_eq!(notes_of_run().1, ["in/file has changed"]);
         fs::remove_file(&file).unwrap();
         assert_eq!(notes_of_run().1, ["in/file is gone"]);

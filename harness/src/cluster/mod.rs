@@ -1,10 +1,12 @@
 //! A running cluster.
 
+mod access;
 mod boot;
 mod checkpoint;
 mod converge;
 mod drain;
 mod evidence;
+mod folder;
 mod health;
 mod holdings;
 mod power;
@@ -20,7 +22,6 @@ use std::{
     cell::RefCell,
     collections::BTreeMap,
     path::{Path, PathBuf},
-    process::Command,
     rc::Rc,
     sync::Arc,
     time::SystemTime,
@@ -29,6 +30,8 @@ use std::{
 use anyhow::{Context, Result, ensure};
 pub use checkpoint::Checkpoint;
 pub use converge::Change;
+pub use folder::ClusterFolder;
+use folder::Lock;
 pub use holdings::held_files;
 use nodekiln_bootstrap::{Assignments, Node, Plan, Secrets, Software, SshKey, addons::Addon};
 use nodekiln_images::{Image, Progress};
@@ -36,18 +39,17 @@ use nodekiln_profiles::{
     ClusterFile, Name, Role,
     cluster::{ByPool, Inputs},
 };
-pub use state::{ClusterFolder, NodeImage};
-use state::{Keys, Lock, State};
+pub use state::NodeImage;
+use state::{Keys, State};
 pub use status::{NodeLog, Status};
 pub(crate) use upgrade::GateRefusal;
 pub use upgrade::UpgradeTarget;
 
 use crate::{
-    Accelerator, Home, api,
-    fault::{Fault, Log},
-    files,
+    Accelerator, Home,
+    fault::Log,
     qemu::{Ports, Qmp},
-    ssh::{Output, Ssh},
+    ssh::Ssh,
     supervisor::Supervisor,
 };
 
@@ -195,79 +197,6 @@ impl Cluster {
     pub(crate) async fn footprint(&self) -> Result<(Vec<u32>, [PathBuf; 2])> {
         let pids = self.supervisor.status().await?.map(|status| status.pids()).unwrap_or_default();
         Ok((pids, [self.folder.path.clone(), self.state.sockets.clone()]))
-    }
-
-    pub fn kubeconfig(&self) -> Result<String> {
-        let port = self.ports(&self.api_server().name)?.api;
-        self.keys.secrets.kubeconfig(&self.plan, &format!("127.0.0.1:{port}"))
-    }
-
-    /// OpenSSH's client, set to log in to `node` as root and to accept only that node's host key.
-    pub fn ssh_command(&self, node: &Name) -> Result<Command> {
-        let port = self.ports(node)?.ssh;
-        let known_hosts = format!("{node}.known_hosts");
-        let host_key = &self.keys.secrets.host_key(node)?.public;
-        files::write(&self.state.sockets.join(&known_hosts), format!("{node} {host_key}\n"))?;
-        files::write_private(
-            &self.state.sockets.join("identity"),
-            self.keys.identity.private.expose(),
-        )?;
-        let mut ssh = Command::new("ssh");
-        ssh.args(["-F", "none", "-p", &port.to_string(), "-i"])
-            .arg(self.state.sockets.join("identity"));
-        for option in [
-            format!("UserKnownHostsFile={}", self.state.sockets.join(known_hosts).display()),
-            format!("HostKeyAlias={node}"),
-            "StrictHostKeyChecking=yes".to_owned(),
-            "IdentitiesOnly=yes".to_owned(),
-        ] {
-            ssh.args(["-o", &option]);
-        }
-        ssh.arg("root@127.0.0.1");
-        Ok(ssh)
-    }
-
-    pub(crate) async fn api(&self) -> Result<&kube::Client> {
-        self.client.get_or_try_init(async || api::connect(&self.kubeconfig()?).await).await
-    }
-
-    /// Runs a script as root and returns its output. A failing script is a fatal fault.
-    pub(crate) async fn run(&self, node: &Name, script: &str) -> Result<String> {
-        let output = self.try_run(node, script).await?;
-        if !output.succeeded {
-            let cause = format!("`{script}` failed on {node}: {}", files::tail(&output.text, 5));
-            return Err(Fault::fatal(node, Log::Journal, cause));
-        }
-        Ok(output.text)
-    }
-
-    /// Fails only if the node cannot be reached. The output has no secret in it.
-    pub(crate) async fn try_run(&self, node: &Name, script: &str) -> Result<Output> {
-        let output =
-            async { self.session(node).await?.run(script).await }.await.map_err(|error| {
-                Fault::pending(
-                    node,
-                    Log::Console,
-                    format!("{node} does not answer on SSH: {error:#}"),
-                )
-            })?;
-        Ok(Output { text: self.redact(&output.text), ..output })
-    }
-
-    pub(crate) fn redact(&self, text: &str) -> String {
-        self.keys.secrets.redact(&self.keys.inputs, text)
-    }
-
-    /// Logging in is costly under emulation, so each node's connection is kept.
-    async fn session(&self, node: &Name) -> Result<Rc<Ssh>> {
-        if let Some(session) = self.sessions.borrow().get(node).filter(|ssh| !ssh.is_closed()) {
-            return Ok(session.clone());
-        }
-        let host_key = self.keys.secrets.host_key(node)?;
-        let session =
-            Rc::new(Ssh::connect(self.ports(node)?.ssh, host_key, &self.keys.identity).await?);
-        self.sessions.borrow_mut().insert(node.clone(), session.clone());
-        Ok(session)
     }
 
     async fn monitor(&self, node: &Name) -> Result<Qmp> {

@@ -1,14 +1,11 @@
-//! A cluster's folder: its versioned state, its secrets, its disks and its lock.
+//! What is saved of a cluster: its versioned state, and its secrets.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs::{DirBuilder, File, TryLockError},
-    io::Write,
-    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail};
 use nodekiln_bootstrap::{Assignments, Plan, Secrets, Software, SshKey, addons::Addon};
 use nodekiln_images::Image;
 use nodekiln_profiles::{
@@ -18,28 +15,13 @@ use nodekiln_profiles::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::Checkpoint;
 use crate::{
-    Accelerator, Home,
-    files::{self, remove_if_there},
+    Accelerator,
+    files::{self},
     qemu::Ports,
-    supervisor::Supervisor,
 };
 
 const FORMAT: u32 = 1;
-
-const LOCK: &str = "lock";
-const CHECKPOINTS: &str = "checkpoints";
-
-/// Socket paths are limited to about 100 bytes, so they stay out of the home folder.
-const SOCKETS_PARENT: &str = "/tmp";
-const SOCKETS_PREFIX: &str = "nodekiln-";
-
-#[derive(Debug, Clone)]
-pub struct ClusterFolder {
-    pub(super) name: Name,
-    pub(crate) path: PathBuf,
-}
 
 /// A built image, with what planning needs to know of it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -101,11 +83,6 @@ pub(super) struct Keys {
     pub(super) addons: Vec<Addon>,
 }
 
-/// The right to change a cluster, held until it is dropped or the process ends.
-pub(super) struct Lock {
-    _file: File,
-}
-
 impl State {
     pub(super) fn file(&self) -> Result<ClusterFile> {
         let text = Text::new("the saved cluster file", &self.cluster_file);
@@ -133,137 +110,6 @@ impl State {
     }
 }
 
-impl ClusterFolder {
-    pub fn new(home: &Home, name: &Name) -> Self {
-        Self { name: name.clone(), path: home.clusters().join(name.as_str()) }
-    }
-
-    /// Fails, naming the clusters that there are, if this is not one of them.
-    pub fn existing(home: &Home, name: &Name) -> Result<Self> {
-        let folder = Self::new(home, name);
-        if folder.path.is_dir() {
-            return Ok(folder);
-        }
-        let names = Vec::from_iter(Self::all(home)?.iter().map(|it| it.name.to_string()));
-        match names.as_slice() {
-            [] => bail!("there is no cluster `{name}`\nhint: `nodekiln up FILE` makes one"),
-            _ => bail!("there is no cluster `{name}`\nhint: these exist: {}", names.join(", ")),
-        }
-    }
-
-    pub fn all(home: &Home) -> Result<Vec<Self>> {
-        Ok(files::names_in(&home.clusters())?.iter().map(|name| Self::new(home, name)).collect())
-    }
-
-    pub async fn is_running(&self) -> Result<bool> {
-        let Some(sockets) = self.sockets() else { return Ok(false) };
-        Ok(Supervisor::at(&sockets).status().await?.is_some())
-    }
-
-    /// Ends the cluster's processes, and deletes its sockets, disks and secrets. Logs that were
-    /// sent elsewhere stay.
-    pub async fn destroy(&self) -> Result<()> {
-        let _lock = self.lock()?;
-        self.destroy_locked().await
-    }
-
-    pub(super) async fn destroy_locked(&self) -> Result<()> {
-        self.end_processes().await?;
-        remove_if_there(&self.path)
-    }
-
-    async fn end_processes(&self) -> Result<()> {
-        // The link is read rather than the state, so that a damaged cluster can be destroyed too.
-        let Some(sockets) = self.sockets() else { return Ok(()) };
-        Supervisor::at(&sockets).shut_down().await?;
-        remove_if_there(&sockets)
-    }
-
-    /// Makes the folder and the one for its sockets, clearing away a dead cluster of this name.
-    pub(super) async fn create(&self) -> Result<(Lock, PathBuf)> {
-        (DirBuilder::new().recursive(true).mode(0o700).create(&self.path))
-            .with_context(|| format!("cannot create {}", self.path.display()))?;
-        let lock = self.lock()?;
-        self.must_be_free().await?;
-        Ok((lock, self.clear().await?))
-    }
-
-    pub(crate) async fn must_be_free(&self) -> Result<()> {
-        let name = &self.name;
-        ensure!(
-            !self.is_running().await?,
-            "a cluster `{name}` is already running\nhint: end it with `nodekiln destroy {name}`"
-        );
-        ensure!(
-            self.checkpoints()?.is_empty(),
-            "the stopped cluster `{name}` has checkpoints\n\
-             hint: bring it back with `nodekiln restore {name}`, or end it with `nodekiln destroy {name}`"
-        );
-        Ok(())
-    }
-
-    /// Ends and deletes all but the checkpoints. Returns a new folder for sockets.
-    pub(super) async fn clear(&self) -> Result<PathBuf> {
-        self.end_processes().await?;
-        for path in files::list(&self.path)? {
-            if !path.ends_with(LOCK) && !path.ends_with(CHECKPOINTS) {
-                remove_if_there(&path)?;
-            }
-        }
-        let sockets = (tempfile::Builder::new().prefix(SOCKETS_PREFIX))
-            .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
-            .tempdir_in(SOCKETS_PARENT)?
-            .keep();
-        fs_err::os::unix::fs::symlink(&sockets, self.path.join("sockets"))?;
-        Ok(sockets)
-    }
-
-    pub(super) fn lock(&self) -> Result<Lock> {
-        let path = self.path.join(LOCK);
-        let mut file = fs_err::File::options().create(true).append(true).open(&path)?.into_file();
-        match file.try_lock() {
-            Ok(()) => {}
-            Err(TryLockError::WouldBlock) => bail!(
-                "cluster `{}` is in use by {}\nhint: wait for that to end, or stop it",
-                self.name,
-                files::read_log(&path).trim()
-            ),
-            Err(TryLockError::Error(error)) => {
-                return Err(error).with_context(|| format!("cannot lock {}", path.display()));
-            }
-        }
-        let command = std::env::args().nth(1).unwrap_or_default();
-        // The note is a courtesy. A full disk must not stop `destroy`, which frees it.
-        (file.set_len(0))
-            .and_then(|()| writeln!(file, "`nodekiln {command}`, process {}", std::process::id()))
-            .ok();
-        Ok(Lock { _file: file })
-    }
-
-    /// The operation that holds the cluster now, if any.
-    pub(super) fn holder(&self) -> Option<String> {
-        let path = self.path.join(LOCK);
-        let is_held = File::open(&path).ok()?.try_lock_shared().is_err();
-        is_held.then(|| files::read_log(&path).trim().to_owned())
-    }
-
-    /// The names of the checkpoints that belong to this cluster.
-    pub fn checkpoints(&self) -> Result<Vec<Name>> {
-        files::names_in(&self.path.join(CHECKPOINTS))
-    }
-
-    pub fn checkpoint(&self, name: &Name) -> Checkpoint {
-        Checkpoint::at(self.path.join(CHECKPOINTS).join(name.as_str()))
-    }
-
-    /// The folder of sockets, provided that it is one such as [`Self::create`] makes.
-    pub(super) fn sockets(&self) -> Option<PathBuf> {
-        let sockets = std::fs::read_link(self.path.join("sockets")).ok()?;
-        let name = sockets.strip_prefix(SOCKETS_PARENT).ok()?.to_str()?;
-        (name.starts_with(SOCKETS_PREFIX) && !name.contains('/')).then_some(sockets)
-    }
-}
-
 pub(super) fn save(folder: &Path, state: &State, keys: &Keys) -> Result<()> {
     files::save_json(&folder.join("secrets.json"), FORMAT, keys)?;
     files::save_json(&folder.join("state.json"), FORMAT, state)
@@ -274,43 +120,4 @@ pub(super) fn load(folder: &Path) -> Result<(State, Keys)> {
         files::load_json(&folder.join("state.json"), FORMAT)?,
         files::load_json(&folder.join("secrets.json"), FORMAT)?,
     ))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn folder(home: &tempfile::TempDir) -> ClusterFolder {
-        ClusterFolder::new(&Home::at(home.path().into()), &"edge".parse().unwrap())
-    }
-
-    #[tokio::test]
-    async fn a_second_operation_is_told_who_holds_the_cluster() {
-        let home = tempfile::tempdir().unwrap();
-        let (lock, sockets) = folder(&home).create().await.unwrap();
-        let error = folder(&home).destroy().await.unwrap_err().to_string();
-        assert!(error.contains(&format!("process {}", std::process::id())), "{error}");
-
-        drop(lock);
-        folder(&home).destroy().await.unwrap();
-        assert!(!sockets.exists() && !folder(&home).path.exists());
-    }
-
-    #[tokio::test]
-    async fn a_new_cluster_does_not_replace_a_stopped_one_that_has_checkpoints() {
-        let home = tempfile::tempdir().unwrap();
-        std::fs::create_dir_all(folder(&home).path.join("checkpoints/formed")).unwrap();
-        let error = folder(&home).create().await.err().unwrap().to_string();
-        assert!(error.contains("nodekiln restore edge"), "{error}");
-    }
-
-    #[tokio::test]
-    async fn destroy_does_not_follow_a_link_to_a_folder_that_is_not_its_own() {
-        let (home, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-        let folder = folder(&home);
-        std::fs::create_dir_all(&folder.path).unwrap();
-        std::os::unix::fs::symlink(other.path(), folder.path.join("sockets")).unwrap();
-        folder.destroy().await.unwrap();
-        assert!(other.path().exists() && !folder.path.exists());
-    }
 }

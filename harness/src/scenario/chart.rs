@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use nodekiln_images::HostNeed;
 
-use super::{objects::DEFAULT_NAMESPACE, step::Chart, workload::DEADLINE};
+use super::{objects::DEFAULT_NAMESPACE, pods::DEADLINE, step::Chart};
 use crate::{Cluster, files};
 
 pub(super) const HELM: HostNeed =

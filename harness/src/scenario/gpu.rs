@@ -6,7 +6,7 @@ use kube::{Api, ResourceExt};
 use nodekiln_bootstrap::{Node, gpu};
 use serde_json::json;
 
-use super::workload::{self, DEADLINE};
+use super::pods::{self, DEADLINE};
 use crate::{
     Cluster,
     fault::{Fault, Log},
@@ -75,7 +75,7 @@ async fn check_node(cluster: &Cluster, node: &Node) -> Result<String> {
     // The runtime brings nvidia-smi, which needs the node's C library: the toolbox has none.
     let script = "l=/node/$([ -d /node/lib/x86_64-linux-gnu ] && echo lib/x86_64-linux-gnu || echo lib64)\n\
         $l/ld-linux-x86-64.so.2 --library-path $l $(find /usr -name nvidia-smi | head -n 1) --list-gpus";
-    let mut pod = workload::pod_spec(script, &[]);
+    let mut pod = pods::pod_spec(script, &[]);
     pod["runtimeClassName"] = json!(gpu::RUNTIME_CLASS);
     pod["tolerations"] = json!([{"operator": "Exists"}]);
     pod["volumes"] = json!([{"name": "node", "hostPath": {"path": "/usr"}}]);
@@ -83,7 +83,7 @@ async fn check_node(cluster: &Cluster, node: &Node) -> Result<String> {
     container["volumeMounts"] = json!([{"name": "node", "mountPath": "/node", "readOnly": true}]);
     container["resources"] = json!({"limits": {gpu::RESOURCE: 1}});
     container["securityContext"] = json!({"seLinuxOptions": {"type": "spc_t"}});
-    let listed = workload::run_to_end(cluster, "nvidia-smi", name, pod).await?;
+    let listed = pods::run_to_end(cluster, "nvidia-smi", name, pod).await?;
     ensure!(listed.starts_with("GPU 0"), "nvidia-smi in a pod printed: {listed}");
     Ok(format!("offers {} GPUs, and a pod sees {}", count.0, listed.trim()))
 }

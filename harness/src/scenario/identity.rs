@@ -10,7 +10,7 @@ use nodekiln_profiles::Sha256Digest;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::workload;
+use super::pods;
 use crate::{
     Cluster,
     api::{self, PodExt, SYSTEM_NAMESPACE},
@@ -84,7 +84,7 @@ impl Identity {
         let object =
             json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data});
         let write = async || api::apply(cluster.api().await?, &object).await;
-        cluster.until("the API to take a write", workload::DEADLINE, write).await?;
+        cluster.until("the API to take a write", pods::DEADLINE, write).await?;
         let now = Self::of(&api::nodes(cluster.api().await?).await?, &[]);
         let names = Vec::from_iter(cluster.powered_on().map(|node| node.name.as_str()));
         for name in &names {

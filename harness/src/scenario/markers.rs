@@ -7,7 +7,7 @@ use nodekiln_profiles::Name;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::workload::{self, NAMESPACE};
+use super::pods::{self, NAMESPACE};
 use crate::{
     Cluster, api,
     fault::{Fault, Log},
@@ -43,19 +43,19 @@ impl Markers {
         let config_map = json!({
             "apiVersion": "v1",
             "kind": "ConfigMap",
-            "metadata": workload::metadata(NAME),
+            "metadata": pods::metadata(NAME),
             "data": {NAME: value},
         });
         api::apply(cluster.api().await?, &config_map).await?;
 
         let script = format!("echo \"$VALUE\" > /volume/{NAME} && sync");
-        let mut pod = workload::pod_spec(&script, &[("VALUE", &value)]);
+        let mut pod = pods::pod_spec(&script, &[("VALUE", &value)]);
         // The kubelet makes the folder for root.
         pod["securityContext"] = json!({"runAsUser": 0});
         pod["volumes"] =
             json!([{"name": NAME, "hostPath": {"path": VOLUME, "type": "DirectoryOrCreate"}}]);
         pod["containers"][0]["volumeMounts"] = json!([{"name": NAME, "mountPath": "/volume"}]);
-        workload::run_to_end(cluster, NAME, node, pod).await?;
+        pods::run_to_end(cluster, NAME, node, pod).await?;
         Ok(Self { value, node: node.clone() })
     }
 
@@ -96,12 +96,11 @@ pub(super) async fn check_none(cluster: &Cluster) -> Result<String> {
 /// Rolls an upgrade back, and shows that the datastore is the backup's: a later write is gone.
 pub(super) async fn roll_back(cluster: &mut Cluster) -> Result<String> {
     let name = "after-the-backup";
-    let later =
-        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": workload::metadata(name)});
+    let later = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": pods::metadata(name)});
     api::apply(cluster.api().await?, &later).await?;
     cluster.roll_back().await?;
     let read = async || Ok(api::endpoint(cluster.api().await?, &later)?.get_opt(name).await?);
-    let found = cluster.until("the API to answer", 2 * workload::DEADLINE, read).await?;
+    let found = cluster.until("the API to answer", 2 * pods::DEADLINE, read).await?;
     ensure!(found.is_none(), "a ConfigMap that was written after the backup is still there");
     Ok(format!("to {}; a write made after the backup is gone", cluster.software().kubernetes))
 }
@@ -114,7 +113,6 @@ async fn in_config_map(cluster: &Cluster) -> Result<Option<String>> {
 
 async fn on_volume(cluster: &Cluster, node: &Name) -> Result<Option<String>> {
     let script = format!("if [ -e {VOLUME}/{NAME} ]; then echo -n =; cat {VOLUME}/{NAME}; fi");
-    let output =
-        cluster.within("the marker", workload::DEADLINE, cluster.run(node, &script)).await?;
+    let output = cluster.within("the marker", pods::DEADLINE, cluster.run(node, &script)).await?;
     Ok(output.trim_end().strip_prefix('=').map(str::to_owned))
 }

@@ -14,8 +14,8 @@ use nodekiln_profiles::{Name, read::Text};
 use serde_json::{Value, json};
 
 use super::{
+    pods::DEADLINE,
     step::{Selection, Wait},
-    workload::DEADLINE,
 };
 use crate::{Cluster, api, files};
 

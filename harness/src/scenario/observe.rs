@@ -14,7 +14,8 @@ use super::{
     Runner,
     markers::{Found, Markers},
     planted::Planted,
-    workload::{self, NAMESPACE},
+    pods::{self, NAMESPACE},
+    workload,
 };
 use crate::{
     Cluster,
@@ -62,7 +63,7 @@ pub(super) async fn describe(
 ) -> Result<String> {
     let client = cluster.api().await?;
     let settled = async || workload::ready_replicas(cluster).await;
-    cluster.until("the web replicas", workload::DEADLINE, settled).await?;
+    cluster.until("the web replicas", pods::DEADLINE, settled).await?;
 
     let version = cluster.software().kubernetes;
     let first = &run.blueprint.images.cluster;

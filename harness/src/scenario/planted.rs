@@ -8,7 +8,7 @@ use nodekiln_apicheck::{Finding, Minor, Table};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::workload::NAMESPACE;
+use super::pods::NAMESPACE;
 use crate::{Cluster, UpgradeTarget, api, cluster::GateRefusal};
 
 const NAME: &str = "nodekiln-planted";

@@ -7,7 +7,7 @@ use nodekiln_bootstrap::{Assignments, Contents, Plan};
 use nodekiln_images::Progress;
 use nodekiln_profiles::{ByteSize, ClusterFile, Name, cluster::ByPool};
 
-use super::{Scenario, Snapshots, chart::HELM, session::Session, step::Step, steps};
+use super::{Scenario, Snapshots, chart::HELM, nodes, session::Session, step::Step};
 use crate::{
     Accelerator, Blueprint, Home, UpgradeTarget,
     report::{Report, Timeline},
@@ -49,7 +49,7 @@ pub fn largest_plan(
                 file = file.with_servers_only(servers_only.map(Into::into));
             }
             let mut peak = file.clone();
-            if let Some((name, count)) = steps::resized_pool(&plan, step)
+            if let Some((name, count)) = nodes::resized_pool(&plan, step)
                 && let Some(pool) = peak.spec.pools.get_mut(&name)
             {
                 pool.get_mut().count = Some(count);

@@ -6,16 +6,18 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use nodekiln_bootstrap::{Node, Plan, lifecycle};
-use nodekiln_profiles::{Name, Role, read};
+use nodekiln_bootstrap::{Node, lifecycle};
+use nodekiln_profiles::{Name, Role};
 use serde::{Deserialize, Serialize};
 
 use super::{
     Runner, chart, gpu,
     identity::Identity,
     markers::{self, Markers},
+    nodes::resized_pool,
     objects, observe,
     planted::Planted,
+    pods, poller,
     step::{NodeChoice, Step},
     workload,
 };
@@ -145,9 +147,9 @@ impl Story {
             }
             Step::StartPolling { from } => {
                 let from = self.node(from.as_ref().unwrap_or(&NodeChoice::Server))?;
-                workload::start_polling(self.cluster()?, &from.name).await?
+                poller::start(self.cluster()?, &from.name).await?
             }
-            Step::CheckPolling {} => workload::check_polling(self.cluster()?).await?,
+            Step::CheckPolling {} => poller::check(self.cluster()?).await?,
 
             Step::WriteMarkers {} => {
                 let node = &self.node(&NodeChoice::Agent)?.name;
@@ -209,9 +211,8 @@ impl Story {
 
     async fn command(&self, node: &Name, command: &str, expect: &str) -> Result<String> {
         let cluster = self.cluster()?;
-        let output = cluster
-            .within("the command", 3 * workload::DEADLINE, cluster.run(node, command))
-            .await?;
+        let output =
+            cluster.within("the command", 3 * pods::DEADLINE, cluster.run(node, command)).await?;
         if !output.contains(expect) {
             let cause =
                 format!("`{command}` did not print `{expect}`, but:\n{}", files::tail(&output, 10));
@@ -263,7 +264,7 @@ impl Story {
         let unit = lifecycle::units(cluster.software(), node.role).kubelet;
         let script = format!("systemctl {verb} {unit}");
         cluster
-            .within(&format!("`{script}`"), workload::DEADLINE, cluster.run(&node.name, &script))
+            .within(&format!("`{script}`"), pods::DEADLINE, cluster.run(&node.name, &script))
             .await?;
         Ok(format!("on {}", node.name))
     }
@@ -302,25 +303,7 @@ impl Story {
     }
 
     fn node(&self, choice: &NodeChoice) -> Result<&Node> {
-        let plan = self.cluster()?.plan();
-        match choice {
-            NodeChoice::Server => Ok(plan.first_server()),
-            NodeChoice::Agent => Ok(first_worker(plan)),
-            NodeChoice::Newest => (plan.nodes().iter())
-                .find(|node| Some(&node.name) == self.memory.newest.as_ref())
-                .context("no `scale` step came first"),
-            NodeChoice::Named(name) => {
-                plan.nodes().iter().find(|node| node.name == *name).with_context(|| {
-                    let names = plan.nodes().iter().map(|node| node.name.as_str());
-                    let known =
-                        Vec::from_iter(["server", "agent", "newest"].into_iter().chain(names));
-                    format!(
-                        "there is no node `{name}`\nhint: {}",
-                        read::suggestion(name.as_str(), &known)
-                    )
-                })
-            }
-        }
+        choice.among(self.cluster()?.plan(), self.memory.newest.as_ref())
     }
 }
 
@@ -335,25 +318,6 @@ fn judge(result: Result<String>, expect_failure: Option<&str>) -> Result<String>
         }
         (result, _) => result,
     }
-}
-
-/// The pool that `step` resizes, for good or for a while, and the size that it reaches.
-pub(super) fn resized_pool(plan: &Plan, step: &Step) -> Option<(Name, u16)> {
-    let (pool, add) = match step {
-        Step::Scale { pool, add } => (pool.as_ref().unwrap_or(&first_worker(plan).pool), add.get()),
-        Step::JoinGpu {} => (plan.gpu_pools().next()?, 1),
-        Step::ReplaceServers {} => (&plan.first_server().pool, 1),
-        Step::ReplaceAgents {} => (&first_worker(plan).pool, 1),
-        _ => return None,
-    };
-    let members = plan.nodes().iter().filter(|node| node.pool == *pool);
-    Some((pool.clone(), u16::try_from(members.count()).ok()?.saturating_add_signed(add)))
-}
-
-/// The first agent that takes any pod. In a cluster of servers alone, the last server stands in for it.
-fn first_worker(plan: &Plan) -> &Node {
-    let untainted = plan.agents().find(|node| node.taints.is_empty());
-    untainted.or(plan.agents().next()).or(plan.servers().last()).unwrap_or(plan.first_server())
 }
 
 fn target(run: &Runner) -> Result<&UpgradeTarget> {

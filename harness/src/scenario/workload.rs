@@ -1,33 +1,23 @@
 //! A two-replica web server behind a Service, and the pods that ask it for pages.
 
-use std::time::Duration;
-
-use anyhow::{Context, Result, ensure};
-use k8s_openapi::api::core::v1::{Pod, Service};
-use kube::{
-    Api,
-    api::{DeleteParams, ListParams, LogParams},
-};
-use nodekiln_bootstrap::recipe::TOOLBOX_IMAGE;
+use anyhow::{Result, ensure};
+use kube::api::ListParams;
 use nodekiln_profiles::{Minor, Name};
 use serde_json::{Value, json};
 
-use super::{objects::DEFAULT_NAMESPACE, step::Request};
+use super::{
+    objects::DEFAULT_NAMESPACE,
+    pods::{DEADLINE, NAMESPACE, metadata, pod_spec, pods, run_to_end},
+    step::Request,
+};
 use crate::{
     Cluster,
     api::{self, PodExt},
-    fault::{Fault, Log},
-    files,
 };
 
-pub(super) const NAMESPACE: &str = "nodekiln-e2e";
-const WEB: &str = "web";
-const POLLER: &str = "poller";
+pub(super) const WEB: &str = "web";
 const PINNED: &str = "nodekiln-pinned";
 const REPLICAS: usize = 2;
-const NOBODY: u32 = 65534;
-
-pub(super) const DEADLINE: Duration = Duration::from_secs(120);
 
 /// Each replica answers with its node's name.
 const SERVE: &str =
@@ -48,12 +38,6 @@ const REQUEST: &str = r#"for try in $(seq 30); do
   sleep 0.5
 done
 echo "the last answer was: $answer"; exit 1"#;
-
-/// Prints a line for each request, and never retries.
-const POLL: &str = r#"while :; do
-  if answer=$(wget -q -T 5 -O - "http://$HOST" 2>&1); then echo ok; else echo "failed at $(date +%T): $answer"; fi
-  sleep 0.25
-done"#;
 
 pub(super) async fn start(cluster: &Cluster) -> Result<String> {
     let client = cluster.api().await?;
@@ -135,119 +119,6 @@ pub(super) async fn pin(cluster: &Cluster, node: &Name) -> Result<String> {
         Ok(format!("to {node}"))
     };
     cluster.until("the pinned replicas", DEADLINE, ready).await
-}
-
-/// The poller asks by cluster address, and its node must not be drained while it does.
-pub(super) async fn start_polling(cluster: &Cluster, node: &Name) -> Result<String> {
-    let service =
-        Api::<Service>::namespaced(cluster.api().await?.clone(), NAMESPACE).get(WEB).await?;
-    let address =
-        service.spec.and_then(|spec| spec.cluster_ip).context("the Service has no address")?;
-    create_pod(cluster, POLLER, node, pod_spec(POLL, &[("HOST", &address)])).await?;
-    poller_log_beyond(cluster, 0).await?;
-    Ok(format!("from {node}"))
-}
-
-pub(super) async fn check_polling(cluster: &Cluster) -> Result<String> {
-    // A further line proves that the poller was still at work when the step began.
-    let so_far = poller_log_beyond(cluster, 0).await?.lines().count();
-    let log = poller_log_beyond(cluster, so_far).await?;
-    let failures: Vec<&str> = log.lines().filter(|line| *line != "ok").collect();
-    let requests = log.lines().count();
-    if let Some(first) = failures.first() {
-        let cause = format!("{} of {requests} requests failed; the first {first}", failures.len());
-        return Err(Fault::fatal(&cluster.plan().first_server().name, Log::Containers, cause));
-    }
-    delete_pod(cluster, POLLER).await?;
-    Ok(format!("{requests} requests, none failed"))
-}
-
-async fn poller_log_beyond(cluster: &Cluster, lines: usize) -> Result<String> {
-    let read = async || {
-        let pods = pods(cluster).await?;
-        let pod = pods.get(POLLER).await?;
-        if pod.phase() != "Running" {
-            return Err(pod.fault());
-        }
-        let log = pods.logs(POLLER, &LogParams::default()).await?;
-        ensure!(log.lines().count() > lines, "it has made no new request");
-        Ok(log)
-    };
-    cluster.until("the poller", DEADLINE, read).await
-}
-
-/// Runs a pod on `node` until it ends, and returns its output.
-pub(super) async fn run_to_end(
-    cluster: &Cluster,
-    name: &str,
-    node: &Name,
-    spec: Value,
-) -> Result<String> {
-    create_pod(cluster, name, node, spec).await?;
-    let ended = async || {
-        let pods = pods(cluster).await?;
-        let pod = pods.get(name).await?;
-        if !matches!(pod.phase(), "Succeeded" | "Failed") {
-            return Err(pod.fault());
-        }
-        let log = pods.logs(name, &LogParams::default()).await?;
-        if pod.phase() == "Failed" {
-            let cause = format!("pod {name} on {node} failed: {}", files::tail(&log, 3));
-            return Err(Fault::fatal(node, Log::Containers, cause));
-        }
-        Ok(log)
-    };
-    let log = cluster.until(&format!("pod {name} to finish"), DEADLINE, ended).await?;
-    delete_pod(cluster, name).await?;
-    Ok(log)
-}
-
-/// A pod that runs `script` with no privileges, its node's name in `$NODE`.
-pub(super) fn pod_spec(script: &str, env: &[(&str, &str)]) -> Value {
-    let node = json!({"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}});
-    let env = env.iter().map(|(name, value)| json!({"name": name, "value": value}));
-    json!({
-        "automountServiceAccountToken": false,
-        "enableServiceLinks": false,
-        "tolerations": [
-            {"key": "node-role.kubernetes.io/control-plane", "operator": "Exists"},
-            {"key": "CriticalAddonsOnly", "operator": "Exists"},
-        ],
-        "securityContext": {"runAsUser": NOBODY},
-        "containers": [{
-            "name": "main",
-            "image": TOOLBOX_IMAGE,
-            "imagePullPolicy": "Never",
-            "command": ["sh", "-c", script],
-            "env": env.chain([node]).collect::<Vec<_>>(),
-        }],
-    })
-}
-
-/// The scheduler places the pod, so a node that is cordoned or tainted does not pass unseen.
-async fn create_pod(cluster: &Cluster, name: &str, node: &Name, mut spec: Value) -> Result<()> {
-    spec["nodeSelector"] = json!({"kubernetes.io/hostname": node});
-    spec["restartPolicy"] = json!("Never");
-    let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata(name), "spec": spec});
-    // A new namespace's service account, which every pod needs, comes a moment after it.
-    cluster
-        .until(&format!("pod {name} to be admitted"), DEADLINE, async || {
-            api::apply(cluster.api().await?, &pod).await
-        })
-        .await
-}
-
-async fn delete_pod(cluster: &Cluster, name: &str) -> Result<()> {
-    pods(cluster).await?.delete(name, &DeleteParams::default().grace_period(0)).await?;
-    Ok(())
-}
-
-async fn pods(cluster: &Cluster) -> Result<Api<Pod>> {
-    Ok(Api::namespaced(cluster.api().await?.clone(), NAMESPACE))
-}
-
-pub(super) fn metadata(name: &str) -> Value {
-    json!({"name": name, "namespace": NAMESPACE})
 }
 
 fn namespace(name: &str) -> Value {

@@ -1,0 +1,101 @@
+//! The pods that steps run, in a namespace of their own.
+
+use crate::{
+    Cluster,
+    api::{self, PodExt},
+    fault::{Fault, Log},
+    files,
+};
+use anyhow::Result;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{
+    Api,
+    api::{DeleteParams, LogParams},
+};
+use nodekiln_bootstrap::recipe::TOOLBOX_IMAGE;
+use nodekiln_profiles::Name;
+use serde_json::{Value, json};
+use std::time::Duration;
+
+pub(super) const NAMESPACE: &str = "nodekiln-e2e";
+pub(super) const DEADLINE: Duration = Duration::from_secs(120);
+const NOBODY: u32 = 65534;
+
+/// Runs a pod on `node` until it ends, and returns its output.
+pub(super) async fn run_to_end(
+    cluster: &Cluster,
+    name: &str,
+    node: &Name,
+    spec: Value,
+) -> Result<String> {
+    create_pod(cluster, name, node, spec).await?;
+    let ended = async || {
+        let pods = pods(cluster).await?;
+        let pod = pods.get(name).await?;
+        if !matches!(pod.phase(), "Succeeded" | "Failed") {
+            return Err(pod.fault());
+        }
+        let log = pods.logs(name, &LogParams::default()).await?;
+        if pod.phase() == "Failed" {
+            let cause = format!("pod {name} on {node} failed: {}", files::tail(&log, 3));
+            return Err(Fault::fatal(node, Log::Containers, cause));
+        }
+        Ok(log)
+    };
+    let log = cluster.until(&format!("pod {name} to finish"), DEADLINE, ended).await?;
+    delete_pod(cluster, name).await?;
+    Ok(log)
+}
+
+/// A pod that runs `script` with no privileges, its node's name in `$NODE`.
+pub(super) fn pod_spec(script: &str, env: &[(&str, &str)]) -> Value {
+    let node = json!({"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}});
+    let env = env.iter().map(|(name, value)| json!({"name": name, "value": value}));
+    json!({
+        "automountServiceAccountToken": false,
+        "enableServiceLinks": false,
+        "tolerations": [
+            {"key": "node-role.kubernetes.io/control-plane", "operator": "Exists"},
+            {"key": "CriticalAddonsOnly", "operator": "Exists"},
+        ],
+        "securityContext": {"runAsUser": NOBODY},
+        "containers": [{
+            "name": "main",
+            "image": TOOLBOX_IMAGE,
+            "imagePullPolicy": "Never",
+            "command": ["sh", "-c", script],
+            "env": env.chain([node]).collect::<Vec<_>>(),
+        }],
+    })
+}
+
+/// The scheduler places the pod, so a node that is cordoned or tainted does not pass unseen.
+pub(super) async fn create_pod(
+    cluster: &Cluster,
+    name: &str,
+    node: &Name,
+    mut spec: Value,
+) -> Result<()> {
+    spec["nodeSelector"] = json!({"kubernetes.io/hostname": node});
+    spec["restartPolicy"] = json!("Never");
+    let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata(name), "spec": spec});
+    // A new namespace's service account, which every pod needs, comes a moment after it.
+    cluster
+        .until(&format!("pod {name} to be admitted"), DEADLINE, async || {
+            api::apply(cluster.api().await?, &pod).await
+        })
+        .await
+}
+
+pub(super) async fn delete_pod(cluster: &Cluster, name: &str) -> Result<()> {
+    pods(cluster).await?.delete(name, &DeleteParams::default().grace_period(0)).await?;
+    Ok(())
+}
+
+pub(super) async fn pods(cluster: &Cluster) -> Result<Api<Pod>> {
+    Ok(Api::namespaced(cluster.api().await?.clone(), NAMESPACE))
+}
+
+pub(super) fn metadata(name: &str) -> Value {
+    json!({"name": name, "namespace": NAMESPACE})
+}
