@@ -104,7 +104,10 @@ fn write_with_mode(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
     let write = || -> std::io::Result<()> {
         let permissions = Permissions::from_mode(mode);
         let mut file = tempfile::Builder::new().permissions(permissions).tempfile_in(folder)?;
-        file.write_all(bytes)?;
+        // A seed disk is nearly all zeros at its end, which so become a hole.
+        let zeros = bytes.rchunks_exact(4096).take_while(|block| *block == [0; 4096]).count();
+        file.write_all(&bytes[..bytes.len() - zeros * 4096])?;
+        file.as_file().set_len(bytes.len() as u64)?;
         file.persist(path)?;
         Ok(())
     };
@@ -116,6 +119,14 @@ mod tests {
     use std::collections::BTreeMap;
 
     use super::*;
+
+    #[test]
+    fn zeros_at_the_end_read_back() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, bytes) = (folder.path().join("seed"), [&[0, 1][..], &[0; 10_000]].concat());
+        write(&path, &bytes).unwrap();
+        assert_eq!(std::fs::read(path).unwrap(), bytes);
+    }
 
     #[test]
     fn json_is_private_and_a_newer_format_is_refused() {

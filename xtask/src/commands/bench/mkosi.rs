@@ -38,7 +38,12 @@ pub(super) fn compare(scratch: &Scratch) -> Result<Vec<Comparison>> {
     let pins = lock.arch.values().next().context("the lock is empty")?;
     let mut mkosi = MKOSI.command()?;
     mkosi.args(["--distribution=debian", "--release", SUITE, "--format=disk", "--bootable=yes"]);
-    mkosi.args(["--bootloader=grub", "--workspace-dir=workspace", "--force"]);
+    mkosi.args([
+        "--package=systemd-boot-efi",
+        "--build-sources=",
+        "--workspace-dir=workspace",
+        "--force",
+    ]);
     mkosi.args(pins.os.packages.iter().map(|package| format!("--package={}", package.name)));
     // The first run fills its cache of downloads.
     scratch.time(&mut mkosi)?;
