@@ -43,10 +43,6 @@ pub struct Release {
 }
 
 impl Addon {
-    pub fn is_chart(&self) -> bool {
-        matches!(self.content, Content::Chart(_))
-    }
-
     /// One YAML stream: the manifests, or a `HelmChart` that carries its chart.
     pub fn manifest(&self, context: &Context) -> Result<String> {
         let rendered = match &self.content {

@@ -1,8 +1,19 @@
 //! Keeps the files that an upgrade in place replaces, so that it can be rolled back.
 
-use crate::lifecycle::BUNDLE_VARIABLE;
+use crate::{
+    Plan,
+    lifecycle::{BUNDLE_VARIABLE, Step},
+};
 
 pub(crate) const FOLDER: &str = "/var/lib/nodekiln/backup";
+
+/// Every node keeps its `files`, and the first server saves the `datastore` too.
+pub(crate) fn step(plan: &Plan, files: &str, datastore: &str) -> Step {
+    Step::on_each("make a backup", plan.nodes(), |node| match node == plan.first_server() {
+        true => format!("{files}{datastore}"),
+        false => files.to_owned(),
+    })
+}
 
 /// Hard links cost no time, and outlast `tar`, which unlinks a file before it writes one.
 pub(crate) fn keep_programs() -> String {

@@ -86,7 +86,7 @@ pub fn load_images(software: &Software) -> String {
     format!("{ctr} -n k8s.io images import - <\"${BUNDLE_VARIABLE}\"\n")
 }
 
-/// Refuses a change of distribution, a downgrade and a skipped minor.
+/// Refuses a change of distribution, CNI or hardening, a downgrade and a skipped minor.
 pub fn check_upgrade(from: &Software, to: &Software) -> Result<()> {
     let (old, new) = (from.kubernetes, to.kubernetes);
     ensure!(
@@ -99,6 +99,12 @@ pub fn check_upgrade(from: &Software, to: &Software) -> Result<()> {
         from.gpu.is_some() == to.gpu.is_some(),
         "an upgrade in place neither adds nor removes a GPU driver\n\
          hint: upgrade a GPU profile to another, and a plain one to a plain one"
+    );
+    let default = distribution::of(to.distribution).cnis()[0];
+    ensure!(
+        (from.cni.unwrap_or(default), from.cis) == (to.cni.unwrap_or(default), to.cis),
+        "an upgrade changes neither the CNI nor the CIS profile\n\
+         hint: give the target the same `kubernetes.cni` and `kubernetes.cis`"
     );
     ensure!(new >= old, "{old} to {new} is a downgrade\nhint: upgrade to a later version");
     let next = old.minor.next();
@@ -184,6 +190,10 @@ mod tests {
         );
         assert_eq!(check("1.37.0+k3s1").unwrap_err(), "v1.35.9+k3s2 to v1.37.0+k3s1 skips a minor");
         assert_eq!(check("1.36.0+rke2r1").unwrap_err(), "a k3s cluster cannot be upgraded to rke2");
+
+        let hardened = Software { cis: true, ..software("1.35.9+rke2r1") };
+        let error = check_upgrade(&hardened, &software("1.36.0+rke2r1")).unwrap_err();
+        assert!(error.to_string().contains("neither the CNI nor the CIS profile"), "{error}");
     }
 
     #[test]

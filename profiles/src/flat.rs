@@ -126,15 +126,8 @@ fn gpu(
     ]))
 }
 
-/// An address without the `user:password@` that it may hold.
-pub fn without_credentials(url: &str) -> String {
-    let Some((scheme, rest)) = url.split_once("://") else { return url.to_owned() };
-    let authority = &rest[..rest.find('/').unwrap_or(rest.len())];
-    format!("{scheme}://{}", &rest[authority.rfind('@').map_or(0, |at| at + 1)..])
-}
-
 fn public(url: &str) -> Value {
-    without_credentials(url).into()
+    crate::url::without_credentials(url).into()
 }
 
 fn word(value: impl ToString) -> Value {

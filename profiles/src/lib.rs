@@ -23,6 +23,7 @@ pub mod schema;
 mod size;
 mod source;
 mod spanned;
+pub mod url;
 mod version;
 
 pub use builtin::Builtin;

@@ -238,6 +238,9 @@ impl Layer {
         if inherited.map(which) != Some(which(kubernetes)) {
             release.assets.clear();
         }
+        if inherited.and_then(|it| it.cni) != kubernetes.cni {
+            release.assets.remove(&AssetRole::CniImages);
+        }
         release.extend(self.kubernetes.mirror, self.kubernetes.assets, text, folder)?;
         for package in self.packages {
             let name = package.get_ref().trim();

@@ -55,7 +55,7 @@ impl ReleaseSource {
     ) -> Result<(), FileError> {
         if let Some(mirror) = mirror {
             let url = mirror.get_ref().trim();
-            if !url.starts_with("http://") && !url.starts_with("https://") {
+            if !crate::url::is_http(url) {
                 return Err(text
                     .error_at(mirror.span(), "the mirror is not an http:// or https:// address")
                     .with_hint("for files on this machine, use `[kubernetes.assets]`"));

@@ -121,7 +121,7 @@ impl RepositoryLayer {
             Ok(word.to_owned())
         };
         let url = word(&self.url)?;
-        if !url.starts_with("http://") && !url.starts_with("https://") {
+        if !crate::url::is_http(&url) {
             return Err(text
                 .error_at(self.url.span(), "the repository's address is not http:// or https://")
                 .with_hint("serve the repository over HTTP"));

@@ -71,9 +71,11 @@ impl ProfileSource {
         Self::builtin_at(profile, profile.kubernetes.version.minor()?.next())
     }
 
-    /// The built-in profile of `minor` for this one's OS and distribution.
+    /// The built-in profile of `minor` for this one's OS and distribution. None stands in for a
+    /// profile with a CNI or hardening of its own.
     pub fn builtin_at(profile: &Profile, minor: Minor) -> Option<Self> {
-        Builtin::named(&builtin_name(profile, minor)).map(Self::Builtin)
+        let is_plain = profile.kubernetes.cni.is_none() && !profile.kubernetes.cis;
+        Builtin::named(&builtin_name(profile, minor)).filter(|_| is_plain).map(Self::Builtin)
     }
 
     /// `children` are the files that led here, by canonical path.

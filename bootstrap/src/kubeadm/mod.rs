@@ -90,6 +90,14 @@ impl Bootstrap for Kubeadm {
                 );
             }
         }
+        let minor = |image: &Contents| image.kubernetes.version.minor();
+        for (name, own) in &plan.images.pools {
+            if minor(own) < minor(&plan.images.cluster) {
+                let at = spec.pools.get(name).and_then(|pool| span(&pool.get_ref().profile));
+                let hint = "use a profile of the cluster's version";
+                check.fail(at, "this pool's image lacks the servers' kube-proxy", hint);
+            }
+        }
         let token = spec.token.as_ref().and_then(|source| inputs.secret(source.get_ref()));
         if token.is_some_and(|token| !is_bootstrap_token(token)) {
             let hint = "use 6 lower-case letters or digits, a dot, and 16 more";

@@ -47,7 +47,9 @@ pub(super) fn setup(payloads: &Payloads, node: &Node) -> Result<NodeSetup> {
         // A server's API port opens only once it is a member of etcd.
         script.extend(join_unit::previous_server(plan, node).map(|previous| {
             let port = format!("/dev/tcp/{}/{API_PORT}", previous.address);
-            format!("timeout 3600 bash -c 'until : <{port}; do sleep 2; done 2>/dev/null'\n")
+            format!(
+                "timeout 3600 bash -c 'until : <{port}; do sleep 2; done 2>/dev/null' || true\n"
+            )
         }));
         script += &format!("kubeadm join --config {CONFIG}\n");
         script.extend(hold.map(|hold| {

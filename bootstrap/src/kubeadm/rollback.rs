@@ -29,10 +29,7 @@ pub(super) fn back_up(plan: &Plan, from: &Software) -> Result<Step> {
          --key {pki}/healthcheck-client.key snapshot save {FOLDER}/etcd.db\n",
         etcdctl(from)?
     );
-    Ok(Step::on_each("make a backup", plan.nodes(), |node| match node == plan.first_server() {
-        true => format!("{files}{datastore}"),
-        false => files.clone(),
-    }))
+    Ok(backup::step(plan, &files, &datastore))
 }
 
 pub(super) fn steps(plan: &Plan, from: &Software) -> Result<Vec<Step>> {

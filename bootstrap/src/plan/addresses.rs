@@ -43,8 +43,11 @@ impl Assignments {
     pub fn parse(text: &Text) -> Result<Self, FileError> {
         let assignments: Self = read::parse(text, FORMAT)?;
         let mut owners = BTreeMap::new();
-        for (name, address) in assignments.addresses.values().flatten() {
-            if let Some(other) = owners.insert(address, name) {
+        let networks = assignments.addresses.iter();
+        for (network, (name, address)) in
+            networks.flat_map(|(network, nodes)| std::iter::repeat(network).zip(nodes))
+        {
+            if let Some(other) = owners.insert((network, address), name) {
                 return Err(text
                     .error(format!("{other} and {name} both have the address {address}"))
                     .with_hint("remove the line of the newer node, and it is given a free one"));

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use nodekiln_profiles::{Spanned, cluster::Pool};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -14,15 +15,24 @@ impl Plan {
         let mut settings = changed_keys(old, self);
         settings.retain(|key| !derived.contains(&key.as_str()));
         let (before, after) = (&old.spec, &self.spec);
+        let has_new_config = |(name, pool): (_, &Spanned<Pool>)| {
+            before.pools.get(name).is_some_and(|was| was.get_ref().config != pool.get_ref().config)
+        };
         // These pass into payloads as written, and may hold secrets, so only their names are shown.
         let as_written = [
-            ("addons", before.addons.keys().ne(after.addons.keys())),
-            ("config", before.config != after.config),
+            ("addons", before.addons != after.addons),
+            ("agent_token", before.agent_token != after.agent_token),
+            ("config", before.config != after.config || after.pools.iter().any(has_new_config)),
             ("disable", before.disable != after.disable),
+            ("gateway_api", before.gateway_api != after.gateway_api),
+            // Only a server's first boot installs the device plugin.
+            ("gpu", old.gpu_setups().next().is_none() && self.gpu_setups().next().is_some()),
+            ("labels", before.labels != after.labels && !after.addons.is_empty()),
             ("proxy", before.proxy != after.proxy),
             ("registries", before.registries != after.registries),
             ("ssh_keys", before.ssh_keys != after.ssh_keys),
             ("tls_names", before.tls_names != after.tls_names),
+            ("token", before.token != after.token),
             ("trusted_cas", before.trusted_cas != after.trusted_cas),
         ];
         settings.extend(
@@ -74,5 +84,7 @@ mod tests {
             Fixture::new("k3s", &text).plan.differences_from(&old),
             ["~ cni", "~ disable", "~ edge-work-1: cpus", "+ edge-x-1", "- edge-work-2"]
         );
+        let new = Fixture::new("k3s", &format!("{SMALL}count = 2\nconfig.debug = true")).plan;
+        assert_eq!(new.differences_from(&old), ["~ config"]);
     }
 }

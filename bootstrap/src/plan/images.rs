@@ -25,7 +25,7 @@ impl Plan {
     }
 
     /// The pools whose image is not the cluster's.
-    pub fn pools_with_own_image(&self) -> impl Iterator<Item = &Name> {
+    pub(crate) fn pools_with_own_image(&self) -> impl Iterator<Item = &Name> {
         self.images.pools.keys()
     }
 }

@@ -14,14 +14,18 @@ use crate::distribution;
 const DEFAULT_DISK: ByteSize = ByteSize::gib(16);
 const SMALLEST_DISK: ByteSize = ByteSize::gib(6);
 
-/// A disk mounted on or above one of these would hide what the image holds there.
-const BAKED: [&str; 6] = [
+/// A disk mounted on or above one of these would hide what the image or the payload puts there.
+const FILLED: [&str; 10] = [
     "/etc",
+    "/etc/kubernetes",
+    "/etc/rancher",
     "/usr",
     "/opt/cni",
     "/var/lib/containerd",
     "/var/lib/rancher/k3s/agent/images",
     "/var/lib/rancher/rke2/agent/images",
+    "/var/lib/rancher/k3s/server/manifests",
+    "/var/lib/rancher/rke2/server/manifests",
 ];
 
 /// A node before it has addresses.
@@ -185,6 +189,10 @@ fn attach(
                 let address = stated.get_ref().0;
                 let cause = if !network.cidr.contains(&address) {
                     format!("{address} is outside {}", network.cidr)
+                } else if network.cidr.prefix_len() < 31
+                    && [network.cidr.network(), network.cidr.broadcast()].contains(&address)
+                {
+                    format!("{address} is not a host's address in {}", network.cidr)
                 } else if !taken.insert(address) {
                     format!("{address} is another node's, the gateway's or the API's")
                 } else {
@@ -271,9 +279,9 @@ fn data_disk(check: &mut Check, disk: &Spanned<DataDisk>) -> DataDisk {
             "use absolute paths without spaces",
         );
     } else if let Some(hidden) =
-        BAKED.iter().find(|baked| std::path::Path::new(baked).starts_with(mount))
+        FILLED.iter().find(|filled| std::path::Path::new(filled).starts_with(mount))
     {
-        let cause = format!("a disk on {mount} would hide {hidden}, which is baked into the image");
+        let cause = format!("a disk on {mount} would hide {hidden}, which nodekiln fills");
         check.fail(disk.span(), cause, "mount it on a folder of its own, such as /var/lib/data");
     }
     disk.get_ref().clone()
@@ -284,7 +292,7 @@ fn check_label(check: &mut Check, key: &Spanned<String>, value: &str) {
     let is_in = |parent: &str| domain == parent || domain.ends_with(&format!(".{parent}"));
     let kubelet_may = is_in("node.kubernetes.io")
         || is_in("kubelet.kubernetes.io")
-        || domain == "topology.kubernetes.io";
+        || (domain == "topology.kubernetes.io" && matches!(name, "region" | "zone"));
     if (is_in("kubernetes.io") || is_in("k8s.io")) && !kubelet_may {
         let cause = format!("a kubelet may not give itself the label `{key}`, and would not start");
         check.fail(key.span(), cause, "use a domain of your own, or node.kubernetes.io");

@@ -70,6 +70,21 @@ fn a_merge_that_gives_two_nodes_one_address_is_refused() {
     let text = "format = 1\n[addresses.cluster]\na = '10.0.0.9'\nb = '10.0.0.9'";
     let error = Assignments::parse(&nodekiln_profiles::read::Text::new("x", text)).unwrap_err();
     assert_eq!(error.cause, "a and b both have the address 10.0.0.9");
+
+    let renamed = text.replace("\nb =", "\n[addresses.renamed]\na =");
+    assert!(Assignments::parse(&nodekiln_profiles::read::Text::new("x", &renamed)).is_ok());
+}
+
+#[test]
+fn what_would_fail_only_on_the_node_is_refused() {
+    for (line, cause) in [
+        ("labels.'topology.kubernetes.io/rack' = 'a'", "may not give itself the label"),
+        ("data_disk = { size = '9GiB', mount = '/etc/rancher' }", "would hide /etc/rancher"),
+        ("nodes = [{ addresses.cluster = '10.9.0.255' }]", "is not a host's address"),
+    ] {
+        let found = errors("k3s", &format!("networks.cluster.cidr = '10.9.0.0/24'\n{SMALL}{line}"));
+        assert!(found.contains(cause), "{found}");
+    }
 }
 
 #[test]

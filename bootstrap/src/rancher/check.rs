@@ -4,6 +4,7 @@ use nodekiln_profiles::{
     Cni, Role,
     cluster::{Inputs, PassThrough},
     read,
+    url::is_http,
 };
 
 use super::{Rancher, keys};
@@ -37,7 +38,7 @@ pub(super) fn all(rancher: Rancher, check: &mut Check, plan: &Plan, inputs: &Inp
                 "give both `username` and `password`",
             );
         }
-        if !stated.mirrors.iter().all(|url| is_url(url)) {
+        if !stated.mirrors.iter().all(|url| is_http(url)) {
             check.fail(
                 registry.span(),
                 format!("a mirror of `{name}` is not a URL"),
@@ -46,7 +47,7 @@ pub(super) fn all(rancher: Rancher, check: &mut Check, plan: &Plan, inputs: &Inp
         }
     }
     if let Some(proxy) = spec.proxy.as_ref().map(|proxy| proxy.get_ref())
-        && !proxy.http.iter().chain(&proxy.https).all(|url| is_url(url))
+        && !proxy.http.iter().chain(&proxy.https).all(|url| is_http(url))
     {
         check.fail(
             span(&spec.proxy),
@@ -54,10 +55,6 @@ pub(super) fn all(rancher: Rancher, check: &mut Check, plan: &Plan, inputs: &Inp
             "start it with http:// or https://",
         );
     }
-}
-
-fn is_url(text: &str) -> bool {
-    ["http://", "https://"].iter().any(|scheme| text.trim().starts_with(scheme))
 }
 
 /// `pool` is the role of the pool that the keys are for, or `None` for the table of all servers.

@@ -24,12 +24,12 @@ pub(super) fn config(
     node: &Node,
     entry: Entry,
 ) -> Result<Secret> {
-    let Payloads { plan, secrets, contents, .. } = *payloads;
+    let Payloads { plan, secrets, .. } = *payloads;
     let mut config = json!({"node-name": node.name, "node-ip": node.address});
     if rancher == Rancher::K3s && plan.cni == Cni::Flannel {
         config["flannel-iface"] = json!(plan.cluster_network().interface());
     }
-    if contents.kubernetes.cis {
+    if plan.images.of(&node.pool).kubernetes.cis {
         config["profile"] = json!("cis");
     }
     let labels = node.labels.iter().map(|(key, value)| format!("{key}={value}"));
@@ -107,6 +107,11 @@ fn cluster_wide(rancher: Rancher, plan: &Plan, config: &mut Value) {
     set_list(config, "disable", disable.into_iter());
 }
 
+/// The text that the cluster file's `config` gives a key.
+pub(super) fn passed_through<'a>(plan: &'a Plan, key: &str) -> Option<&'a str> {
+    plan.spec.config.iter().find(|(known, _)| known.get_ref() == key)?.1.as_str()
+}
+
 fn set_list(config: &mut Value, key: &str, items: impl Iterator<Item = impl ToString>) {
     let items: Vec<String> = items.map(|item| item.to_string()).collect();
     if !items.is_empty() {
@@ -164,8 +169,7 @@ pub(super) fn proxy(rancher: Rancher, plan: &Plan, role: Role) -> Result<Option<
     let Some(proxy) = plan.spec.proxy.as_ref().map(|proxy| proxy.get_ref()) else {
         return Ok(None);
     };
-    let domain = plan.spec.config.iter().find(|(key, _)| key.get_ref() == "cluster-domain");
-    let domain = domain.and_then(|(_, value)| value.as_str()).unwrap_or("cluster.local");
+    let domain = passed_through(plan, "cluster-domain").unwrap_or("cluster.local");
     let mut direct =
         vec!["localhost".to_owned(), "127.0.0.0/8".into(), ".svc".into(), format!(".{domain}")];
     let networks = plan.networks().iter().map(|network| network.cidr);

@@ -150,8 +150,9 @@ impl Bootstrap for Rancher {
 
     fn unbaked(&self, plan: &Plan, contents: &Contents) -> Vec<String> {
         let mut unbaked = Vec::new();
-        let baked = contents.kubernetes.cni.unwrap_or(self.cnis()[0]);
-        if *self == Self::Rke2 && ![baked, Cni::None].contains(&plan.cni) {
+        let lacks = |image: &Contents| image.kubernetes.cni.unwrap_or(self.cnis()[0]) != plan.cni;
+        let is_lacking = lacks(contents) || plan.images.pools.values().any(lacks);
+        if *self == Self::Rke2 && plan.cni != Cni::None && is_lacking {
             unbaked.push(format!(
                 "rke2-images-{0} (set `kubernetes.cni = \"{0}\"` in the profile)",
                 plan.cni
@@ -222,7 +223,7 @@ impl Bootstrap for Rancher {
     }
 
     fn rollback(&self, plan: &Plan, _: &Software, to: &Software) -> Result<Vec<Step>> {
-        Ok(upgrade::rollback(*self, plan, to))
+        upgrade::rollback(*self, plan, to)
     }
 
     fn upgrade_plans(&self, to: &Software) -> Result<String> {

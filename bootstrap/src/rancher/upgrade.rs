@@ -4,12 +4,12 @@ use anyhow::Result;
 use nodekiln_profiles::Role;
 use serde_json::{Value, json};
 
-use super::{Rancher, image::image_prefix, selinux::RELABEL};
+use super::{Rancher, config, image::image_prefix, selinux::RELABEL};
 use crate::{
     Node, Plan, Software, backup,
     distribution::Bootstrap,
     lifecycle::{BUNDLE_VARIABLE, Step},
-    text::yaml_documents,
+    text::{quote, yaml_documents},
 };
 
 /// Makes the backup, and gives every node the images of the add-ons, which the first new server
@@ -29,10 +29,7 @@ pub(super) fn prepare(rancher: Rancher, plan: &Plan, to: &Software) -> [Step; 2]
         rancher.ctr()
     );
     [
-        Step::on_each("make a backup", plan.nodes(), |node| match node == plan.first_server() {
-            true => format!("{files}{datastore}"),
-            false => files.clone(),
-        }),
+        backup::step(plan, &files, &datastore),
         Step::on_each("load images", plan.nodes(), |_| load.clone()),
     ]
 }
@@ -61,9 +58,11 @@ pub(super) fn steps(rancher: Rancher, plan: &Plan, to: &Software) -> Vec<Step> {
 }
 
 /// The first server becomes etcd's only member, and the others join it anew.
-pub(super) fn rollback(rancher: Rancher, plan: &Plan, to: &Software) -> Vec<Step> {
+pub(super) fn rollback(rancher: Rancher, plan: &Plan, to: &Software) -> Result<Vec<Step>> {
     let (name, first, db) = (rancher.name(), plan.first_server(), rancher.data_path("server/db"));
-    let find = format!("snapshot=$(ls -t {db}/snapshots/{}* | sed -n 1p)\n", snapshot(to));
+    let folder = config::passed_through(plan, "etcd-snapshot-dir");
+    let folder = folder.map_or(Ok(format!("{db}/snapshots")), quote)?;
+    let find = format!("snapshot=$(ls -t {folder}/{}* | sed -n 1p)\n", snapshot(to));
     let stop = |node: &Node| {
         // RKE2's control plane is made of pods, which outlive its unit.
         let pods = if (rancher, node.role) == (Rancher::Rke2, Role::Server) {
@@ -87,7 +86,7 @@ pub(super) fn rollback(rancher: Rancher, plan: &Plan, to: &Software) -> Vec<Step
     let rejoin = |server| Step::run("join anew", server, format!("rm -rf {db}\n{}", start(server)));
     steps.extend(plan.servers().skip(1).map(rejoin));
     steps.push(Step::on_each("start", plan.agents(), start));
-    steps
+    Ok(steps)
 }
 
 fn snapshot(to: &Software) -> String {

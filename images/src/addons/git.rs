@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use fs_err as fs;
 
 use super::{folder, mirror};
-use crate::{Progress, Store, command, mirrors::Url, network, store::Entry};
+use crate::{Progress, Store, command, network, store::Entry, url::Url};
 
 /// Set when we run inside a git hook, and then about the user's own repository.
 const INHERITED: [&str; 4] =

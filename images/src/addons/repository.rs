@@ -15,8 +15,8 @@ use super::mirror;
 use crate::{
     MIB, Progress, Store,
     http::{Client, Download, with_hint},
-    mirrors::Url,
     registry,
+    url::Url,
 };
 
 /// Several times the largest public index.

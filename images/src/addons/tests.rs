@@ -158,7 +158,10 @@ fn a_chart_folder_packs_to_the_same_bytes_anywhere() {
     project.write("b/values.bak", "x");
     assert!(project.chart("a", "1") == project.chart("b", "1"));
     let addons = project.open("path = 'a'\nvalues.image.tag = '{{ cluster.labels.tag }}'");
-    assert!(addons.as_ref().unwrap()[0].is_chart());
+    assert!(matches!(
+        addons.as_ref().unwrap()[0].content,
+        nodekiln_bootstrap::addons::Content::Chart(_)
+    ));
     assert_eq!(images(addons), ["r.test/web:7"]);
     assert!(project.lock_text().contains("images_from = \"chart-scan\""));
 }

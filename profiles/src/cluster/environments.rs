@@ -53,7 +53,8 @@ pub(super) fn apply(
 /// Tables merge key by key. Lists and single values replace, and so does a secret's source.
 fn merge<'a>(base: &mut DeTable<'a>, overrides: DeTable<'a>) {
     for (key, value) in overrides {
-        let is_secret = ["token", "agent_token", "password"].contains(&key.get_ref().as_ref());
+        let is_secret = ["token", "agent_token", "password"].contains(&key.get_ref().as_ref())
+            && ["env", "file"].iter().any(|source| value.get_ref().get(*source).is_some());
         match (base.get_mut(key.get_ref().as_ref()).map(|old| old.get_mut()), value.get_ref()) {
             (Some(DeValue::Table(old)), DeValue::Table(new)) if !is_secret => {
                 merge(old, new.clone())

@@ -176,8 +176,8 @@ keyword_enum! {
 pub struct Pool {
     /// Servers run etcd and join in turn. An even number of them warns.
     pub role: Role,
-    /// For agents whose image is not the cluster's: the same distribution, and up to three minors
-    /// older. `proxmox.sh` takes it from `IMAGE_<POOL>`.
+    /// For agents whose image is not the cluster's: the same distribution, and with K3s or RKE2
+    /// up to three minors older. `proxmox.sh` takes it from `IMAGE_<POOL>`.
     pub profile: Option<Spanned<String>>,
     /// Whether GPU nodes keep other pods off. By default they do if the cluster has other workers.
     pub gpu_taint: Option<bool>,
