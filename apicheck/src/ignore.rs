@@ -7,10 +7,7 @@ use glob::Pattern;
 use jiff::civil::Date;
 use serde::Deserialize;
 
-use crate::{
-    Check, Finding, Hazard, Ignored, Report,
-    text::{line_at, read_settings},
-};
+use crate::{Check, Finding, Hazard, Ignored, Report, settings, text::line_at};
 
 #[derive(Debug, Default)]
 pub struct Ignores(Vec<Entry>);
@@ -60,7 +57,7 @@ struct WrittenEntry {
 
 impl Ignores {
     pub fn load(path: &Path) -> Result<Self> {
-        let (file, text) = read_settings::<IgnoreFile>(path)?;
+        let (file, text) = settings::read::<IgnoreFile>(path)?;
         let entries = file.ignore.into_iter().map(|entry| {
             let place = format!("{}:{}", path.display(), line_at(&text, entry.span().start));
             Entry::new(entry.into_inner(), place.clone()).context(place)

@@ -20,6 +20,7 @@ mod properties;
 mod refresh;
 mod report;
 mod rules;
+mod settings;
 mod table;
 mod text;
 mod yaml;

@@ -61,8 +61,8 @@ pub struct Scanned {
 /// The worst thing in a report, mildest first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Outcome {
+    /// Nothing but warnings, at most.
     Clean,
-    Warnings,
     Incomplete,
     Blocked,
 }
@@ -92,10 +92,8 @@ impl Report {
             Outcome::Blocked
         } else if !self.errors.is_empty() {
             Outcome::Incomplete
-        } else if self.findings.is_empty() && self.hazards.is_empty() {
-            Outcome::Clean
         } else {
-            Outcome::Warnings
+            Outcome::Clean
         }
     }
 

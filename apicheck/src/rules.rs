@@ -5,10 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use crate::{
-    Gvk, Minor, Role, Row, Status, Table,
-    text::{line_at, read_settings},
-};
+use crate::{Gvk, Minor, Role, Row, Status, Table, settings, text::line_at};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -34,7 +31,7 @@ struct Rule {
 impl Table {
     /// Adds the rules in a file. One for an API that is already listed takes its place.
     pub fn add_rules(&mut self, path: &Path) -> Result<()> {
-        let (file, text) = read_settings::<RulesFile>(path)?;
+        let (file, text) = settings::read::<RulesFile>(path)?;
         for rule in file.rule {
             let place = format!("{}:{}", path.display(), line_at(&text, rule.span().start));
             self.add_rule(rule.get_ref(), &place).context(place.clone())?;

@@ -2,7 +2,7 @@
 
 use std::{fs::File, io::Read, path::Path};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 /// Above the `kubectl get -A -o yaml` of a cluster at Kubernetes' own limit of 150,000 pods.
 const MAX_FILE_GIB: u64 = 2;
@@ -86,27 +86,6 @@ fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, String
     let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
     let text = String::from_utf16(&units).ok().filter(|_| odd_byte.is_empty());
     text.ok_or_else(|| String::from_utf16_lossy(&units))
-}
-
-/// The top of a settings file: the version of its format.
-#[derive(serde::Deserialize)]
-struct Versioned {
-    version: Option<i64>,
-}
-
-/// Reads one of our own TOML files, all of which are at version 1. Returns its text as well.
-pub(crate) fn read_settings<T: serde::de::DeserializeOwned>(path: &Path) -> Result<(T, String)> {
-    let file = path.display();
-    let text = Text::open(path).with_context(|| file.to_string())?.content;
-    let explain = |error: toml::de::Error| {
-        let line = line_at(&text, error.span().unwrap_or_default().start);
-        anyhow!("{file}:{line}: {}", error.message())
-    };
-    match toml::from_str::<Versioned>(&text).map_err(explain)?.version {
-        Some(1) => Ok((toml::from_str(&text).map_err(explain)?, text)),
-        Some(other) => bail!("{file}: this nodekiln reads `version = 1`, not {other}; update it"),
-        None => bail!("{file}:1: the file must start with `version = 1`"),
-    }
 }
 
 pub(crate) fn line_at(text: &str, offset: usize) -> usize {

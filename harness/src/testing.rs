@@ -31,7 +31,6 @@ pub(crate) fn image() -> Image {
         initrd: "/store/initrd".into(),
         cmdline: "root=LABEL=root rw".into(),
         gpu: None,
-        cached: false,
     }
 }
 

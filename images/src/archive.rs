@@ -8,8 +8,6 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use fs_err as fs;
-use nodekiln_profiles::Sha256Digest;
-use sha2::{Digest, Sha256};
 use tar::{EntryType, Header};
 
 const BUFFER: usize = 1 << 20;
@@ -93,17 +91,6 @@ fn append(tar: &mut tar::Builder<impl Write>, name: &Path, member: &Member) -> i
         }
         Member::Link { target } => {
             tar.append_link(&mut header(EntryType::Symlink, 0o777, 0), name, target)
-        }
-    }
-}
-
-pub(crate) fn sha256_of_file(path: &Path) -> Result<Sha256Digest> {
-    let (mut file, mut hasher, mut buffer) =
-        (fs::File::open(path)?, Sha256::new(), vec![0; BUFFER]);
-    loop {
-        match io::Read::read(&mut file, &mut buffer)? {
-            0 => return Ok(hasher.into()),
-            count => hasher.update(&buffer[..count]),
         }
     }
 }

@@ -55,7 +55,8 @@ use crate::{
 };
 
 /// Part of every stage's key. Raise it when a change to Rust code alters what a stage writes.
-/// Scripts are hashed, so they need no such care.
+/// The stages' own scripts are hashed. `sandbox/enter.sh`, Rocky's embedded keys and the layout of
+/// pulled images are not, so raise it for those too.
 const REVISION: u32 = 2;
 
 /// Bakes the node image, or finds it in the store.
@@ -132,22 +133,24 @@ impl<'a> Kiln<'a> {
 
     fn build(&self, format: DiskFormat) -> Result<Image> {
         if let Some(folder) = self.store.find(&image::entry(self, format)?) {
-            return Image::read(&folder, self.locked.profile(), true);
+            return Image::read(&folder, self.locked.profile());
         }
         check_sandbox()?;
         if self.store.find(&disk::entry(self)?).is_none() {
             let pins = self.locked.pins();
             // All downloads come first, so that a dropped file is known before any long stage.
             self.fetch_kubernetes()?;
-            match self.store.find(&os::entry(self)?) {
-                Some(_) => self.fetch(&[&pins.tools, &pins.conda])?,
-                None => self.fetch(&[&pins.tools, &pins.conda, &pins.os])?,
+            let mut sets = vec![&pins.conda];
+            for (stage, set) in [(tools::entry(self)?, &pins.tools), (os::entry(self)?, &pins.os)] {
+                sets.extend(self.store.find(&stage).is_none().then_some(set));
             }
+            self.fetch(&sets)?;
             // A driver that does not compile is the likeliest failure.
             modules::bake(self)?;
-            parallel::join(|| os::bake(self), || oci::bake_all(self))?;
+            let images = || content::unpack_conda_packages(self).and_then(|()| oci::bake_all(self));
+            parallel::join(|| os::bake(self), images)?;
         }
-        Image::read(&image::bake(self, format)?, self.locked.profile(), false)
+        Image::read(&image::bake(self, format)?, self.locked.profile())
     }
 
     fn family(&self) -> &'static dyn Family {

@@ -1,4 +1,4 @@
-//! What differs between families of operating systems. Nothing outside their modules branches on one.
+//! What differs between families of operating systems.
 
 use std::{collections::BTreeSet, path::Path};
 

@@ -16,8 +16,9 @@ use nodekiln_profiles::lock::{Package, PackageSet};
 use crate::{
     MIB, Progress, Store,
     http::{Client, Download, with_hint},
-    mirrors::{self, Mirrors, Url},
+    mirrors::{self, Mirrors},
     parallel,
+    url::Url,
 };
 
 /// Enough to hide the latency of many small files, and few enough for a shared mirror.

@@ -19,7 +19,7 @@ use ureq::{
 };
 
 pub(crate) use self::transfer::{Download, Failure, Headers, Target};
-use crate::{mirrors::Url, network};
+use crate::{network, url::Url};
 
 /// A mirror that is silent for this long has dropped the connection.
 const SILENCE: Duration = Duration::from_secs(60);

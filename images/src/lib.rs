@@ -10,6 +10,7 @@ mod bolt;
 mod command;
 mod conda;
 mod deb;
+mod digest;
 mod export;
 mod family;
 mod fetch;
@@ -27,7 +28,7 @@ mod oci;
 mod parallel;
 mod preference;
 mod publish;
-pub mod registry;
+mod registry;
 mod release;
 mod resolve;
 mod rpm;
@@ -36,6 +37,7 @@ mod store;
 mod system;
 #[cfg(test)]
 mod testing;
+mod url;
 
 pub use bake::{
     DiskFormat, Image, StageRun, Verdict, build, build_all, bundle, check_payloads, programs,

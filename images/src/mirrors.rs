@@ -1,17 +1,17 @@
 //! Where each repository is served from: a setting, else the profile's address, else the host's
 //! own choice, else a default.
 
-use std::{collections::BTreeMap, env, fmt, path::PathBuf};
+use std::{collections::BTreeMap, env, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use jiff::{SignedDuration, Timestamp};
-use nodekiln_profiles::{Profile, flat::without_credentials, lock::Repository};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use nodekiln_profiles::{Profile, lock::Repository};
 use rattler_conda_types::ChannelConfig;
 
 use crate::{
     deb,
     gpu::repositories::{self, Keys},
+    url::Url,
 };
 
 const DEBIAN_SNAPSHOTS: &str = "https://snapshot.debian.org/archive";
@@ -22,15 +22,8 @@ const ROCKY: &str = "https://dl.rockylinux.org/pub/rocky";
 /// An archive of history may record a file this long after the mirrors first serve it.
 const ARCHIVE_LAG: SignedDuration = SignedDuration::from_hours(24);
 
-/// What apt escapes too. Object stores read a bare `+` as a space.
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'_').remove(b'.');
-
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Mirrors(pub(crate) BTreeMap<Repository, Url>);
-
-/// An HTTP address. It may hold a password, which `Display` leaves out.
-#[derive(Clone, PartialEq, Eq)]
-pub(crate) struct Url(String);
 
 impl Mirrors {
     pub(crate) fn of(profile: &Profile) -> Result<Self> {
@@ -57,8 +50,11 @@ impl Mirrors {
         if !chosen.contains_key(&Repository::Debian) {
             chosen = host_mirrors()?.0.into_iter().chain(chosen).collect();
         }
-        if let Some(Url(debian)) = chosen.get(&Repository::Debian).cloned() {
-            chosen.entry(Repository::DebianSecurity).or_insert(Url(format!("{debian}-security")));
+        if let Some(debian) = chosen.get(&Repository::Debian).cloned() {
+            let debian = debian.with_credentials();
+            chosen
+                .entry(Repository::DebianSecurity)
+                .or_insert(Url::new(&format!("{debian}-security")));
         }
         Ok(Self(chosen))
     }
@@ -91,10 +87,10 @@ impl Mirrors {
         let history = match repository {
             // A minor release moves to the vault when the next one ships.
             Repository::Rocky => {
-                let parent = root.0.strip_suffix("/pub/rocky");
-                Vec::from_iter(parent.map(|parent| Url(format!("{parent}/vault/rocky"))))
+                let parent = root.with_credentials().strip_suffix("/pub/rocky");
+                Vec::from_iter(parent.map(|parent| Url::new(&format!("{parent}/vault/rocky"))))
             }
-            Repository::Ubuntu if root.0 == UBUNTU => {
+            Repository::Ubuntu if root.with_credentials() == UBUNTU => {
                 vec![snapshot(UBUNTU_SNAPSHOTS, time), snapshot(UBUNTU_SNAPSHOTS, later)]
             }
             _ => vec![self.root(repository, later)?],
@@ -134,37 +130,7 @@ pub(crate) fn setting(repository: &Repository) -> String {
 }
 
 fn snapshot(archive: &str, time: Timestamp) -> Url {
-    Url(format!("{archive}/{}", time.strftime("%Y%m%dT%H%M%SZ")))
-}
-
-impl Url {
-    pub(crate) fn new(text: &str) -> Self {
-        Self(text.trim().trim_end_matches('/').to_owned())
-    }
-
-    pub(crate) fn is_http(&self) -> bool {
-        self.0.starts_with("http://") || self.0.starts_with("https://")
-    }
-
-    pub(crate) fn join(&self, path: &str) -> Self {
-        Self(format!("{}/{}", self.0, utf8_percent_encode(path, ESCAPED)))
-    }
-
-    pub(crate) fn with_credentials(&self) -> &str {
-        &self.0
-    }
-}
-
-impl fmt::Display for Url {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&without_credentials(&self.0))
-    }
-}
-
-impl fmt::Debug for Url {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
+    Url::new(&format!("{archive}/{}", time.strftime("%Y%m%dT%H%M%SZ")))
 }
 
 #[cfg(test)]

@@ -8,7 +8,10 @@ use nodekiln_bootstrap::recipe::OciImage;
 use nodekiln_profiles::Sha256Digest;
 use serde_json::{Value, json};
 
-use crate::archive::{Archive, Data, sha256_of_file};
+use crate::{
+    archive::{Archive, Data},
+    digest::sha256_of_file,
+};
 
 pub(crate) const INDEX: &str = "application/vnd.oci.image.index.v1+json";
 pub(crate) const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
@@ -34,7 +37,12 @@ pub(crate) fn write(image: &OciImage, layer: &Path, path: &Path) -> Result<()> {
         "io.containerd.image.name": image.reference,
         "org.opencontainers.image.ref.name": image.reference,
     });
-    let index = json!({ "schemaVersion": 2, "mediaType": INDEX, "manifests": [manifest] });
+    finish(archive, vec![manifest], path)
+}
+
+/// Writes `archive`, which holds the blobs, with an index of these descriptors.
+pub(crate) fn finish(mut archive: Archive, manifests: Vec<Value>, path: &Path) -> Result<()> {
+    let index = json!({ "schemaVersion": 2, "mediaType": INDEX, "manifests": manifests });
     archive.add_file("index.json", data(index))?;
     archive.add_file("oci-layout", data(json!({ "imageLayoutVersion": "1.0.0" })))?;
     archive.add_parents();
@@ -52,7 +60,7 @@ fn add_blob(archive: &mut Archive, media_type: &str, data: Data) -> Result<Value
 }
 
 /// Sorted, since key order otherwise follows a feature of serde_json that any crate may turn on.
-pub(crate) fn data(mut json: Value) -> Data {
+fn data(mut json: Value) -> Data {
     json.sort_all_objects();
     Data::Bytes(json.to_string().into_bytes())
 }

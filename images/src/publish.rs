@@ -17,8 +17,8 @@ use nodekiln_profiles::{Sha256Digest, flat::Attachment};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    DiskFormat, GpuProof, HostNeed, Locked, Progress, Store, archive::sha256_of_file, build_all,
-    command,
+    DiskFormat, GpuProof, HostNeed, Locked, Progress, Store, build_all, command,
+    digest::sha256_of_file,
 };
 
 const FORMAT: u32 = 1;

@@ -31,7 +31,7 @@ const HELM_CHART: &str = "application/vnd.cncf.helm.chart.content.v1.tar+gzip";
 
 /// The digest that the image's tag stands for today, or the one that it already has. For an image
 /// of several platforms that is the digest of their index, as pods give it.
-pub fn resolve(
+pub(crate) fn resolve(
     image: &OciReference,
     store: &Store,
     progress: &dyn Progress,
@@ -42,7 +42,11 @@ pub fn resolve(
 }
 
 /// The image for linux/amd64, as a `.tar` file whose name no other image shares.
-pub fn pull(image: &OciReference, store: &Store, progress: &dyn Progress) -> Result<PathBuf> {
+pub(crate) fn pull(
+    image: &OciReference,
+    store: &Store,
+    progress: &dyn Progress,
+) -> Result<PathBuf> {
     pull_from(&Mirrors::of_host()?, image, store, progress)
 }
 
@@ -175,10 +179,5 @@ fn write_archive(
             "annotations": { "io.containerd.image.name": name },
         })
     });
-    let manifests: Vec<_> = manifests.collect();
-    let index = json!({ "schemaVersion": 2, "mediaType": oci::INDEX, "manifests": manifests });
-    archive.add_file("index.json", oci::data(index))?;
-    archive.add_file("oci-layout", oci::data(json!({ "imageLayoutVersion": "1.0.0" })))?;
-    archive.add_parents();
-    archive.write(path)
+    oci::finish(archive, manifests.collect(), path)
 }

@@ -19,9 +19,9 @@ use serde::Deserialize;
 
 use crate::{
     MIB, Progress, Store,
-    archive::sha256_of_file,
+    digest::sha256_of_file,
     http::{Client, Download, with_hint},
-    mirrors::Url,
+    url::Url,
 };
 
 /// A release states no sizes, so these only stop a server that never ends.

@@ -29,7 +29,7 @@ pub(crate) use self::{
     work::Work,
 };
 use self::{root::Root, seal::Seal, usage::Usage};
-use crate::{MIB, Progress, archive::sha256_of_file};
+use crate::{MIB, Progress, digest::sha256_of_file};
 
 /// The folder that holds this layout. Another layout takes another folder.
 const LAYOUT: &str = "v1";

@@ -64,7 +64,8 @@ impl<'a> System<'a> {
         let preferences = Vec::from_iter(kernel.iter().cloned().chain(driver));
         index.steer(preferences.clone(), sources.clone());
         let old_os = old.map_or(&[][..], |old| &old.os.packages);
-        let installed = hold::resolve(index, &self.names, &unopposed(old_os, &preferences), freed)?;
+        let kept = unopposed(index, &self.names, old_os, &preferences)?;
+        let installed = hold::resolve(index, &self.names, &kept, freed)?;
 
         let found = installed.iter().find(|it| self.family.is_kernel(&it.name));
         if let Some((wanted, found)) = kernel.zip(found) {
@@ -83,8 +84,8 @@ impl<'a> System<'a> {
         let mut names = BTreeSet::from_iter(self.family.compiler(kernel, driver));
         let preferences = vec![self.kernel_at(without_epoch(&kernel.version))];
         index.steer(preferences.clone(), None);
-        let mut packages =
-            hold::resolve(index, &names, &unopposed(old_modules, &preferences), freed)?;
+        let kept = unopposed(index, &names, old_modules, &preferences)?;
+        let mut packages = hold::resolve(index, &names, &kept, freed)?;
         names.insert(sources.name.clone());
         packages.push(sources);
         Ok(Answer { installed, modules: Some((names, packages)) })
@@ -133,9 +134,21 @@ fn driver_at(version: &str) -> Preference {
     Preference { packages: gpu::PACKAGES, version: version.to_owned() }
 }
 
-fn unopposed(old: &[Package], preferences: &[Preference]) -> Vec<Package> {
-    old.iter()
-        .filter(|package| !preferences.iter().any(|it| it.is_against(package)))
-        .cloned()
-        .collect()
+/// The old pins, but for those that a preference can move to its version.
+fn unopposed(
+    index: &dyn Index,
+    names: &BTreeSet<String>,
+    old: &[Package],
+    preferences: &[Preference],
+) -> Result<Vec<Package>> {
+    if old.is_empty() || preferences.is_empty() {
+        return Ok(old.to_vec());
+    }
+    let preferred = index.resolve(names, &[])?;
+    let is_opposed = |old: &Package| {
+        let new = preferred.iter().find(|new| new.name == old.name);
+        let would_move = |it: &Preference| new.is_none_or(|new| it.accepts(&new.version));
+        preferences.iter().any(|it| it.is_against(old) && would_move(it))
+    };
+    Ok(old.iter().filter(|it| !is_opposed(it)).cloned().collect())
 }

@@ -14,10 +14,7 @@ use nodekiln_profiles::{
 };
 use tempfile::TempDir;
 
-use crate::{
-    Progress, Store,
-    mirrors::{Mirrors, Url},
-};
+use crate::{Progress, Store, mirrors::Mirrors, url::Url};
 
 pub(crate) struct Quiet;
 

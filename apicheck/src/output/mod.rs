@@ -43,7 +43,7 @@ impl Report {
             Outcome::Blocked => 3,
             Outcome::Incomplete => 1,
             _ if self.findings.iter().any(|finding| fails(finding, fail_on)) => 2,
-            Outcome::Warnings | Outcome::Clean => 0,
+            Outcome::Clean => 0,
         }
     }
 }

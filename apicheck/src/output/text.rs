@@ -111,7 +111,7 @@ pub(super) fn summary(report: &Report) -> String {
     let verdict = match report.outcome() {
         Outcome::Blocked => "Not ready for",
         Outcome::Incomplete => "Not fully checked for",
-        Outcome::Warnings | Outcome::Clean => "Ready for",
+        Outcome::Clean => "Ready for",
     };
     let files = match report.scanned.files {
         0 => String::new(),

@@ -10,7 +10,7 @@ use nodekiln_profiles::release::AssetRole;
 use super::{Kiln, oci, tools};
 use crate::{
     archive::{Archive, Data, Member},
-    conda, libraries, release,
+    conda, libraries, parallel, release,
     store::{Entry, Work},
 };
 
@@ -79,6 +79,13 @@ pub(super) fn conda_programs(kiln: &Kiln) -> Result<Option<PathBuf>> {
         Ok(())
     };
     kiln.store.stage(&entry, link_all).map(Some)
+}
+
+/// Side by side, largest first.
+pub(super) fn unpack_conda_packages(kiln: &Kiln) -> Result<()> {
+    let mut packages = Vec::from_iter(&kiln.locked.pins().conda.packages);
+    packages.sort_by_key(|package| std::cmp::Reverse(package.size));
+    parallel::map(&packages, parallel::cores(), |it| unpack_conda(kiln, &it.name)).map(drop)
 }
 
 fn asset_entry(kiln: &Kiln, role: AssetRole) -> Result<Entry> {

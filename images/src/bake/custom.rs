@@ -12,7 +12,8 @@ use nodekiln_profiles::{
 
 use super::Kiln;
 use crate::{
-    archive::{Archive, Data, Member, sha256_of_file},
+    archive::{Archive, Data, Member},
+    digest::sha256_of_file,
     sandbox::Sandbox,
     store::Inputs,
 };

@@ -6,19 +6,17 @@ use anyhow::Result;
 use fs_err as fs;
 use nodekiln_profiles::Sha256Digest;
 
-use super::{
-    Kiln, containerd, content, custom,
-    image::{self, DiskFormat},
-    modules, os, tools,
-};
+use super::{Kiln, containerd, content, custom, modules, os, tools};
 use crate::{
     gpu::{self, proof},
     mirrors::Mirrors,
+    parallel,
     sandbox::Sandbox,
     store::Entry,
 };
 
 pub(super) const HYGIENE: &str = include_str!("hygiene.sh");
+const PROOF: &str = "gpu.json";
 
 /// The serial port comes last, and so takes what programs write to the console.
 const KERNEL_ARGUMENTS: &str = "rw console=tty0 console=ttyS0,115200n8";
@@ -57,11 +55,11 @@ pub(super) fn bake(kiln: &Kiln) -> Result<PathBuf> {
                 gpu.setup().runtime.map(|it| it.to_string()).unwrap_or_default(),
             );
         }
-        files.write(&sandbox.input("files.tar")?)?;
+        let archive = sandbox.input("files.tar")?;
+        parallel::join(|| files.write(&archive), || describe_host(kiln, &sandbox))?;
         let large = work.out().join("large");
         custom::lay_out(kiln, &sandbox, &large)?;
         kiln.store.require_space(sandbox.input_size()?, "it")?;
-        describe_host(kiln, &sandbox)?;
 
         for name in ["DISK_ID", "BIOS_ID", "ESP_ID", "ROOT_ID", "ROOT_UUID", "HASH_SEED"] {
             sandbox.set(name, uuid(entry.key(), name));
@@ -73,8 +71,13 @@ pub(super) fn bake(kiln: &Kiln) -> Result<PathBuf> {
         sandbox.set("USERS", kiln.recipe.users.join(" "));
         sandbox.run(&script(kiln), &kiln.store.log(&entry))?;
         fs::remove_dir_all(large)?;
-        image::describe(&work.out(), DiskFormat::Raw, prove_gpu(kiln, &work.out())?)
+        Ok(fs::write(work.out().join(PROOF), serde_json::to_vec(&prove_gpu(kiln, &work.out())?)?)?)
     })
+}
+
+/// What was proved of the disk in the stage's `folder`, if it has a GPU driver.
+pub(super) fn gpu_proof(folder: &Path) -> Result<Option<proof::GpuProof>> {
+    Ok(serde_json::from_slice(&fs::read(folder.join(PROOF))?)?)
 }
 
 /// Judges the script's survey of a GPU image, and takes it out of the stage.

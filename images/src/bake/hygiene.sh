@@ -12,7 +12,7 @@ check_hygiene() (
     }
     # Packages own /usr, and the distribution owns its container store.
     search() {
-        { ls -A | grep -vxE 'boot|dev|proc|sys|usr'; echo usr/local; cat "$more"; } |
+        { ls -A | grep -vxE 'boot|dev|proc|sys|usr'; printf '%s\n' usr/local etc/containerd/* etc/dpkg/*; cat "$more"; } |
             while read -r path; do
                 [ -L "$path" ] || [ ! -e "$path" ] ||
                     grep -rlI --exclude-dir containerd --exclude-dir dpkg "$@" "$path" || true

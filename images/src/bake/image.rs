@@ -1,4 +1,4 @@
-//! A finished image: the raw disk, or its conversion to another format.
+//! A finished image: the raw disk or its conversion to another format, with its digest.
 
 use std::path::{Path, PathBuf};
 
@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::{Kiln, disk, script, tools};
 use crate::{
     GpuProof,
-    archive::sha256_of_file,
+    digest::sha256_of_file,
+    parallel,
     sandbox::Sandbox,
     store::{Entry, Inputs},
 };
@@ -45,8 +46,6 @@ pub struct Image {
     pub selinux: bool,
     pub needs_avx2: bool,
     pub gpu: Option<GpuProof>,
-    /// Whether it was in the store already.
-    pub cached: bool,
 }
 
 /// A row of the image's own package database.
@@ -67,11 +66,8 @@ struct Manifest {
 }
 
 pub(super) fn entry(kiln: &Kiln, format: DiskFormat) -> Result<Entry> {
-    let disk = disk::entry(kiln)?;
-    if format == DiskFormat::Raw {
-        return Ok(disk);
-    }
-    let inputs = Inputs::default().with("the disk", disk)?.with("the format", format)?;
+    let inputs =
+        Inputs::default().with("the disk", disk::entry(kiln)?)?.with("the format", format)?;
     super::entry_of("format", inputs.with("nodekiln's script", SCRIPT)?)
 }
 
@@ -79,29 +75,32 @@ pub(super) fn bake(kiln: &Kiln, format: DiskFormat) -> Result<PathBuf> {
     let (entry, raw) = (entry(kiln, format)?, disk::bake(kiln)?);
     let tools = tools::bake(kiln)?;
     kiln.stage(&entry, &format!("the {format} file"), |work| {
-        let mut sandbox = Sandbox::new(&tools, work)?;
-        sandbox.link("disk.raw", &disk_path(&raw, DiskFormat::Raw))?;
-        kiln.store.require_space(sandbox.input_size()?, "it")?;
-        sandbox.set("FORMAT", format);
-        sandbox.set("CONTENT_ID", format!("{:.8}", entry.key()));
-        sandbox.run(&script(&[SCRIPT]), &kiln.store.log(&entry))?;
-        for name in [CMDLINE, INITRD, KERNEL, PACKAGES] {
-            fs::copy(raw.join(name), work.out().join(name))?;
+        let (disk, out) = (disk_path(&raw, DiskFormat::Raw), work.out());
+        if format == DiskFormat::Raw {
+            fs::hard_link(disk, disk_path(&out, format))?;
+        } else {
+            let mut sandbox = Sandbox::new(&tools, work)?;
+            sandbox.link("disk.raw", &disk)?;
+            kiln.store.require_space(sandbox.input_size()?, "it")?;
+            sandbox.set("FORMAT", format);
+            sandbox.set("CONTENT_ID", format!("{:.8}", entry.key()));
+            sandbox.run(&script(&[SCRIPT]), &kiln.store.log(&entry))?;
         }
-        describe(&work.out(), format, Image::read(&raw, kiln.locked.profile(), true)?.gpu)
+        for name in [CMDLINE, INITRD, KERNEL, PACKAGES] {
+            fs::copy(raw.join(name), out.join(name))?;
+        }
+        // The store would flush it afterwards, which leaves the processor idle.
+        let disk = disk_path(&out, format);
+        let flush = || Ok(fs::File::open(&disk)?.sync_all()?);
+        let ((), sha256) = parallel::join(flush, || sha256_of_file(&disk))?;
+        let (cmdline, gpu) = (fs::read_to_string(out.join(CMDLINE))?, disk::gpu_proof(&raw)?);
+        let manifest = Manifest { format, sha256, cmdline, gpu };
+        Ok(fs::write(out.join(MANIFEST), serde_json::to_vec_pretty(&manifest)?)?)
     })
 }
 
-/// Completes a folder that holds a disk.
-pub(super) fn describe(folder: &Path, format: DiskFormat, gpu: Option<GpuProof>) -> Result<()> {
-    let sha256 = sha256_of_file(&disk_path(folder, format))?;
-    let manifest =
-        Manifest { format, sha256, cmdline: fs::read_to_string(folder.join(CMDLINE))?, gpu };
-    Ok(fs::write(folder.join(MANIFEST), serde_json::to_vec_pretty(&manifest)?)?)
-}
-
 impl Image {
-    pub(super) fn read(folder: &Path, profile: &Profile, cached: bool) -> Result<Self> {
+    pub(super) fn read(folder: &Path, profile: &Profile) -> Result<Self> {
         let read = || anyhow::Ok(serde_json::from_slice(&fs::read(folder.join(MANIFEST))?)?);
         let Manifest { format, sha256, cmdline, gpu } = read().with_context(|| {
             format!("{} is damaged\nhint: delete it, and build again", folder.display())
@@ -117,7 +116,6 @@ impl Image {
             selinux: profile.selinux,
             needs_avx2: profile.os.needs_avx2(),
             gpu,
-            cached,
         })
     }
 

@@ -11,7 +11,7 @@ use nodekiln_profiles::{
 
 use super::{Kiln, tools, unpacked_size};
 use crate::{
-    archive::sha256_of_file,
+    digest::sha256_of_file,
     sandbox::Sandbox,
     store::{Entry, Inputs, Work},
 };

@@ -11,7 +11,7 @@ use nodekiln_profiles::Sha256Digest;
 use serde::Serialize;
 
 use super::{DiskFormat, Kiln, build, script, tools};
-use crate::{Locked, Progress, Store, archive::sha256_of_file, sandbox::Sandbox};
+use crate::{Locked, Progress, Store, digest::sha256_of_file, sandbox::Sandbox};
 
 const SCRIPT: &str = include_str!("compare.sh");
 

@@ -17,9 +17,10 @@ use crate::{
     command,
     family::{Index, Resolver},
     host::{APT_CONFIG, APT_GET},
-    mirrors::{Mirrors, Url},
+    mirrors::Mirrors,
     network,
     preference::Preference,
+    url::Url,
 };
 
 /// How the host reaches its mirrors, and how old an index it takes from them.

@@ -29,7 +29,8 @@ pub(super) fn sources(os: Os, specs: &BTreeMap<Repository, RepositorySpec>) -> V
         Os::Debian12 => ("bookworm", include_str!("keys/debian12.asc")),
         Os::Ubuntu2204 => ("jammy", include_str!("keys/ubuntu.asc")),
         Os::Ubuntu2404 => ("noble", include_str!("keys/ubuntu.asc")),
-        _ => ("trixie", include_str!("keys/debian13.asc")),
+        // Rocky's tools are Debian's.
+        Os::Debian13 | Os::Rocky9 | Os::Rocky10 => ("trixie", include_str!("keys/debian13.asc")),
     };
     let (main, security, components) = match is_ubuntu(os) {
         true => (Repository::Ubuntu, Repository::Ubuntu, "main restricted universe"),

@@ -4,11 +4,7 @@ use anyhow::Result;
 use fs_err as fs;
 use nodekiln_profiles::lock::Repository;
 
-use crate::{
-    command,
-    host::APT_GET,
-    mirrors::{Mirrors, Url},
-};
+use crate::{command, host::APT_GET, mirrors::Mirrors, url::Url};
 
 /// Empty unless the host is Debian or built on its archive.
 pub(crate) fn host_mirrors() -> Result<Mirrors> {

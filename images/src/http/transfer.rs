@@ -13,7 +13,7 @@ use nodekiln_profiles::Sha256Digest;
 use sha2::{Digest, Sha256};
 use ureq::{Body, http::Response};
 
-use crate::{mirrors::Url, store};
+use crate::{store, url::Url};
 
 /// Tries in a row that bring the file no further.
 const ATTEMPTS: u32 = 4;

@@ -8,7 +8,7 @@ use nodekiln_profiles::{Profile, Sha256Digest};
 use serde::{Deserialize, Serialize};
 
 use super::Manifest;
-use crate::{DiskFormat, Image, archive::sha256_of_file};
+use crate::{DiskFormat, Image, digest::sha256_of_file};
 
 /// Copies of the disk's own kernel and initramfs.
 #[derive(Debug, Serialize, Deserialize)]
@@ -69,7 +69,6 @@ impl Manifest {
             selinux: profile.selinux,
             needs_avx2: profile.os.needs_avx2(),
             gpu: self.gpu.clone(),
-            cached: true,
         })
     }
 }

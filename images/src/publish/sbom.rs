@@ -86,7 +86,10 @@ pub(super) fn components(locked: &Locked, installed: &[Installed]) -> Result<Vec
         let (version, place) =
             (format!("sha256:{digest}"), format!("{}/{}", image.registry(), image.name()));
         let name = image.name().rsplit('/').next().unwrap_or_default();
-        let url = purl("oci", name, &version, &[("repository_url", &place)]);
+        // Two tags may have one digest.
+        let tag = image.tag().map(|tag| ("tag", tag));
+        let qualifiers = Vec::from_iter([("repository_url", &*place)].into_iter().chain(tag));
+        let url = purl("oci", name, &version, &qualifiers);
         add(Origin::OciImage, &place, image.tag().unwrap_or(&version), url, Some(*digest));
     }
     let sources = gpu::driver(profile)?.and_then(|driver| driver.sources);

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use nodekiln_profiles::OciReference;
 use ureq::http::Uri;
 
-use crate::mirrors::Url;
+use crate::url::Url;
 
 pub(super) const SETTING: &str = "NODEKILN_REGISTRY_MIRRORS";
 

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     MIB, Store,
     http::{self, Client, Download, Failure, Headers, Target},
-    mirrors::Url,
+    url::Url,
 };
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \

@@ -68,6 +68,7 @@ impl Dnf {
         tools: &PackageSet,
         lookup: &Lookup,
     ) -> Result<Self> {
+        crate::check_sandbox()?;
         let tree = tools_tree(tools, &profile.name, lookup)?;
         lookup.progress.activity(&format!("resolving {} packages", profile.os));
         let work = lookup.store.work("dnf")?;
@@ -162,10 +163,7 @@ fn tools_tree(set: &PackageSet, profile: &str, lookup: &Lookup) -> Result<PathBu
     if let Some(folder) = store.find(&entry) {
         return Ok(folder);
     }
-    let missing = fetch::missing(&[set], store);
-    if !missing.is_empty() {
-        fetch::fetch(&missing, profile, lookup.mirrors, store, lookup.progress)?;
-    }
+    fetch::fetch(&fetch::missing(&[set], store), profile, lookup.mirrors, store, lookup.progress)?;
     lookup.progress.activity("unpacking the tools");
     store.stage(&entry, |work| tools::unpack(set, store, work))
 }

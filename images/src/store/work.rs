@@ -20,6 +20,12 @@ pub(crate) struct Work {
 impl Store {
     /// An empty folder. Waits for any other holder of the same name.
     pub(crate) fn work(&self, name: &str) -> Result<Work> {
+        if let Some(work) = self.try_work(name)? {
+            return Ok(work);
+        }
+        if let Some(progress) = self.notes.as_ref().and_then(std::sync::Weak::upgrade) {
+            progress.activity(&format!("waiting for {name}, which is being made elsewhere"));
+        }
         let guard = self.guard(name)?;
         guard.lock().with_context(|| format!("cannot lock {name} in {}", self.root.display()))?;
         self.claim(name, guard)
