@@ -51,7 +51,8 @@ pub(crate) fn ensure_installed(needs: &[HostNeed]) -> Result<()> {
         bail!("this host lacks {}\nhint: sudo sh -c {}", missing(), quote(&script)?);
     };
     shell.args(["-c", &script]).stdin(Stdio::null()).stdout(std::io::stderr());
-    let status = shell.status().context("cannot start the installation")?;
+    let status =
+        crate::progress::suspend(|| shell.status()).context("cannot start the installation")?;
     ensure!(
         status.success() && missing().is_empty(),
         "installing failed, and this host still lacks {}\nhint: the command was: {script}",

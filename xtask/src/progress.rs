@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle, WeakProgressBar};
 use nodekiln_images::Progress;
 
 /// Well inside the silence after which CI systems end a job.
@@ -16,6 +16,8 @@ const HEARTBEAT: Duration = Duration::from_secs(30);
 
 const SPINNER: &str = "[{elapsed_precise}] {spinner} {wide_msg}";
 const BAR: &str = "[{elapsed_precise}] {msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}";
+
+static LIVE: Mutex<Option<WeakProgressBar>> = Mutex::new(None);
 
 struct Reporter {
     started: Instant,
@@ -46,6 +48,15 @@ pub(crate) fn start() -> Arc<dyn Progress> {
     reporter
 }
 
+/// Keeps the live line, which would wipe a question out, off the terminal during `work`.
+pub(crate) fn suspend<T>(work: impl FnOnce() -> T) -> T {
+    let live = LIVE.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    match live.and_then(|bar| bar.upgrade()) {
+        Some(bar) => bar.suspend(work),
+        None => work(),
+    }
+}
+
 pub(crate) fn in_ci() -> bool {
     env::var("CI").is_ok_and(|value| !matches!(value.as_str(), "" | "0" | "false"))
 }
@@ -58,6 +69,7 @@ fn spinner() -> ProgressBar {
     let bar = ProgressBar::new_spinner().with_style(style(SPINNER));
     let bar = bar.with_finish(ProgressFinish::AndClear);
     bar.enable_steady_tick(Duration::from_millis(200));
+    *LIVE.lock().unwrap_or_else(PoisonError::into_inner) = Some(bar.downgrade());
     bar
 }
 

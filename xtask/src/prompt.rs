@@ -9,8 +9,10 @@ pub(crate) fn confirm(question: &str) -> Result<bool> {
     if !std::io::stdin().is_terminal() || crate::progress::in_ci() {
         return Ok(false);
     }
-    eprint!("{question} [y/N] ");
     let mut answer = String::new();
-    std::io::stdin().read_line(&mut answer)?;
+    crate::progress::suspend(|| {
+        eprint!("{question} [y/N] ");
+        std::io::stdin().read_line(&mut answer)
+    })?;
     Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
 }

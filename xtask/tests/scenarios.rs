@@ -32,7 +32,9 @@ fn shards_divide_the_matrix() {
     };
     assert_eq!(cells("1/3"), ["a deploy", "a scale"]);
     assert_eq!([cells("2/3"), cells("3/3")].concat(), ["b deploy", "b scale"]);
-    assert!(project.run("e2e deploy --shard 2/2").starts_with("exit 0\nthis shard has no"));
+    let empty = project.json("e2e deploy --shard 2/2 --junit junit.xml");
+    assert_eq!(empty, serde_json::json!({"runs": []}));
+    assert!(project.read("junit.xml").contains("<testsuites"));
 }
 
 #[test]

@@ -35,15 +35,23 @@ impl Cluster {
             self.supervisor.stop(&node.name).await?;
             let image = self.state.images.of(&node.pool).image.clone();
             self.state.booted.insert(node.name.clone(), image);
+            self.state.joining.insert(node.name.clone());
             self.make_disks(node).await?;
             self.start(node, Start::Boot(clock)).await?;
         }
+        self.await_joins().await
+    }
+
+    /// Also waits for the nodes that an interrupted run has started.
+    pub(super) async fn await_joins(&mut self) -> Result<()> {
         let join = async |node: &Node| {
             self.await_join(node)
                 .await
                 .map_err(|error| Fault::blame(&node.name, Log::Journal, error))
         };
-        try_join_all(new.iter().map(join)).await?;
+        let joining = self.powered_on().filter(|node| self.state.joining.contains(&node.name));
+        try_join_all(joining.map(join)).await?;
+        self.state.joining.clear();
         self.state.assignments.founded = true;
         self.plan.founded = true;
         self.save()

@@ -1,8 +1,11 @@
 //! Brings a running cluster into line with its file.
 
 use anyhow::Result;
-use nodekiln_bootstrap::Node;
-use nodekiln_profiles::Name;
+use nodekiln_bootstrap::{Contents, Node, Plan};
+use nodekiln_profiles::{
+    ClusterFile, Name,
+    cluster::{ByPool, Inputs},
+};
 
 use super::{Blueprint, Cluster, State};
 
@@ -28,12 +31,29 @@ impl Cluster {
         if now.software != wanted.cluster.software || !staying.all(keeps_image) {
             differences.push(format!("~ image: {} to {}", now.profile, wanted.cluster.profile));
         }
+        let others = [
+            ("add-ons' content", self.keys.addons != blueprint.addons),
+            ("secrets or certificates", self.keys.inputs != blueprint.inputs),
+            ("servers: none would stay", !self.plan.servers().any(|it| plan.has(&it.name))),
+        ];
+        differences.extend(others.iter().filter(|it| it.1).map(|(what, _)| format!("~ {what}")));
         let size = |pool: &Name| plan.nodes().iter().filter(|node| node.pool == *pool).count();
         Ok(Change {
             in_place: differences.iter().all(|line| !line.starts_with('~')),
             undoes_scale: now.counts.iter().any(|(pool, count)| size(pool) != usize::from(*count)),
             differences,
         })
+    }
+
+    /// The nodes and settings that `file` would change, with the addresses that nodes have now.
+    pub fn differences_from_file(
+        &self,
+        file: &ClusterFile,
+        images: &ByPool<Contents>,
+        inputs: &Inputs,
+    ) -> Result<Vec<String>> {
+        let plan = Plan::new(file, images, inputs, &mut self.state.assignments.clone())?;
+        Ok(plan.differences_from(&self.plan))
     }
 
     /// Carries out a [`Change`] that can be made in place. A node that has stopped boots again.

@@ -1,18 +1,20 @@
 //! A cluster's folder, its lock, and the folder of its sockets.
 
-use super::Checkpoint;
-use crate::{
-    Home,
-    files::{self, remove_if_there},
-    supervisor::Supervisor,
-};
-use anyhow::{Context, Result, bail, ensure};
-use nodekiln_profiles::Name;
 use std::{
     fs::{DirBuilder, File, TryLockError},
     io::Write,
     os::unix::fs::DirBuilderExt,
     path::PathBuf,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use nodekiln_profiles::Name;
+
+use super::Checkpoint;
+use crate::{
+    Home,
+    files::{self, remove_if_there},
+    supervisor::Supervisor,
 };
 
 const LOCK: &str = "lock";

@@ -2,6 +2,7 @@
 
 mod access;
 mod boot;
+mod bundle;
 mod checkpoint;
 mod converge;
 mod drain;
@@ -100,6 +101,7 @@ impl Blueprint {
             ports: BTreeMap::new(),
             booted: BTreeMap::new(),
             dark: Default::default(),
+            joining: Default::default(),
             upgrading: None,
         }
     }

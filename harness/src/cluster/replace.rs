@@ -41,6 +41,7 @@ impl Cluster {
     }
 
     async fn replace_pool(&mut self, nodes: &[Node], size: u16) -> Result<()> {
+        self.await_joins().await?;
         let (pool, new) = (&nodes[0].pool, self.state.images.cluster.image.sha256);
         let is_old =
             |node: &&Node| self.state.booted.get(&node.name).is_none_or(|it| it.sha256 != new);
@@ -59,6 +60,13 @@ impl Cluster {
     async fn set_size(&mut self, pool: &Name, size: u16) -> Result<()> {
         let mut resized = self.state.clone();
         resized.counts.insert(pool.clone(), size);
+        // Otherwise `up` would take it for a `scale`.
+        let mut as_filed = self.state.clone();
+        as_filed.counts.remove(pool);
+        let plan = as_filed.plan(&self.keys.inputs)?;
+        if plan.nodes().iter().filter(|node| node.pool == *pool).count() == usize::from(size) {
+            resized.counts.remove(pool);
+        }
         self.take_over(resized).await?;
         self.await_health().await
     }

@@ -28,6 +28,10 @@ impl Cluster {
         if plan.nodes().iter().any(|node| !self.plan.has(&node.name)) {
             self.must_boot_its_own_version()?;
         }
+        // An upgrade knows how far it has come by counting steps, of which each node has some.
+        if plan.nodes().len() != self.plan.nodes().len() {
+            self.state.must_not_be_upgrading()?;
+        }
         self.take_over(resized).await
     }
 

@@ -58,6 +58,9 @@ pub(super) struct State {
     /// The nodes among those whose power has been cut since.
     #[serde(default)]
     pub(super) dark: BTreeSet<Name>,
+    /// Those that have yet to be seen to join.
+    #[serde(default)]
+    pub(super) joining: BTreeSet<Name>,
     #[serde(default)]
     pub(super) upgrading: Option<Upgrading>,
 }

@@ -162,8 +162,9 @@ impl Cluster {
         if let Some(upgrading) = self.state.upgrading.as_ref().filter(|_| status.held_by.is_none())
         {
             let to = &upgrading.profile;
+            let how = if upgrading.replacing.is_some() { " --replace" } else { "" };
             problems.push(format!(
-                "an upgrade stopped: `nodekiln upgrade {name} --to {to}` resumes it"
+                "an upgrade stopped: `nodekiln upgrade {name} --to {to}{how}` resumes it"
             ));
         }
         status.problems = problems;

@@ -9,7 +9,7 @@ use kube::{Api, ResourceExt, api::DeleteParams};
 use nodekiln_bootstrap::lifecycle::{BUNDLE_VARIABLE, Step};
 use nodekiln_profiles::{KubernetesVersion, Name};
 
-use super::{Cluster, health::check_node, upgrade::bundle_device};
+use super::{Cluster, bundle, health::check_node};
 use crate::{
     api::{self, PodExt, SYSTEM_NAMESPACE},
     fault::{Fault, Log},
@@ -44,7 +44,7 @@ impl Cluster {
     }
 
     pub(super) async fn run_script(&self, what: &str, node: &Name, script: &str) -> Result<()> {
-        let script = format!("{BUNDLE_VARIABLE}={}\n{script}", bundle_device());
+        let script = format!("{BUNDLE_VARIABLE}={}\n{script}", bundle::device());
         let run = self.try_run(node, &script);
         let output = self.within(&format!("{node} to {what}"), SCRIPT_DEADLINE, run).await;
         let output = output.map_err(|error| Fault::blame(node, Log::Journal, error))?;

@@ -1,9 +1,6 @@
 //! Upgrades a cluster in place, once the deprecated-API gate lets it, and takes that back.
 
-use std::{
-    collections::BTreeMap,
-    path::{Path, PathBuf},
-};
+use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
@@ -15,9 +12,6 @@ use nodekiln_bootstrap::{
 use nodekiln_profiles::{Minor, Name};
 
 use super::{Cluster, NodeImage, state::Upgrading, steps::SHORT_DEADLINE};
-
-/// The id of the disk on which a node sees the bundle.
-const BUNDLE_DISK: &str = "nodekiln-bundle";
 
 /// What an in-place upgrade needs of the profile that it leads to.
 #[derive(Debug, Clone)]
@@ -123,17 +117,6 @@ impl Cluster {
         self.save()
     }
 
-    /// Loads an OCI archive into the container store of every node that is on.
-    pub(crate) async fn load_images(&self, archive: &Path) -> Result<()> {
-        let script = lifecycle::load_images(&self.state.software);
-        let load = async |node: &nodekiln_bootstrap::Node| {
-            self.plug_bundle(&node.name, archive).await?;
-            let loaded = self.run_script("load an OCI archive", &node.name, &script).await;
-            loaded.and(self.unplug_bundle(&node.name).await)
-        };
-        try_join_all(self.powered_on().map(load)).await.map(drop)
-    }
-
     async fn pass_gate(&self, target: &UpgradeTarget) -> Result<()> {
         let minor = target.software.kubernetes.minor;
         let report = self.gate(minor, target.programs.clone()).await?;
@@ -155,28 +138,4 @@ impl Cluster {
         let scan = nodekiln_apicheck::gate(self.api().await?, &table, target, &options);
         self.within("the scan for deprecated APIs", SHORT_DEADLINE, scan).await
     }
-
-    /// A disk moves the bundle without the cost of emulating SSH's cryptography.
-    async fn plug_bundle(&self, node: &Name, bundle: &Path) -> Result<()> {
-        self.within(&format!("{node} to see a new disk"), SHORT_DEADLINE, async {
-            self.monitor(node).await?.plug_disk(BUNDLE_DISK, bundle).await?;
-            let script = format!("until [ -e {} ]; do sleep 0.2; done", bundle_device());
-            self.run(node, &script).await.map(drop)
-        })
-        .await
-    }
-
-    async fn unplug_bundle(&self, node: &Name) -> Result<()> {
-        let what = format!("{node} to release a disk");
-        let ask = async { self.monitor(node).await?.unplug_disk(BUNDLE_DISK).await };
-        self.within(&what, SHORT_DEADLINE, ask).await?;
-        self.until(&what, SHORT_DEADLINE, async || {
-            self.monitor(node).await?.forget_disk(BUNDLE_DISK).await
-        })
-        .await
-    }
-}
-
-pub(super) fn bundle_device() -> String {
-    format!("/dev/disk/by-id/virtio-{BUNDLE_DISK}")
 }

@@ -72,11 +72,7 @@ impl Qmp {
     }
 
     /// Plugs `file` in as a read-only disk, which the guest sees as `/dev/disk/by-id/virtio-<id>`.
-    /// A disk that an interrupted run left under that id stays as it is.
     pub(crate) async fn plug_disk(&mut self, id: &str, file: &Path) -> Result<()> {
-        if self.has_disk(id).await? {
-            return Ok(());
-        }
         let file = json!({"driver": "file", "filename": file, "locking": "off"});
         let node = json!({"driver": "raw", "node-name": id, "read-only": true, "file": file});
         self.execute("blockdev-add", node).await?;
@@ -93,7 +89,7 @@ impl Qmp {
         self.execute("blockdev-del", json!({"node-name": id})).await.map(drop)
     }
 
-    async fn has_disk(&mut self, id: &str) -> Result<bool> {
+    pub(crate) async fn has_disk(&mut self, id: &str) -> Result<bool> {
         let nodes = self.execute("query-named-block-nodes", json!({"flat": true})).await?;
         Ok(nodes.as_array().into_iter().flatten().any(|node| node["node-name"] == id))
     }

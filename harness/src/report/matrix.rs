@@ -8,46 +8,58 @@ use serde::{Serialize, Serializer};
 use super::{FORMAT, Report, html::Page};
 use crate::files;
 
-/// In every form, a matrix of one profile reads just as that profile's report does.
 #[derive(Debug, Default)]
-pub struct Matrix(pub Vec<Report>);
+pub struct Matrix {
+    pub reports: Vec<Report>,
+    /// Whether several profiles were asked for, however few have run. If not, the matrix reads in
+    /// every form just as its one report does.
+    pub is_wide: bool,
+}
 
 impl Matrix {
+    pub(crate) fn of(report: Report) -> Self {
+        Self { reports: vec![report], is_wide: false }
+    }
+
+    fn only(&self) -> Option<&Report> {
+        self.reports.first().filter(|_| !self.is_wide)
+    }
+
     /// Under `strict`, a scenario that was skipped counts as failed.
     pub fn passed(&self, strict: bool) -> bool {
-        self.0.iter().all(|report| report.passed() && !(strict && report.skipped_any()))
+        self.reports.iter().all(|report| report.passed() && !(strict && report.skipped_any()))
     }
 
     pub fn junit(&self) -> Result<String> {
-        if let [report] = &self.0[..] {
+        if let Some(report) = self.only() {
             return report.junit();
         }
         let mut junit = quick_junit::Report::new("nodekiln e2e");
-        Ok(junit.add_test_suites(self.0.iter().flat_map(Report::suites)).to_string()?)
+        Ok(junit.add_test_suites(self.reports.iter().flat_map(Report::suites)).to_string()?)
     }
 
     pub fn save(&self, folder: &Path) -> Result<()> {
         files::save_json(&folder.join("report.json"), FORMAT, self)?;
         files::write(&folder.join("report.txt"), format!("{self}\n"))?;
-        files::write(&folder.join("report.html"), Page(&self.0).to_string())?;
+        files::write(&folder.join("report.html"), Page(&self.reports).to_string())?;
         files::write(&folder.join("junit.xml"), self.junit()?)
     }
 }
 
 impl Serialize for Matrix {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        match &self.0[..] {
-            [report] => report.serialize(out),
-            reports => out.collect_map([("runs", reports)]),
+        match self.only() {
+            Some(report) => report.serialize(out),
+            None => out.collect_map([("runs", &self.reports)]),
         }
     }
 }
 
 impl fmt::Display for Matrix {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.0[..] {
-            [report] => report.fmt(f),
-            reports => reports.iter().try_for_each(|it| writeln!(f, "== {}\n{it}\n", it.profile)),
+        match self.only() {
+            Some(report) => report.fmt(f),
+            None => self.reports.iter().try_for_each(|it| writeln!(f, "== {}\n{it}\n", it.profile)),
         }
     }
 }

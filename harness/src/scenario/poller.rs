@@ -1,5 +1,10 @@
 //! A pod that asks the web Service without pause, and so sees any request fail.
 
+use anyhow::{Context, Result, ensure};
+use k8s_openapi::api::core::v1::Service;
+use kube::{Api, api::LogParams};
+use nodekiln_profiles::Name;
+
 use super::{
     pods::{DEADLINE, NAMESPACE, create_pod, delete_pod, pod_spec, pods},
     workload::WEB,
@@ -9,10 +14,6 @@ use crate::{
     api::PodExt,
     fault::{Fault, Log},
 };
-use anyhow::{Context, Result, ensure};
-use k8s_openapi::api::core::v1::Service;
-use kube::{Api, api::LogParams};
-use nodekiln_profiles::Name;
 
 const POLLER: &str = "poller";
 

@@ -58,6 +58,10 @@ impl<'a> Session<'a> {
 
     pub(super) async fn run(mut self, scenarios: &[Rc<Scenario>]) -> Result<Report> {
         for scenario in scenarios {
+            // Each round of `--repeat` tries its set-up again.
+            if Rc::ptr_eq(scenario, &scenarios[0]) {
+                self.broken.clear();
+            }
             let mut steps = Vec::new();
             if self.skipped(scenario).is_none() {
                 self.prepare(scenario, &mut steps).await?;
@@ -232,6 +236,6 @@ impl<'a> Session<'a> {
     fn save(&mut self) -> Result<()> {
         self.report.events = self.timeline.events();
         self.report.excerpts.append(&mut self.story.excerpts);
-        Matrix(vec![self.report.clone()]).save(&self.run.evidence)
+        Matrix::of(self.report.clone()).save(&self.run.evidence)
     }
 }

@@ -83,9 +83,10 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     if args.choice.list {
         return choice::list(&catalogue, &rows, &args.output).map(|()| ExitCode::SUCCESS);
     }
+    let mut matrix = Matrix { reports: Vec::new(), is_wide: args.choice.profiles.len() > 1 };
     if rows.is_empty() {
         eprintln!("this shard has no scenario");
-        return Ok(ExitCode::SUCCESS);
+        return conclude(&args, &matrix);
     }
     let cluster = args.cluster.as_deref().or(is_project.then_some(Path::new(init::CLUSTER)));
     let jobs =
@@ -128,18 +129,22 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     workshop.progress.note(&format!("evidence goes to {}", out.display()));
     drop(workshop.progress);
 
-    let (mut matrix, mut interrupt) = (Matrix::default(), pin!(interruption()?));
+    let mut interrupt = pin!(interruption()?);
     for (runner, scenarios, needed) in runs {
         Resources::free(&home)?.must_cover(needed)?;
         let report = runner.run(&scenarios, interrupt.as_mut()).await?;
         let must_stop = report.interrupted || report.kept.is_some();
-        matrix.0.push(report);
+        matrix.reports.push(report);
         matrix.save(&out)?;
         if must_stop {
             break;
         }
     }
-    args.output.print(&matrix, &matrix)?;
+    conclude(&args, &matrix)
+}
+
+fn conclude(args: &Args, matrix: &Matrix) -> Result<ExitCode> {
+    args.output.print(matrix, matrix)?;
     if let Some(path) = &args.junit {
         files::write(path, matrix.junit()?)?;
     }

@@ -44,7 +44,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let running = ClusterFolder::new(&home, &fleet.plan.name);
     let differences = match running.is_running().await? {
         true => {
-            Some(differences(&fleet, &Cluster::inspect(running, crate::progress::start()).await?))
+            Some(differences(&fleet, &Cluster::inspect(running, crate::progress::start()).await?)?)
         }
         false => None,
     };
@@ -58,11 +58,13 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     args.output.print(text(&shown), &shown)
 }
 
-fn differences(fleet: &Fleet, running: &Cluster) -> Vec<String> {
+fn differences(fleet: &Fleet, running: &Cluster) -> Result<Vec<String>> {
     let profile = fleet.profile.to_string();
-    let upgrade = (profile != running.profile())
+    let resolve = |path: &str| std::fs::canonicalize(path).unwrap_or_else(|_| path.into());
+    let upgrade = (resolve(&profile) != resolve(running.profile()))
         .then(|| format!("~ profile: {} to {profile}", running.profile()));
-    upgrade.into_iter().chain(fleet.plan.differences_from(running.plan())).collect()
+    let others = running.differences_from_file(&fleet.file, &fleet.contents, &fleet.inputs)?;
+    Ok(upgrade.into_iter().chain(others).collect())
 }
 
 fn text(Shown { profile, plan, addons, not_baked, differences }: &Shown) -> String {

@@ -6,7 +6,6 @@ use anyhow::Result;
 use nodekiln_images::DiskFormat;
 
 use crate::{
-    host_packages,
     output::Output,
     profile::{LockArgs, Workshop},
 };
@@ -36,7 +35,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(mut args: Args) -> Result<()> {
     let key = args.sign_key.as_deref();
-    host_packages::ensure_installed(key.map(|_| nodekiln_images::SIGNER).as_slice())?;
+    args.lock.ensure_installed(key.map(|_| nodekiln_images::SIGNER).as_slice())?;
     let (workshop, locked) = Workshop::for_baking(&args.profile, args.lock)?;
     args.format.sort();
     args.format.dedup();

@@ -50,8 +50,10 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             let changed = cluster.converge(blueprint).await;
             return super::settle(&cluster, changed, &args.output).await;
         }
+        let (free, held) = (Resources::free(&home)?, Resources::needed(cluster.plan()));
+        Resources { memory: free.memory + held.memory, disk: free.disk + held.disk }
+            .must_cover(needed)?;
         cluster.destroy().await?;
-        Resources::free(&home)?.must_cover(needed)?;
     }
     workshop.progress.note(&format!("running on {explanation}"));
     let mut cluster =

@@ -78,6 +78,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 
     let name: Name = args.name.unwrap_or_default().parse()?;
     let mut cluster = super::open(&name, workshop.progress.clone()).await?;
+    lifecycle::check_one_image(cluster.plan())?;
     let mut hops = Vec::new();
     for stop in stops(cluster.software().kubernetes.minor, &to)? {
         hops.push((workshop.locked(&stop)?, stop));

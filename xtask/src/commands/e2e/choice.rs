@@ -21,7 +21,7 @@ pub(super) struct Choice {
     scenarios: Vec<String>,
     /// The profile or release folder to boot. Several make a matrix [default: the cluster file's]
     #[arg(long = "profile", value_name = "P")]
-    profiles: Vec<String>,
+    pub(super) profiles: Vec<String>,
     /// Run nothing, and list the scenarios and what would run
     #[arg(long)]
     pub(super) list: bool,
