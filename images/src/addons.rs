@@ -24,7 +24,7 @@ use nodekiln_bootstrap::{
     text::quote,
 };
 use nodekiln_profiles::{
-    FileError, Name, OciReference, Sha256Digest,
+    ClusterFile, FileError, Name, OciReference, Sha256Digest,
     addon::{
         AddonSpec, Source,
         template::{self, Piece, Variable},
@@ -39,54 +39,61 @@ use payload::Payload;
 pub fn open(
     wanted: &BTreeMap<Name, AddonSpec>,
     context: &Context,
-    cluster_file: &Path,
-    lock_path: &Path,
+    file: &ClusterFile,
     store: &Store,
     mode: LockMode,
     progress: &dyn Progress,
 ) -> Result<Vec<Addon>> {
-    let (helm, store) = (helm::find(), &recording(store, wanted, lock_path));
-    Locker { context, cluster_file, lock_path, store, progress, helm }.open(wanted, mode)
+    Locker::new(wanted, context, file, store, progress)?.open(wanted, mode)
 }
 
 /// Makes the lock hold exactly `wanted`. Without `update`, only the stale add-ons move.
 pub fn lock(
     wanted: &BTreeMap<Name, AddonSpec>,
     context: &Context,
-    cluster_file: &Path,
-    lock_path: &Path,
+    file: &ClusterFile,
     store: &Store,
     update: bool,
     progress: &dyn Progress,
 ) -> Result<Vec<Addon>> {
-    let (helm, store) = (helm::find(), &recording(store, wanted, lock_path));
-    Locker { context, cluster_file, lock_path, store, progress, helm }.lock(wanted, update)
-}
-
-/// The store, noting what the lock needs of it.
-fn recording(store: &Store, wanted: &BTreeMap<Name, AddonSpec>, lock_path: &Path) -> Store {
-    match wanted.is_empty() {
-        true => store.clone(),
-        false => store.for_owner(Owner::lock(lock_path), None, wanted),
-    }
+    Locker::new(wanted, context, file, store, progress)?.lock(wanted, update)
 }
 
 struct Locker<'a> {
     context: &'a Context,
     cluster_file: &'a Path,
-    lock_path: &'a Path,
-    store: &'a Store,
+    environment: Option<&'a str>,
+    lock_path: PathBuf,
+    /// It notes what the lock needs of it.
+    store: Store,
     progress: &'a dyn Progress,
     helm: Option<PathBuf>,
 }
 
-impl Locker<'_> {
+impl<'a> Locker<'a> {
+    fn new(
+        wanted: &BTreeMap<Name, AddonSpec>,
+        context: &'a Context,
+        file: &'a ClusterFile,
+        store: &Store,
+        progress: &'a dyn Progress,
+    ) -> Result<Self> {
+        let paths = file.path.as_deref().zip(file.companion("lock"));
+        let (cluster_file, lock_path) = paths.context("the cluster file has no path")?;
+        let store = match wanted.is_empty() {
+            true => store.clone(),
+            false => store.for_owner(Owner::lock(&lock_path), None, wanted),
+        };
+        let (environment, helm) = (file.environment.as_deref(), helm::find());
+        Ok(Self { context, cluster_file, environment, lock_path, store, progress, helm })
+    }
+
     fn open(&self, wanted: &BTreeMap<Name, AddonSpec>, mode: LockMode) -> Result<Vec<Addon>> {
         if wanted.is_empty() {
             return Ok(Vec::new());
         }
         let command = self.command()?;
-        let Some(pins) = lock_file::read(self.lock_path, &command)? else {
+        let Some(pins) = lock_file::read(&self.lock_path, &command)? else {
             let file = self.cluster_file.display();
             ensure!(
                 mode != LockMode::Locked,
@@ -113,7 +120,7 @@ impl Locker<'_> {
         if wanted.is_empty() && !self.lock_path.exists() {
             return Ok(Vec::new());
         }
-        let old = if update { None } else { lock_file::read(self.lock_path, &self.command()?)? };
+        let old = if update { None } else { lock_file::read(&self.lock_path, &self.command()?)? };
         let (mut addons, mut pins) = (Vec::new(), Pins::new());
         for (name, spec) in wanted {
             let old = old.as_ref().and_then(|old| old.get(name));
@@ -122,7 +129,7 @@ impl Locker<'_> {
             pins.insert(name.clone(), pin);
         }
         if old.as_ref() != Some(&pins) {
-            lock_file::write(self.lock_path, pins)?;
+            lock_file::write(&self.lock_path, pins)?;
             self.progress.note(&format!("locked the add-ons in {}", self.lock_path.display()));
         }
         Ok(addons)
@@ -186,13 +193,13 @@ impl Locker<'_> {
             Source::Repository { url, chart, version } => {
                 let file = match pinned.filter(|digest| self.store.has_file(*digest)) {
                     Some(digest) => self.store.file(digest),
-                    None => repository::fetch(url, chart, version, self.store, self.progress)?,
+                    None => repository::fetch(url, chart, version, &self.store, self.progress)?,
                 };
                 let what = format!("chart {chart} {version}");
                 (Payload::packed_chart(&file, &what)?, what)
             }
             Source::Git { url, commit, path } => {
-                let copy = git::fetch(url, commit, path, base, self.store, self.progress)?;
+                let copy = git::fetch(url, commit, path, base, &self.store, self.progress)?;
                 (Payload::load(&copy, path)?, format!("the content of commit {commit}"))
             }
         };
@@ -255,7 +262,9 @@ impl Locker<'_> {
     }
 
     fn command(&self) -> Result<String> {
-        Ok(format!("nodekiln lock {}", quote(self.cluster_file.display())?))
+        let environment = self.environment.map(quote).transpose()?;
+        let flag = environment.map(|name| format!(" --env {name}")).unwrap_or_default();
+        Ok(format!("nodekiln lock {}{flag}", quote(self.cluster_file.display())?))
     }
 
     fn place(&self, name: &Name) -> String {

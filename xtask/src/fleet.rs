@@ -99,15 +99,14 @@ impl Fleet {
 
     /// The add-ons as their lock pins them. A missing lock is made first, if the workshop may.
     pub(crate) fn addons(&self, workshop: &Workshop) -> Result<Vec<Addon>> {
-        let (Some(path), Some(lock)) = (&self.file.path, self.file.companion("lock")) else {
+        if self.file.path.is_none() {
             return Ok(Vec::new());
-        };
+        }
         let (wanted, context) = (self.plan.addons(), self.plan.addon_context());
         nodekiln_images::addons::open(
             &wanted,
             &context,
-            path,
-            &lock,
+            &self.file,
             &workshop.store,
             workshop.mode,
             &*workshop.progress,

@@ -71,8 +71,9 @@ impl Project {
         let locker = Locker {
             context: &self.context,
             cluster_file: &self.path("edge.toml"),
-            lock_path: &self.path("edge.lock"),
-            store: &Store::open(self.path("store"))?,
+            environment: None,
+            lock_path: self.path("edge.lock"),
+            store: Store::open(self.path("store"))?,
             progress: &Notes::default(),
             helm: self.helm.clone(),
         };

@@ -55,13 +55,12 @@ pub(crate) fn run(args: Args) -> Result<()> {
                 "add-ons cannot be updated by name\nhint: change that one's version in {source}, or leave the name out"
             );
             if args.check {
-                addons::open(&wanted, &context, file, &path, &store, LockMode::Locked, &*progress)?;
+                addons::open(&wanted, &context, &fleet.file, &store, LockMode::Locked, &*progress)?;
             } else {
                 addons::lock(
                     &wanted,
                     &context,
-                    file,
-                    &path,
+                    &fleet.file,
                     &store,
                     update == Update::Everything,
                     &*progress,
