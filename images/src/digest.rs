@@ -1,19 +1,41 @@
-//! The digest of a file of any size.
+//! The digests of files and streams of any size.
 
-use std::{io, path::Path};
+use std::{io::Read, path::Path};
 
 use anyhow::Result;
 use fs_err as fs;
 use nodekiln_profiles::Sha256Digest;
-use sha2::{Digest, Sha256};
+use ring::digest::{Context, SHA256};
 
 const BUFFER: usize = 1 << 20;
+
+/// ring's, which unlike sha2 has vector code for processors without the SHA extensions.
+#[derive(Clone)]
+pub(crate) struct Sha256(Context);
+
+impl Sha256 {
+    pub(crate) fn new() -> Self {
+        Self(Context::new(&SHA256))
+    }
+
+    pub(crate) fn update(&mut self, bytes: &[u8]) {
+        self.0.update(bytes);
+    }
+}
+
+impl From<Sha256> for Sha256Digest {
+    fn from(hasher: Sha256) -> Self {
+        let mut bytes = [0; 32];
+        bytes.copy_from_slice(hasher.0.finish().as_ref());
+        bytes.into()
+    }
+}
 
 pub(crate) fn sha256_of_file(path: &Path) -> Result<Sha256Digest> {
     let (mut file, mut hasher, mut buffer) =
         (fs::File::open(path)?, Sha256::new(), vec![0; BUFFER]);
     loop {
-        match io::Read::read(&mut file, &mut buffer)? {
+        match file.read(&mut buffer)? {
             0 => return Ok(hasher.into()),
             count => hasher.update(&buffer[..count]),
         }

@@ -20,9 +20,9 @@ impl Sha256Digest {
     }
 }
 
-impl From<Sha256> for Sha256Digest {
-    fn from(hasher: Sha256) -> Self {
-        Self(hasher.finalize().into())
+impl From<[u8; 32]> for Sha256Digest {
+    fn from(bytes: [u8; 32]) -> Self {
+        Self(bytes)
     }
 }
 

@@ -9,10 +9,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use fs_err as fs;
 use nodekiln_profiles::{Builtin, ProfileSource, Sha256Digest, lock::Lock, read::Text};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use super::{FILES, FORMAT, LOCK, MANIFEST, Manifest, pinned_files};
-use crate::{MIB, Progress, Store, http::with_hint, locked, store::Owner};
+use crate::{MIB, Progress, Store, digest::Sha256, http::with_hint, locked, store::Owner};
 
 /// Far more than a manifest or a lock takes.
 const LARGEST_TEXT: u64 = 64 * MIB;

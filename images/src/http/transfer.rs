@@ -10,10 +10,9 @@ use std::{
 use anyhow::{Result, anyhow, bail};
 use fs_err as fs;
 use nodekiln_profiles::Sha256Digest;
-use sha2::{Digest, Sha256};
 use ureq::{Body, http::Response};
 
-use crate::{store, url::Url};
+use crate::{digest::Sha256, store, url::Url};
 
 /// Tries in a row that bring the file no further.
 const ATTEMPTS: u32 = 4;
