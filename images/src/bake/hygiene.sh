@@ -11,12 +11,21 @@ check_hygiene() (
         done
     }
     # Packages own /usr, and the distribution owns its container store.
-    search() {
+    find_files() {
         { ls -A | grep -vxE 'boot|dev|proc|sys|usr'; printf '%s\n' usr/local etc/containerd/* etc/dpkg/*; cat "$more"; } |
             while read -r path; do
-                [ -L "$path" ] || [ ! -e "$path" ] ||
-                    grep -rlI --exclude-dir containerd --exclude-dir dpkg "$@" "$path" || true
-            done | sort -u
+                [ ! -e "$path" ] ||
+                    find "./$path" -type d \( -name containerd -o -name dpkg \) -prune -o -type f "$@"
+            done
+    }
+    # grep holds a whole line in memory, so a large file's lines are cut for it.
+    search() {
+        {
+            find_files -size -17M -exec grep -lI "$@" {} +
+            find_files -size +16M -print | while IFS= read -r path; do
+                fold -b -w 1048576 "$path" 2>/dev/null | grep -lI --label "$path" "$@"
+            done
+        } | cut -c 3- | sort -u
     }
     more=$3
     findings=$(

@@ -166,6 +166,9 @@ fn the_hygiene_check_names_each_thing_that_an_image_must_not_hold() {
         (output.status.success(), String::from_utf8(output.stdout).unwrap())
     };
     assert_eq!(check(&[]), (true, String::new()));
+    let large = format!("{}\ntoken: open\n", "x".repeat(16 << 20));
+    let (_, findings) = check(&[("root/var/large", &large)]);
+    assert!(findings.starts_with("hygiene: /var/large holds a token\nRemove"), "{findings}");
     let (passed, findings) = check(&[
         ("root/etc/machine-id", "0123456789abcdef0123456789abcdef\n"),
         ("root/etc/ssh/ssh_host_ed25519_key", "x"),
