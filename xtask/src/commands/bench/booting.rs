@@ -12,6 +12,9 @@ pub(super) fn compare(scratch: &Scratch) -> Result<Comparison> {
     let stock = format!("extends = {}\n{}", toml::Value::from(PROFILE), include_str!("stock.toml"));
     files::write(&scratch.path("stock.toml"), stock)?;
     files::write(&scratch.path("stock.sh"), include_str!("stock.sh"))?;
+    for profile in [PROFILE, "stock.toml"] {
+        scratch.run(&format!("build {profile}"))?;
+    }
     Ok(Comparison {
         work: "power on to two Ready nodes",
         beside: "a stock boot",
@@ -29,7 +32,6 @@ fn boot(scratch: &Scratch, profile: &str, clock_factor: &str) -> Result<f64> {
         pools.work.role = "agent"
     };
     files::write(&scratch.path("cluster.toml"), cluster.to_string())?;
-    scratch.run(&format!("build {profile}"))?;
     let mut up = scratch.nodekiln("up cluster.toml")?;
     let seconds =
         scratch.time(up.env("NODEKILN_ACCEL", "tcg").env("NODEKILN_CLOCK_FACTOR", clock_factor));

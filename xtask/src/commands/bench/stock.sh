@@ -1,5 +1,7 @@
 # Puts back Debian's own initramfs and generators, and leaves the OCI images as archives.
-rm -r /var/lib/containerd/* /etc/systemd/system-generators/* /boot/initrd.img-*
-update-initramfs -c -k all
+rm -r /var/lib/containerd/* /etc/systemd/system-generators/*
+for initrd in /boot/initrd.img-*; do
+    mkinitramfs -o "$initrd" "${initrd#*.img-}"
+done
 tar -xf /var/lib/bundle.tar -C /var/lib images
 rm /var/lib/bundle.tar
