@@ -10,9 +10,10 @@ use nodekiln_profiles::{
 use crate::{
     Contents, Node, Plan, Software,
     cloud_init::{NodeSetup, Payloads},
+    expected::ExpectedPods,
     firewall::Rule,
     kubeadm::Kubeadm,
-    lifecycle::{ExpectedPods, Replacement, Step, Units},
+    lifecycle::{Replacement, Step, Units},
     pki::{Certified, Pki},
     plan::Check,
     rancher::Rancher,

@@ -6,6 +6,7 @@ mod backup;
 pub mod cloud_init;
 mod common_image;
 mod distribution;
+pub mod expected;
 pub mod firewall;
 pub mod gpu;
 mod join_unit;

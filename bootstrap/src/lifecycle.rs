@@ -19,15 +19,6 @@ pub struct Units {
     pub kubelet: &'static str,
 }
 
-/// Pods that a healthy cluster runs in `kube-system`.
-#[derive(Debug, Clone)]
-pub struct ExpectedPods {
-    /// The name of their static pod, DaemonSet or Deployment.
-    pub name: &'static str,
-    /// At least this many.
-    pub count: usize,
-}
-
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Step {
     /// Runs each script as root on its node, all at once.
@@ -74,10 +65,6 @@ pub struct Replacement {
 
 pub fn units(software: &Software, role: Role) -> Units {
     distribution::of(software.distribution).units(role)
-}
-
-pub fn expected_pods(plan: &Plan, software: &Software) -> Vec<ExpectedPods> {
-    distribution::of(software.distribution).expected_pods(plan)
 }
 
 /// A script that loads the OCI archive at the path in [`BUNDLE_VARIABLE`].

@@ -3,6 +3,7 @@
 mod api_address;
 mod config;
 mod coredns;
+mod expected;
 mod image;
 mod node;
 mod pod_network;
@@ -20,9 +21,10 @@ use crate::{
     Contents, Node, Plan, Software,
     cloud_init::{NodeSetup, Payloads},
     distribution::Bootstrap,
+    expected::ExpectedPods,
     firewall::{self, Rule},
     join_unit,
-    lifecycle::{ExpectedPods, Replacement, Step, Units},
+    lifecycle::{Replacement, Step, Units},
     pki::{Certified, Pki},
     plan::{Check, span},
     recipe::{Recipe, Requirements, Versions},
@@ -138,11 +140,7 @@ impl Bootstrap for Kubeadm {
     }
 
     fn expected_pods(&self, plan: &Plan) -> Vec<ExpectedPods> {
-        let servers = plan.servers().count();
-        let others = [("kube-proxy", plan.nodes().len()), ("coredns", coredns::REPLICAS)];
-        (image::CONTROL_PLANE.map(|name| (name, servers)).into_iter().chain(others))
-            .map(|(name, count)| ExpectedPods { name, count })
-            .collect()
+        expected::pods(plan)
     }
 
     fn upgrade(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>> {

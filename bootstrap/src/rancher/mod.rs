@@ -2,6 +2,7 @@
 
 mod check;
 mod config;
+mod expected;
 mod image;
 mod keys;
 mod manifests;
@@ -20,9 +21,10 @@ use crate::{
     Contents, Node, Plan, Software,
     cloud_init::{NodeSetup, Payloads},
     distribution::Bootstrap,
+    expected::ExpectedPods,
     firewall::{self, Party, Protocol, Rule},
     join_unit,
-    lifecycle::{API_PORT, ExpectedPods, Replacement, Step, Units},
+    lifecycle::{API_PORT, Replacement, Step, Units},
     pki::{Certified, Pki},
     plan::Check,
     recipe::{File, Recipe, Requirements, Versions},
@@ -190,28 +192,7 @@ impl Bootstrap for Rancher {
     }
 
     fn expected_pods(&self, plan: &Plan) -> Vec<ExpectedPods> {
-        let servers = plan.servers().count();
-        // Each is the word that `disable` knows it by, if any, then its pods' name and count.
-        let pods: &[_] = match self {
-            Self::K3s => &[
-                ("coredns", "coredns", 1),
-                ("local-storage", "local-path-provisioner", 1),
-                ("metrics-server", "metrics-server", 1),
-                ("traefik", "traefik", 1),
-            ],
-            Self::Rke2 => &[
-                ("", "etcd", servers),
-                ("", "kube-apiserver", servers),
-                ("", "kube-controller-manager", servers),
-                ("", "kube-scheduler", servers),
-                ("rke2-coredns", "rke2-coredns-rke2-coredns", 1),
-                ("rke2-metrics-server", "rke2-metrics-server", 1),
-            ],
-        };
-        let enabled = pods
-            .iter()
-            .filter(|(word, ..)| plan.spec.disable.iter().all(|off| off.get_ref().trim() != *word));
-        enabled.map(|&(_, name, count)| ExpectedPods { name, count }).collect()
+        expected::pods(*self, plan)
     }
 
     fn upgrade(&self, plan: &Plan, _: &Software, to: &Software) -> Result<Vec<Step>> {

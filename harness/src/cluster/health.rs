@@ -10,8 +10,9 @@ use k8s_openapi::api::{
 };
 use kube::{Api, ResourceExt, api::ListParams};
 use nodekiln_bootstrap::{
+    expected::{self, ExpectedPods},
     gpu::DEVICE_PLUGIN,
-    lifecycle::{self, ExpectedPods},
+    lifecycle,
 };
 use nodekiln_profiles::Name;
 
@@ -89,7 +90,7 @@ impl Cluster {
         let mut pods = pods.list(&ListParams::default()).await?.items;
         // The device plugin cannot start without a device. The step `check-gpu` judges it.
         pods.retain(|pod| pod.workload() != DEVICE_PLUGIN);
-        check_pods(&pods, &lifecycle::expected_pods(&self.plan, &self.state.software))?;
+        check_pods(&pods, &expected::pods(&self.plan, &self.state.software))?;
         let sets = Api::<DaemonSet>::namespaced(client.clone(), SYSTEM_NAMESPACE);
         let sets = sets.list(&ListParams::default()).await?;
         sets.iter().filter(|set| set.name_any() != DEVICE_PLUGIN).try_for_each(check_rollout)?;
