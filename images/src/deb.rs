@@ -14,7 +14,7 @@ use nodekiln_bootstrap::recipe::NodeComponent;
 use nodekiln_profiles::{
     FileError, Os, Profile,
     gpu::DriverSource,
-    lock::{Package, PackageSet, PackageVersion},
+    lock::{Edition, Package, PackageSet, PackageVersion},
 };
 
 use self::apt::Apt;
@@ -35,8 +35,9 @@ impl Family for Deb {
         &self,
         profile: &Profile,
         components: &[NodeComponent],
+        edition: Edition,
     ) -> Result<Vec<&'static str>> {
-        Ok(packages::for_node(profile, components))
+        Ok(packages::for_node(profile, components, edition))
     }
 
     fn tools(&self) -> &'static [&'static str] {

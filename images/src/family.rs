@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use nodekiln_bootstrap::recipe::NodeComponent;
 use nodekiln_profiles::{
     FileError, Os, Profile,
-    lock::{Package, PackageSet},
+    lock::{Edition, Package, PackageSet},
 };
 
 use crate::{
@@ -25,6 +25,7 @@ pub(crate) trait Family: Sync {
         &self,
         profile: &Profile,
         components: &[NodeComponent],
+        edition: Edition,
     ) -> Result<Vec<&'static str>>;
 
     /// The Debian packages that the family adds to the tools tree.

@@ -52,7 +52,7 @@ pub use locked::{LockMode, Locked, lock, open, relock_scratch};
 pub use mirrors::mirror_of;
 pub use notes::{Notes, notes};
 pub use publish::{Manifest, SIGNER, Shipped, publish};
-pub use resolve::{Update, check_profile};
+pub use resolve::{Pending, Update, check_profile};
 pub use sandbox::check_sandbox;
 pub use store::{Garbage, Store, Sweep};
 

@@ -12,14 +12,14 @@ use anyhow::{Context, Result, bail};
 use nodekiln_bootstrap::recipe::{self, Versions};
 use nodekiln_profiles::{
     Profile, ProfileSource,
-    lock::{Architecture, Lock, Package, PackageSet, Pins},
+    lock::{Architecture, Edition, Lock, Package, PackageSet, Pins},
     read::Text,
 };
 
 use crate::{
     Progress, Store, deb,
     mirrors::Mirrors,
-    resolve::{Request, Update},
+    resolve::{Pending, Request, Update},
 };
 
 const ARCHITECTURE: Architecture = Architecture::X86_64;
@@ -50,7 +50,7 @@ pub fn open(
     progress: &dyn Progress,
 ) -> Result<Locked> {
     let profile = source.load()?;
-    let request = Request::of(&profile)?;
+    crate::check_profile(&profile)?;
     let Some(text) = read(source, store)? else {
         return match mode {
             LockMode::CreateMissing => Ok(lock(source, store, &Update::Nothing, progress)?.0),
@@ -60,7 +60,7 @@ pub fn open(
         };
     };
     let pins = parse(&text, source)?;
-    let differences = request.differences(&pins);
+    let differences = Request::of(&profile, edition(&profile, Some(&pins)))?.differences(&pins);
     if !differences.is_empty() {
         let cause = format!("the lock is stale: {}", differences.join("; "));
         bail!(text.error(cause).with_hint(format!("run `nodekiln lock {}`", reference(source))));
@@ -84,13 +84,16 @@ pub fn lock(
     lock_from(&Mirrors::of(&source.load()?)?, source, store, update, progress)
 }
 
-/// Resolves the profile afresh, and writes no lock.
+/// Resolves the profile afresh, in the edition of its lock, and writes no lock.
 pub fn relock_scratch(
     source: &ProfileSource,
     store: &Store,
     progress: &dyn Progress,
 ) -> Result<Locked> {
-    resolve(&Mirrors::of(&source.load()?)?, source, None, &BTreeSet::new(), store, progress)
+    let profile = source.load()?;
+    let own = read(source, store)?.map(|text| parse(&text, source)).transpose()?;
+    let edition = edition(&profile, own.as_ref());
+    resolve(&Mirrors::of(&profile)?, source, edition, None, &BTreeSet::new(), store, progress)
 }
 
 impl Locked {
@@ -115,6 +118,18 @@ impl Locked {
             versions.packages.insert(name.to_owned(), deb::upstream_version(version).to_owned());
         }
         Ok(versions)
+    }
+
+    pub fn pending(&self) -> Result<Pending> {
+        Request::of(&self.profile, self.pins.edition)?.pending(&self.pins)
+    }
+
+    /// Says what [`Self::pending`] holds, if anything.
+    pub fn reminder(&self) -> Result<Option<String>> {
+        let (pending, profile) = (self.pending()?, &self.reference);
+        Ok((!pending.is_empty()).then(|| {
+            format!("the lock is from an earlier nodekiln, and `nodekiln lock {profile} --update` would {pending}")
+        }))
     }
 
     pub fn lock_text(&self) -> &str {
@@ -156,7 +171,8 @@ fn lock_from(
         Update::Everything => (None, BTreeSet::new()),
     };
     let old = old_text.as_ref().map(|text| parse(text, source)).transpose()?;
-    let mut locked = resolve(mirrors, source, old.as_ref(), &freed, store, progress)?;
+    let edition = edition(&source.load()?, old.as_ref());
+    let mut locked = resolve(mirrors, source, edition, old.as_ref(), &freed, store, progress)?;
     let path = lock_path(source, store);
     match old_text.filter(|_| path.exists() && old.as_ref() == Some(&locked.pins)) {
         Some(text) => locked.text = text.as_str().to_owned(),
@@ -172,27 +188,31 @@ fn lock_from(
 fn resolve(
     mirrors: &Mirrors,
     source: &ProfileSource,
+    edition: Edition,
     old: Option<&Pins>,
     freed: &BTreeSet<String>,
     store: &Store,
     progress: &dyn Progress,
 ) -> Result<Locked> {
     let profile = source.load()?;
-    if store.is_offline() && !old.is_some_and(|old| freed.is_empty() && is_fresh(&profile, old)) {
+    let request = Request::of(&profile, edition)?;
+    let is_kept = |old| freed.is_empty() && request.differences(old).is_empty();
+    if store.is_offline() && !old.is_some_and(is_kept) {
         bail!(
             "nodekiln is offline, and {source} needs a new lock\n\
              hint: run `nodekiln lock {}` where there is a network, and bring the lock here",
             reference(source)
         );
     }
-    let pins = (Request::of(&profile)?.resolve(old, freed, mirrors, store, progress))
+    let pins = (request.resolve(old, freed, mirrors, store, progress))
         .with_context(|| format!("cannot lock {source}"))?;
     let text = Lock::new([(ARCHITECTURE, pins.clone())].into()).to_toml()?;
     Ok(Locked { profile, source: source.clone(), reference: reference(source), pins, text })
 }
 
-fn is_fresh(profile: &Profile, pins: &Pins) -> bool {
-    Request::of(profile).is_ok_and(|request| request.differences(pins).is_empty())
+/// A lock keeps its edition for as long as it keeps its OS.
+fn edition(profile: &Profile, old: Option<&Pins>) -> Edition {
+    old.filter(|old| old.release == profile.os).map_or(Edition::NEWEST, |old| old.edition)
 }
 
 fn reference(source: &ProfileSource) -> String {
@@ -238,116 +258,4 @@ pub(crate) fn write(path: &Path, text: &str) -> Result<()> {
 }
 
 #[cfg(test)]
-mod tests {
-    use fs_err as fs;
-    use nodekiln_profiles::Builtin;
-    use tempfile::TempDir;
-
-    use super::*;
-    use crate::testing::{Mirror, Quiet, Reply, repodata_of, store};
-
-    const BASE: &str = "debian13-kubeadm-1.31";
-
-    /// A profile that adds `lines` to a built-in one, beside a copy of that one's lock.
-    fn extend(folder: &TempDir, lines: &str) -> ProfileSource {
-        let path = folder.path().join("edge.toml");
-        fs::write(&path, format!("extends = '{BASE}'\n{lines}")).unwrap();
-        fs::write(path.with_extension("lock"), base_lock()).unwrap();
-        ProfileSource::File(path)
-    }
-
-    fn base_lock() -> &'static str {
-        Builtin::named(BASE).unwrap().lock.unwrap()
-    }
-
-    #[test]
-    fn builtin_locks_are_fresh_canonical_and_name_no_mirror() {
-        let (_folder, store) = store();
-        for builtin in Builtin::ALL.iter().filter(|builtin| builtin.lock.is_some()) {
-            let locked =
-                open(&ProfileSource::Builtin(builtin), &store, LockMode::Locked, &Quiet).unwrap();
-            let recipe = recipe::recipe(locked.profile(), &locked.versions().unwrap()).unwrap();
-            assert_eq!(
-                recipe.kubernetes.minor,
-                locked.profile().kubernetes.version.minor().unwrap()
-            );
-            let lock = Lock::new([(ARCHITECTURE, locked.pins.clone())].into());
-            assert_eq!(lock.to_toml().unwrap(), locked.lock_text());
-            assert!(!locked.lock_text().contains("://"));
-        }
-    }
-
-    #[test]
-    fn a_builtin_lock_in_the_store_wins() {
-        let (_folder, store) = store();
-        let text = format!("# Mine.\n{}", base_lock());
-        fs::write(store.builtin_lock(BASE), &text).unwrap();
-        let source = ProfileSource::Builtin(Builtin::named(BASE).unwrap());
-        assert_eq!(open(&source, &store, LockMode::Locked, &Quiet).unwrap().lock_text(), text);
-    }
-
-    #[test]
-    fn bad_locks_are_explained() {
-        let (folder, store) = store();
-        let lock = folder.path().join("edge.lock");
-        let error = |lines, edit: &dyn Fn(), mode| {
-            let source = extend(&folder, lines);
-            edit();
-            let error = open(&source, &store, mode, &Quiet).unwrap_err().to_string();
-            error.replace(&format!("{}/", folder.path().display()), "")
-        };
-        let replace = |old, new| fs::write(&lock, base_lock().replacen(old, new, 1)).unwrap();
-        let errors = [
-            error("packages = ['jq']", &|| {}, LockMode::CreateMissing),
-            error("", &|| replace("\"udev\",", "\"udev\", \"jq\","), LockMode::Locked),
-            error("", &|| fs::remove_file(&lock).unwrap(), LockMode::Locked),
-            error("", &|| replace("format = 1", "format = 2"), LockMode::Locked),
-            error("", &|| replace("path = \"", "path = \"..\" # "), LockMode::Locked),
-            error("", &|| replace("sha256 = \"", "sha256 = \"abc\" # "), LockMode::Locked),
-        ];
-        insta::assert_snapshot!(errors.join("\n"), @r"
-        edge.lock: the lock is stale: the OS package `jq` is not locked
-        hint: run `nodekiln lock edge.toml`
-        edge.lock: the lock is stale: the OS package `jq` is no longer wanted
-        hint: run `nodekiln lock edge.toml`
-        edge.toml has no lock
-        hint: run `nodekiln lock edge.toml`
-        edge.lock:2: format 2 is unknown; the newest this nodekiln reads is 1
-        hint: upgrade nodekiln
-        edge.lock:20: `..` is not a path within a repository
-        hint: restore the lock, or run `nodekiln lock edge.toml --update`
-        edge.lock:22: `abc` is not a SHA-256 digest of 64 hexadecimal digits
-        hint: restore the lock, or run `nodekiln lock edge.toml --update`
-        ");
-    }
-
-    #[test]
-    fn locking_moves_only_what_is_stale() {
-        let ((folder, store), files) = (
-            store(),
-            [
-                "coredns-1.8.4-0.tar.bz2",
-                "kubernetes-client-1.33.2-0.conda",
-                "kubernetes-node-1.33.2-0.conda",
-                "kubernetes-server-1.33.2-0.conda",
-            ],
-        );
-        let index = zstd::encode_all(repodata_of(&files).as_bytes(), 1).unwrap();
-        let mirror = Mirror::serve([("linux-64/repodata.json.zst", vec![Reply::Body(index)])]);
-        let lock = |lines| {
-            lock_from(&mirror.mirrors(), &extend(&folder, lines), &store, &Update::Nothing, &Quiet)
-        };
-
-        let (fresh, path) = lock("").unwrap();
-        assert_eq!(fs::read_to_string(&path).unwrap(), base_lock());
-        assert_eq!(mirror.requests(), [""; 0]);
-
-        let (moved, _) = lock("kubernetes.version = '1.33'").unwrap();
-        assert_eq!(fs::read_to_string(&path).unwrap(), moved.lock_text());
-        assert_eq!(moved.versions().unwrap().packages["kubernetes-node"], "1.33.2");
-        assert_eq!((moved.pins.os, moved.pins.tools), (fresh.pins.os, fresh.pins.tools));
-
-        lock("kubernetes.version = '1.34'").unwrap_err();
-        assert_eq!(fs::read_to_string(&path).unwrap(), base_lock());
-    }
-}
+mod tests;

@@ -1,5 +1,7 @@
 //! Turns a profile into questions for the resolvers, and their answers into pins.
 
+mod freshness;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
@@ -7,10 +9,11 @@ use jiff::Timestamp;
 use nodekiln_bootstrap::recipe::{self, CondaRequest};
 use nodekiln_profiles::{
     OciReference, Profile, Sha256Digest,
-    lock::{Package, PackageSet, Pins, Repository},
+    lock::{Edition, Package, PackageSet, Pins, Repository},
     read,
 };
 
+pub use self::freshness::Pending;
 use crate::{
     Progress, Store, conda, deb,
     family::{self, Lookup},
@@ -34,9 +37,10 @@ pub enum Update {
     Everything,
 }
 
-/// All that a profile asks of the resolvers.
+/// All that a profile asks of the resolvers, with one edition of our own lists.
 pub(crate) struct Request<'a> {
     profile: &'a Profile,
+    edition: Edition,
     system: System<'a>,
     tools: BTreeSet<String>,
     conda: Vec<CondaRequest>,
@@ -45,56 +49,22 @@ pub(crate) struct Request<'a> {
 
 /// Fails if the profile asks for what its OS or its distribution cannot give.
 pub fn check_profile(profile: &Profile) -> Result<()> {
-    Request::of(profile).map(drop)
+    Request::of(profile, Edition::NEWEST).map(drop)
 }
 
 impl<'a> Request<'a> {
-    pub(crate) fn of(profile: &'a Profile) -> Result<Self> {
+    pub(crate) fn of(profile: &'a Profile, edition: Edition) -> Result<Self> {
         let (requirements, family) = (recipe::requirements(profile)?, family::of(profile.os));
         let tools =
             deb::packages::TOOLS.iter().chain(family.tools()).chain(&requirements.tool_packages);
         Ok(Self {
             profile,
-            system: System::of(profile, &requirements.components)?,
+            edition,
+            system: System::of(profile, &requirements.components, edition)?,
             tools: tools.map(|&name| name.to_owned()).collect(),
             conda: requirements.conda_packages,
             kubernetes: requirements.release.map(|wanted| Release::new(profile, wanted)),
         })
-    }
-
-    /// Each way in which `pins` answer a different question. Empty for a fresh lock.
-    pub(crate) fn differences(&self, pins: &Pins) -> Vec<String> {
-        let mut differences = Vec::new();
-        if pins.release != self.profile.os {
-            differences.push(format!("it is for {}, not {}", pins.release, self.profile.os));
-        }
-        if pins.repositories != self.repositories(&pins.keys) {
-            differences.push("the profile's repositories or their keys have changed".to_owned());
-        }
-        for (noun, wanted, set) in [
-            ("OS package", &self.system.requested(), &pins.os),
-            ("tool", &self.tools, &pins.tools),
-            ("conda package", &self.conda_specs(), &pins.conda),
-        ] {
-            let (lacking, spare) =
-                (wanted.difference(&set.requested), set.requested.difference(wanted));
-            differences.extend(lacking.map(|name| format!("the {noun} `{name}` is not locked")));
-            differences
-                .extend(spare.map(|name| format!("the {noun} `{name}` is no longer wanted")));
-        }
-        differences
-            .extend(self.kubernetes.iter().flat_map(|it| it.differences(pins.kubernetes.as_ref())));
-        let locked: BTreeSet<OciReference> = pins.images.keys().cloned().collect();
-        let wanted = self.profile.baked_images();
-        differences.extend(
-            wanted.difference(&locked).map(|image| format!("the image {image} is not locked")),
-        );
-        differences.extend(
-            locked
-                .difference(&wanted)
-                .map(|image| format!("the image {image} is no longer wanted")),
-        );
-        differences
     }
 
     /// Pins everything, keeping what it can of `old` but for the `freed` names.
@@ -153,6 +123,7 @@ impl<'a> Request<'a> {
             Ok(self.conda.iter().zip(newest).map(keep).collect())
         })?;
         Ok(Pins {
+            edition: self.edition,
             release: profile.os,
             conda,
             os,

@@ -15,7 +15,7 @@ use fs_err as fs;
 use nodekiln_bootstrap::recipe::NodeComponent;
 use nodekiln_profiles::{
     FileError, Os, Profile,
-    lock::{Package, PackageSet},
+    lock::{Edition, Package, PackageSet},
 };
 
 use self::dnf::Dnf;
@@ -60,6 +60,7 @@ impl Family for Rpm {
         &self,
         profile: &Profile,
         components: &[NodeComponent],
+        _: Edition,
     ) -> Result<Vec<&'static str>> {
         packages::for_node(self, profile, components)
     }

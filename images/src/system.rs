@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use nodekiln_bootstrap::recipe::NodeComponent;
 use nodekiln_profiles::{
     Profile,
-    lock::{Package, Pins},
+    lock::{Edition, Package, Pins},
 };
 
 use crate::{
@@ -31,9 +31,14 @@ pub(crate) struct Answer {
 }
 
 impl<'a> System<'a> {
-    pub(crate) fn of(profile: &'a Profile, components: &[NodeComponent]) -> Result<Self> {
+    pub(crate) fn of(
+        profile: &'a Profile,
+        components: &[NodeComponent],
+        edition: Edition,
+    ) -> Result<Self> {
         let (family, driver) = (family::of(profile.os), gpu::driver(profile)?);
-        let own = family.node_packages(profile, components)?.into_iter().map(str::to_owned);
+        let own =
+            family.node_packages(profile, components, edition)?.into_iter().map(str::to_owned);
         let added = profile.packages.iter().chain(driver.iter().flat_map(|it| &it.packages));
         Ok(Self { profile, family, names: own.chain(added.cloned()).collect(), driver })
     }

@@ -39,6 +39,8 @@ keyword_enum! {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Pins {
+    #[serde(default, skip_serializing_if = "Edition::is_first")]
+    pub edition: Edition,
     /// The release that `os` was resolved in.
     pub release: Os,
     /// Unpacked for the files that the recipe names.
@@ -62,6 +64,20 @@ pub struct Pins {
     /// The digest of each extra OCI image, by the name that the profile gives it.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub images: BTreeMap<OciReference, Sha256Digest>,
+}
+
+/// Which of nodekiln's own lists of packages and repositories a lock answers.
+///
+/// A lock is judged by the lists of its edition, so that only a change to the profile makes it
+/// stale. A published edition never changes: to alter a list, add one, and make the entry depend on it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "usize", into = "usize")]
+pub enum Edition {
+    /// That of a lock which names none.
+    #[default]
+    First = 1,
+    /// Adds AppArmor, and `lsb-release` on Ubuntu.
+    Second,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -135,6 +151,7 @@ impl Pins {
             os,
             tools,
             modules,
+            edition: _,
             release: _,
             keys: _,
             repositories: _,
@@ -142,6 +159,34 @@ impl Pins {
             images: _,
         } = self;
         [conda, os, tools].into_iter().chain(modules).collect()
+    }
+}
+
+impl Edition {
+    pub const ALL: [Self; 2] = [Self::First, Self::Second];
+    pub const NEWEST: Self = Self::ALL[Self::ALL.len() - 1];
+
+    fn is_first(&self) -> bool {
+        *self == Self::First
+    }
+}
+
+impl From<Edition> for usize {
+    fn from(edition: Edition) -> Self {
+        edition as Self
+    }
+}
+
+impl TryFrom<usize> for Edition {
+    type Error = InvalidValue;
+
+    fn try_from(number: usize) -> Result<Self, InvalidValue> {
+        Self::ALL.into_iter().find(|it| usize::from(*it) == number).ok_or_else(|| {
+            InvalidValue::new(
+                &number.to_string(),
+                "an edition that this nodekiln knows; a newer one may",
+            )
+        })
     }
 }
 

@@ -45,6 +45,14 @@ fn shipped_image(source: &ProfileSource, locked: &Locked) -> Result<Option<Image
     release.map(|release| release.image(folder, locked.profile())).transpose()
 }
 
+/// Says what `lock --update` would add to an earlier nodekiln's lock.
+pub(crate) fn remind(locked: &Locked, progress: &dyn Progress) -> Result<()> {
+    if let Some(reminder) = locked.reminder()? {
+        progress.note(&format!("note: {reminder}"));
+    }
+    Ok(())
+}
+
 pub(crate) fn software(locked: &Locked) -> Result<Software> {
     Software::new(locked.profile(), locked.versions()?)
 }
@@ -83,6 +91,7 @@ impl Workshop {
         if let Some(caveat) = nodekiln_images::caveat(locked.profile()) {
             self.progress.note(&format!("note: {caveat}"));
         }
+        remind(&locked, &*self.progress)?;
         Ok(locked)
     }
 

@@ -1,7 +1,7 @@
-//! The packages that we ask for by name. Changing a list makes every lock stale.
+//! The packages that we ask for by name. A change to a list needs a new [`Edition`].
 
 use nodekiln_bootstrap::recipe::NodeComponent;
-use nodekiln_profiles::{Os, Platform, Profile};
+use nodekiln_profiles::{Os, Platform, Profile, lock::Edition};
 
 use super::archive::is_ubuntu;
 
@@ -77,7 +77,11 @@ pub(super) fn bootstrap(os: Os) -> &'static [&'static str] {
     }
 }
 
-pub(super) fn for_node(profile: &Profile, components: &[NodeComponent]) -> Vec<&'static str> {
+pub(super) fn for_node(
+    profile: &Profile,
+    components: &[NodeComponent],
+    edition: Edition,
+) -> Vec<&'static str> {
     let ubuntu = is_ubuntu(profile.os);
     let kernel = match (ubuntu, profile.platform) {
         // NVIDIA's modules need the DRM that the cloud kernel lacks.
@@ -89,6 +93,10 @@ pub(super) fn for_node(profile: &Profile, components: &[NodeComponent]) -> Vec<&
         (true, Platform::Metal) => &["linux-image-generic"],
     };
     let optional = [
+        // Without its parser, containerd confines no container, and fails a pod that asks for it.
+        ("apparmor", !profile.selinux && edition >= Edition::Second),
+        // cloud-init asks it for the suite of apt's sources, and only Debian's depends on it.
+        ("lsb-release", ubuntu && edition >= Edition::Second),
         // A kernel that is installed on the node needs some maker of initramfs.
         ("initramfs-tools", ubuntu),
         ("tiny-initramfs", !ubuntu),

@@ -1,4 +1,4 @@
-//! The packages that we ask for by name. Changing a list makes every lock stale.
+//! The packages that we ask for by name. A change to a list needs a new `Edition`.
 
 use anyhow::{Context, Result};
 use nodekiln_bootstrap::recipe::NodeComponent;

@@ -69,15 +69,19 @@ pub(crate) fn run(args: Args) -> Result<()> {
             path
         }
         _ if args.check => {
-            nodekiln_images::open(&source, &store, LockMode::Locked, &*progress)?;
+            let locked = nodekiln_images::open(&source, &store, LockMode::Locked, &*progress)?;
+            profile::remind(&locked, &*progress)?;
             drop(progress);
-            return args
-                .output
-                .print(format!("the lock of {source} is fresh"), &json!({"fresh": true}));
+            return args.output.print(
+                format!("the lock of {source} is fresh"),
+                &json!({"fresh": true, "update": locked.pending()?}),
+            );
         }
         _ => {
             host_packages::ensure_installed(&nodekiln_images::host_needs())?;
-            nodekiln_images::lock(&source, &store, &update, &*progress)?.1
+            let (locked, path) = nodekiln_images::lock(&source, &store, &update, &*progress)?;
+            profile::remind(&locked, &*progress)?;
+            path
         }
     };
     drop(progress);
