@@ -3,6 +3,7 @@
 #   $grub                            the name that GRUB's folder and programs start with
 #   $efi_vendor                      where on the ESP the signed GRUB looks for its menu
 #   $shim, $signed_grub              their paths in the root
+#   $mok_manager                     likewise, for the program with which shim enrols a key
 #   $selinux_arguments               the kernel arguments that turn SELinux on
 #   initrd_of VERSION                prints the path of a kernel's initramfs
 #   keep_arguments VERSION WORDS     makes kernels installed on the node boot with these words
@@ -34,6 +35,8 @@ END
 make_esp() {
     in_root cat "$shim" >/work/BOOTX64.EFI
     in_root cat "$signed_grub" >/work/grubx64.efi
+    # Once mokutil has left a request, shim boots nothing unless this is beside it.
+    in_root cat "$mok_manager" >/work/mmx64.efi
     cat >/work/grub.cfg <<END
 search.fs_uuid $ROOT_UUID root
 set prefix=(\$root)/boot/$grub
@@ -45,7 +48,7 @@ END
     truncate --size "$1M" /work/esp.img
     mkfs.fat --invariant -F 32 -s 1 -n ESP -i "$(echo "$ESP_ID" | cut -c 1-8)" /work/esp.img
     mmd -i /work/esp.img ::EFI ::EFI/BOOT "::EFI/$efi_vendor"
-    mcopy -i /work/esp.img /work/BOOTX64.EFI /work/grubx64.efi /work/grub.cfg ::EFI/BOOT
+    mcopy -i /work/esp.img /work/BOOTX64.EFI /work/grubx64.efi /work/mmx64.efi /work/grub.cfg ::EFI/BOOT
     mcopy -i /work/esp.img /work/grub.cfg "::EFI/$efi_vendor"
 }
 

@@ -1,6 +1,11 @@
 grub=grub
 shim=/usr/lib/shim/shimx64.efi.signed
 signed_grub=/usr/lib/grub/x86_64-efi-signed/grubx64.efi.signed
+case $efi_vendor in
+# Debian's file without the suffix is unsigned.
+debian) mok_manager=/usr/lib/shim/mmx64.efi.signed ;;
+ubuntu) mok_manager=/usr/lib/shim/mmx64.efi ;;
+esac
 selinux_arguments=security=selinux
 
 initrd_of() {

@@ -2,6 +2,7 @@ grub=grub2
 efi_vendor=rocky
 shim=/boot/efi/EFI/rocky/shimx64.efi
 signed_grub=/boot/efi/EFI/rocky/grubx64.efi
+mok_manager=/boot/efi/EFI/rocky/mmx64.efi
 selinux_arguments=
 
 initrd_of() {
@@ -33,6 +34,10 @@ if [ -s $prefix/grubenv ]; then
     load_env
     set default="$saved_entry"
 fi
+# Each entry that blscfg makes calls this first. GRUB would wait for a key after the error.
+function load_video {
+    insmod all_video
+}
 if insmod blscfg; then
     blscfg
 fi

@@ -30,7 +30,7 @@ OWNERS = {
     "setup": r"/etc/(passwd|group)$",
     "kernel-core": r"/usr/lib/modules/",
     "kernel-devel": r"/usr/src/kernels/",
-    "shim-x64": r".*/shimx64\.efi$",
+    "shim-x64": r".*/rocky/(shim|mm)x64\.efi$",
     "grub2-efi-x64": r".*/grubx64\.efi$",
     "grub2-pc-modules": r"/usr/lib/grub/",
     "selinux-policy-targeted": r"/(etc|usr/share|var/lib)/selinux/",
@@ -94,6 +94,7 @@ def rearrange(files):
     add(f"/usr/lib/modules/{kernel.name.removeprefix('vmlinuz-')}/vmlinuz", kernel)
     add(f"/usr/src/kernels/{kernel.name.removeprefix('vmlinuz-')}/Module.symvers", "")
     add("/boot/efi/EFI/rocky/shimx64.efi", root / "usr/lib/shim/shimx64.efi.signed")
+    add("/boot/efi/EFI/rocky/mmx64.efi", root / "usr/lib/shim/mmx64.efi.signed")
     add("/boot/efi/EFI/rocky/grubx64.efi", next(root.glob("usr/lib/grub/*/grubx64.efi.signed")))
     add("/usr/bin/grub2-mkimage", root / "usr/bin/grub-mkimage", program)
     add("/usr/bin/dracut", SPY, program)
