@@ -206,6 +206,7 @@ mod tests {
         insta::assert_snapshot!("rollback-kubeadm", back("kubeadm", SMALL, "1.32.3").unwrap());
         let two = SMALL.replace("'server'", "'server'\ncount = 2");
         insta::assert_snapshot!("rollback-rke2", back("rke2", &two, "1.37.1+rke2r1").unwrap());
+        insta::assert_snapshot!("rollback-k3s", back("k3s", SMALL, "1.37.1+k3s1").unwrap());
         let refusal = back("kubeadm", &two, "1.32.3").unwrap_err().to_string();
         assert!(refusal.contains("several servers cannot be rolled back"), "{refusal}");
     }

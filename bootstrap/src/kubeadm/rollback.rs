@@ -29,7 +29,7 @@ pub(super) fn back_up(plan: &Plan, from: &Software) -> Result<Step> {
          --key {pki}/healthcheck-client.key snapshot save {FOLDER}/etcd.db\n",
         etcdctl(from)?
     );
-    Ok(backup::step(plan, &files, &datastore))
+    Ok(backup::step(plan, |_| files.clone(), &datastore))
 }
 
 pub(super) fn steps(plan: &Plan, from: &Software) -> Result<Vec<Step>> {

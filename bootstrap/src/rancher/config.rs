@@ -107,9 +107,15 @@ fn cluster_wide(rancher: Rancher, plan: &Plan, config: &mut Value) {
     set_list(config, "disable", disable.into_iter());
 }
 
-/// The text that the cluster file's `config` gives a key.
-pub(super) fn passed_through<'a>(plan: &'a Plan, key: &str) -> Option<&'a str> {
-    plan.spec.config.iter().find(|(known, _)| known.get_ref() == key)?.1.as_str()
+/// What the cluster file gives a key on `server`: in its pool's `config`, or else in `[config]`.
+pub(super) fn passed_through<'a>(
+    plan: &'a Plan,
+    server: &Node,
+    key: &str,
+) -> Option<&'a toml::Value> {
+    let pool = plan.spec.pools.get(&server.pool).map(|pool| &pool.get_ref().config);
+    let mut settings = pool.into_iter().flatten().chain(&plan.spec.config);
+    settings.find(|(known, _)| known.get_ref() == key).map(|(_, value)| value)
 }
 
 fn set_list(config: &mut Value, key: &str, items: impl Iterator<Item = impl ToString>) {
@@ -169,7 +175,8 @@ pub(super) fn proxy(rancher: Rancher, plan: &Plan, role: Role) -> Result<Option<
     let Some(proxy) = plan.spec.proxy.as_ref().map(|proxy| proxy.get_ref()) else {
         return Ok(None);
     };
-    let domain = passed_through(plan, "cluster-domain").unwrap_or("cluster.local");
+    let domain = passed_through(plan, plan.first_server(), "cluster-domain");
+    let domain = domain.and_then(toml::Value::as_str).unwrap_or("cluster.local");
     let mut direct =
         vec!["localhost".to_owned(), "127.0.0.0/8".into(), ".svc".into(), format!(".{domain}")];
     let networks = plan.networks().iter().map(|network| network.cidr);

@@ -3,10 +3,14 @@
 mod check;
 mod config;
 mod expected;
+#[cfg(test)]
+mod fake_node;
 mod image;
 mod keys;
+mod leave;
 mod manifests;
 mod node;
+mod rollback;
 mod selinux;
 mod upgrade;
 
@@ -204,7 +208,7 @@ impl Bootstrap for Rancher {
     }
 
     fn rollback(&self, plan: &Plan, _: &Software, to: &Software) -> Result<Vec<Step>> {
-        upgrade::rollback(*self, plan, to)
+        rollback::steps(*self, plan, to)
     }
 
     fn upgrade_plans(&self, to: &Software) -> Result<String> {
@@ -212,15 +216,7 @@ impl Bootstrap for Rancher {
     }
 
     fn leave(&self, _: &Plan, node: &Node, helper: &Node) -> Vec<Step> {
-        let (kubectl, name) = (self.kubectl(), &node.name);
-        let annotation = format!("etcd.{}.cattle.io", self.name());
-        let script = format!(
-            "{kubectl} annotate --overwrite node {name} {annotation}/remove=true\n\
-             until {kubectl} get node {name} -o yaml | grep -F {annotation}/removed-node-name; do sleep 2; done\n"
-        );
-        Vec::from_iter(
-            (node.role == Role::Server).then(|| Step::run("remove an etcd member", helper, script)),
-        )
+        leave::steps(*self, node, helper)
     }
 
     fn node_secret(&self, node: &Node) -> Option<String> {

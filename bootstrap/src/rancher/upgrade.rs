@@ -1,25 +1,19 @@
 //! Upgrades: offline and in place from the target's bundle, or through system-upgrade-controller.
 
 use anyhow::Result;
-use nodekiln_profiles::Role;
 use serde_json::{Value, json};
 
-use super::{Rancher, config, image::image_prefix, selinux::RELABEL};
+use super::{Rancher, image::image_prefix, rollback, selinux::RELABEL};
 use crate::{
-    Node, Plan, Software, backup,
+    Node, Plan, Software,
     distribution::Bootstrap,
     lifecycle::{BUNDLE_VARIABLE, Step},
-    text::{quote, yaml_documents},
+    text::yaml_documents,
 };
 
 /// Makes the backup, and gives every node the images of the add-ons, which the first new server
 /// updates everywhere.
 pub(super) fn prepare(rancher: Rancher, plan: &Plan, to: &Software) -> [Step; 2] {
-    let files = format!(
-        include_str!("files/check-templates.sh"),
-        templates = rancher.data_path("agent/etc/containerd"),
-    ) + &backup::keep_programs();
-    let datastore = format!("{} etcd-snapshot save --name {}\n", rancher.name(), snapshot(to));
     let prefix = image_prefix(rancher);
     let load = format!(
         "rm -f {prefix}*\n{} {}\n\
@@ -29,7 +23,7 @@ pub(super) fn prepare(rancher: Rancher, plan: &Plan, to: &Software) -> [Step; 2]
         rancher.ctr()
     );
     [
-        backup::step(plan, &files, &datastore),
+        rollback::back_up(rancher, plan, to),
         Step::on_each("load images", plan.nodes(), |_| load.clone()),
     ]
 }
@@ -55,42 +49,6 @@ pub(super) fn steps(rancher: Rancher, plan: &Plan, to: &Software) -> Vec<Step> {
         steps.extend([Step::Uncordon(agent.name.clone()), Step::AwaitHealth]);
     }
     steps
-}
-
-/// The first server becomes etcd's only member, and the others join it anew.
-pub(super) fn rollback(rancher: Rancher, plan: &Plan, to: &Software) -> Result<Vec<Step>> {
-    let (name, first, db) = (rancher.name(), plan.first_server(), rancher.data_path("server/db"));
-    let folder = config::passed_through(plan, "etcd-snapshot-dir");
-    let folder = folder.map_or(Ok(format!("{db}/snapshots")), quote)?;
-    let find = format!("snapshot=$(ls -t {folder}/{}* | sed -n 1p)\n", snapshot(to));
-    let stop = |node: &Node| {
-        // RKE2's control plane is made of pods, which outlive its unit.
-        let pods = if (rancher, node.role) == (Rancher::Rke2, Role::Server) {
-            "rke2-killall.sh\n"
-        } else {
-            ""
-        };
-        let unit = rancher.unit(node.role);
-        format!("systemctl stop {unit}\n{pods}{}systemctl daemon-reload\n", backup::put_back())
-    };
-    let start = |node: &Node| format!("systemctl start {}\n", rancher.unit(node.role));
-    let reset = format!(
-        "{find}{name} server --server '' --cluster-reset --cluster-reset-restore-path \"$snapshot\"\n{}",
-        start(first)
-    );
-    let mut steps = vec![
-        Step::run("find the backup", first, find),
-        Step::on_each("restore the programs", plan.nodes(), stop),
-        Step::run("restore the datastore", first, reset),
-    ];
-    let rejoin = |server| Step::run("join anew", server, format!("rm -rf {db}\n{}", start(server)));
-    steps.extend(plan.servers().skip(1).map(rejoin));
-    steps.push(Step::on_each("start", plan.agents(), start));
-    Ok(steps)
-}
-
-fn snapshot(to: &Software) -> String {
-    format!("before-{}", to.kubernetes.minor)
 }
 
 fn extract() -> String {
