@@ -72,7 +72,7 @@ pub(crate) fn fetch(
     let begun: u64 = packages.iter().map(|(package, _)| store.partial_size(package.sha256)).sum();
     store.require_space(total.saturating_sub(begun), "downloading the packages")?;
     let (files, bytes) = (AtomicU64::new(0), AtomicU64::new(0));
-    let fetcher = Fetcher { client: Client::new(), profile, mirrors };
+    let fetcher = Fetcher { client: Client::new().reporting_to(progress), profile, mirrors };
     parallel::map(packages, CONNECTIONS, |&(package, pinned)| {
         let mut counted = 0;
         store.resume_file(package.sha256, |path| {
@@ -91,7 +91,7 @@ pub(crate) fn fetch(
 }
 
 struct Fetcher<'a> {
-    client: Client,
+    client: Client<'a>,
     profile: &'a str,
     mirrors: &'a Mirrors,
 }
@@ -175,6 +175,14 @@ mod tests {
         let (result, mirror) = fetch_with(replies);
         result.unwrap();
         assert_eq!(mirror.requests().len(), 3);
+    }
+
+    #[test]
+    fn a_rate_limit_uses_up_no_tries() {
+        let replies = [vec![Reply::Limited(30); 5], vec![Reply::Status(503); 3]].concat();
+        let (result, mirror) = fetch_with([replies, vec![Reply::Body(BYTES.into())]].concat());
+        result.unwrap();
+        assert_eq!(mirror.requests().len(), 9);
     }
 
     #[test]

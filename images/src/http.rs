@@ -1,5 +1,7 @@
 //! The HTTP client. Proxy variables, extra certificate authorities and a mirror's password apply.
 
+mod pacer;
+mod retry;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -18,18 +20,35 @@ use ureq::{
     typestate::WithoutBody,
 };
 
-pub(crate) use self::transfer::{Download, Failure, Headers, Target};
-use crate::{network, url::Url};
+use self::pacer::{Pacer, SystemClock};
+pub(crate) use self::{
+    pacer::Clock,
+    retry::Failure,
+    transfer::{Download, Headers, Target},
+};
+use crate::{Progress, network, url::Url};
 
 /// A mirror that is silent for this long has dropped the connection.
 const SILENCE: Duration = Duration::from_secs(60);
 
-/// A fault in the settings is kept until a request is made, so that it stops nothing else.
-pub(crate) struct Client(Result<Agent>);
+pub(crate) struct Client<'a> {
+    /// A fault in the settings is kept until a request is made, so that it stops nothing else.
+    agent: Result<Agent>,
+    pacer: Pacer<'a>,
+}
 
-impl Client {
+impl<'a> Client<'a> {
     pub(crate) fn new() -> Self {
-        Self(agent(network::ca_file().as_deref()))
+        let clock: &dyn Clock = &SystemClock;
+        #[cfg(test)]
+        let clock = crate::testing::SkippingClock::after(clock);
+        Self { agent: agent(network::ca_file().as_deref()), pacer: Pacer::new(clock) }
+    }
+
+    /// Says so whenever a server makes it wait.
+    pub(crate) fn reporting_to(mut self, progress: &'a dyn Progress) -> Self {
+        self.pacer.progress = Some(progress);
+        self
     }
 
     /// Saves `url` as `path`, stopping once it is past `limit` bytes. `progress` is told how many
@@ -59,7 +78,7 @@ impl Client {
 
     /// A request that carries no password, and takes any status for an answer.
     pub(crate) fn get(&self, address: &str) -> Result<RequestBuilder<WithoutBody>, Failure> {
-        let agent = self.0.as_ref().map_err(|error| Failure::Lasting(anyhow!("{error:#}")))?;
+        let agent = self.agent.as_ref().map_err(|error| Failure::Lasting(anyhow!("{error:#}")))?;
         Ok(agent.get(address))
     }
 
@@ -78,7 +97,7 @@ impl Client {
             match status {
                 200 | 206 | 416 => Ok(Some(response)),
                 404 | 410 => Ok(None),
-                408 | 425 | 429 | 500.. => Err(Failure::Passing(refusal())),
+                408 | 425 | 429 | 500.. => Err(Failure::for_now(&response, refusal())),
                 401 => Err(Failure::Lasting(with_hint(
                     refusal(),
                     "give the mirror as `https://USER:PASSWORD@HOST/…`, percent-encoded",
@@ -86,7 +105,7 @@ impl Client {
                 _ => Err(Failure::Lasting(refusal())),
             }
         };
-        target.save(url, request, progress)
+        target.save(self, url, request, progress)
     }
 }
 

@@ -37,7 +37,7 @@ pub(crate) fn resolve(
     progress: &dyn Progress,
 ) -> Result<Sha256Digest> {
     progress.activity(&format!("looking up {image}"));
-    (Session::new(image, &Mirrors::of_host()?, store).resolve())
+    (Session::new(image, &Mirrors::of_host()?, store).reporting_to(progress).resolve())
         .with_context(|| format!("cannot look up {image}"))
 }
 
@@ -51,8 +51,12 @@ pub(crate) fn pull(
 }
 
 /// The `.tgz` file of a Helm chart that is kept in a registry.
-pub(crate) fn pull_chart(chart: &OciReference, store: &Store) -> Result<PathBuf> {
-    let mut session = Session::new(chart, &Mirrors::of_host()?, store);
+pub(crate) fn pull_chart(
+    chart: &OciReference,
+    store: &Store,
+    progress: &dyn Progress,
+) -> Result<PathBuf> {
+    let mut session = Session::new(chart, &Mirrors::of_host()?, store).reporting_to(progress);
     let digest = session.resolve()?;
     let manifest = Manifest::read(&session.manifest(digest)?)?;
     let layer = manifest.layers.iter().find(|layer| layer.media_type == HELM_CHART);
@@ -65,7 +69,7 @@ pub(crate) fn fetch(
     store: &Store,
     progress: &dyn Progress,
 ) -> Result<Vec<Sha256Digest>> {
-    let mut session = Session::new(image, &Mirrors::of_host()?, store);
+    let mut session = Session::new(image, &Mirrors::of_host()?, store).reporting_to(progress);
     let digest = session.resolve()?;
     let blobs = download(&mut session, image, digest, store, progress)
         .with_context(|| format!("cannot pull {image}"))?;
@@ -99,7 +103,7 @@ fn pull_from(
     let base = image.name().rsplit('/').next().unwrap_or_default();
     let name = format!("{base}-{:.12}.tar", entry.key());
     let folder = store.stage(&entry, |work| {
-        let mut session = Session::new(image, mirrors, store);
+        let mut session = Session::new(image, mirrors, store).reporting_to(progress);
         let blobs = download(&mut session, image, digest, store, progress)?;
         write_archive(image, digest, &blobs, store, &work.out().join(&name))
     });

@@ -6,6 +6,7 @@ use std::{
     net::TcpListener,
     sync::{Arc, Mutex},
     thread,
+    time::Instant,
 };
 
 use nodekiln_profiles::{
@@ -14,7 +15,7 @@ use nodekiln_profiles::{
 };
 use tempfile::TempDir;
 
-use crate::{Progress, Store, mirrors::Mirrors, url::Url};
+use crate::{Progress, Store, http::Clock, mirrors::Mirrors, url::Url};
 
 pub(crate) struct Quiet;
 
@@ -23,12 +24,35 @@ impl Progress for Quiet {
     fn activity(&self, _: &str) {}
 }
 
+/// Stands still, and skips to the end of any sleep.
+pub(crate) struct SkippingClock(Mutex<Instant>);
+
+impl SkippingClock {
+    /// Takes over from `clock`, for as long as the tests run.
+    pub(crate) fn after(clock: &dyn Clock) -> &'static Self {
+        Box::leak(Box::new(Self(Mutex::new(clock.now()))))
+    }
+}
+
+impl Clock for SkippingClock {
+    fn now(&self) -> Instant {
+        *self.0.lock().unwrap()
+    }
+
+    fn sleep_until(&self, time: Instant) {
+        let mut now = self.0.lock().unwrap();
+        *now = time.max(*now);
+    }
+}
+
 #[derive(Clone)]
 pub(crate) enum Reply {
     Body(Vec<u8>),
     /// Promises the whole body, and hangs up half way.
     Cut(Vec<u8>),
     Status(u16),
+    /// Status 429, with these seconds in `Retry-After`.
+    Limited(u32),
 }
 
 /// Answers each path with its replies in turn, repeating the last, and other paths with 404.
@@ -61,9 +85,15 @@ impl Mirror {
                     Reply::Body(body) => (200, body.len(), &body[..]),
                     Reply::Cut(body) => (200, body.len(), &body[..body.len() / 2]),
                     Reply::Status(status) => (*status, 0, &[][..]),
+                    Reply::Limited(_) => (429, 0, &[][..]),
+                };
+                let wait = match reply {
+                    Reply::Limited(seconds) => format!("Retry-After: {seconds}\r\n"),
+                    _ => String::new(),
                 };
                 let head = format!(
-                    "HTTP/1.1 {status} Reply\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n"
+                    "HTTP/1.1 {status} Reply\r\n{wait}Content-Length: {length}\r\n\
+                     Connection: close\r\n\r\n"
                 );
                 // The client may have left, which is its right.
                 let _ = stream.write_all(&[head.as_bytes(), body].concat());

@@ -53,11 +53,12 @@ pub(super) fn fetch(
         );
         // A tag cannot hold `+`, so Helm writes `_`.
         let name = format!("{}/{chart}:{}", root.trim_end_matches('/'), version.replace('+', "_"));
-        return registry::pull_chart(&name.parse()?, store);
+        return registry::pull_chart(&name.parse()?, store, progress);
     }
     let root = Url::new(&mirror::of(repository)?);
     let work = store.work(&format!("charts-{}", Sha256Digest::of(root.to_string())))?;
-    let (client, file, index_url) = (Client::new(), work.out(), root.join("index.yaml"));
+    let (client, file, index_url) =
+        (Client::new().reporting_to(progress), work.out(), root.join("index.yaml"));
     download(&client, &index_url, &file)?;
     let index = read_yaml::<Index>(&index_url.to_string(), &fs::read_to_string(&file)?)
         .map_err(|error| error.with_hint("check that `repo` is what `helm repo add` takes"))?;

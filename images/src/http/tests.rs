@@ -9,6 +9,7 @@ use fs_err as fs;
 use rustls::{ServerConfig, ServerConnection, StreamOwned, pki_types::PrivateKeyDer};
 
 use super::*;
+use crate::registry::test_server::Notes;
 
 const BYTES: &str = "0123456789";
 const WHOLE: &str = "200 -\r\ncontent-length: 10\r\n\r\n0123456789";
@@ -87,6 +88,63 @@ fn a_file_with_no_digest_is_resumed_only_if_the_server_names_its_version() {
     assert_eq!(requests_to_save(None, &[&named, REST]), ["", "if-range: \"a\", range: bytes=4-"]);
 }
 
+/// The outcome of a download, and the seconds by which it moved the client's pretended clock.
+fn paced(client: &Client, url: &Url) -> (Result<Download>, u64) {
+    let (file, start) = (tempfile::NamedTempFile::new().unwrap(), client.pacer.clock.now());
+    let download = client.download(url, file.path(), 10, drop);
+    (download, (client.pacer.clock.now() - start).as_secs())
+}
+
+fn refusal(status: u16, retry_after: Option<u32>) -> String {
+    let header = retry_after.map(|seconds| format!("retry-after: {seconds}\r\n"));
+    format!("{status} -\r\n{}content-length: 0\r\n\r\n", header.unwrap_or_default())
+}
+
+#[test]
+fn a_rate_limit_is_waited_out() {
+    for (refusal, times, expected) in [
+        (refusal(429, Some(45)), 5, 225),
+        (refusal(503, Some(45)), 1, 45),
+        (refusal(429, None), 6, 122),
+    ] {
+        let (url, _requests) = serve(&[vec![refusal.as_str(); times], vec![WHOLE]].concat());
+        let (download, waited) = paced(&Client::new(), &url);
+        assert_eq!(
+            download.unwrap(),
+            Download::Saved { size: 10, sha256: Sha256Digest::of(BYTES) }
+        );
+        assert_eq!(waited, expected, "{refusal}");
+    }
+}
+
+#[test]
+fn a_limit_that_would_last_too_long_fails_at_once() {
+    let (url, _requests) = serve(&[&refusal(429, Some(21_600)), WHOLE]);
+    let (download, waited) = paced(&Client::new(), &url);
+    let expected = format!(
+        "cannot download {url} within 300 s: the server limits requests, and asks to wait 21600 s \
+         (http status: 429)"
+    );
+    assert_eq!((download.unwrap_err().to_string(), waited), (expected, 0));
+}
+
+#[test]
+fn a_limit_holds_every_request_to_that_server_and_no_other() {
+    let ([(limited, _first), (other, _second)], notes) =
+        ([(); 2].map(|()| serve(&[WHOLE, WHOLE])), Notes::default());
+    let client = Client::new().reporting_to(&notes);
+    for seconds in [30, 40, 10] {
+        client.pacer.hold(&limited.join(&seconds.to_string()), Duration::from_secs(seconds));
+    }
+    let waits = [&other, &limited, &limited].map(|url| {
+        let (download, waited) = paced(&client, url);
+        download.map(|_| waited).unwrap()
+    });
+    assert_eq!(waits, [0, 40, 0]);
+    let notes = notes.0.lock().unwrap();
+    assert!(matches!(&notes[..], [only] if only.ends_with(" limits requests; waiting 30 s")));
+}
+
 #[test]
 fn a_password_is_decoded_sent_and_never_shown() {
     let (url, requests) = serve(&["401 -\r\ncontent-length: 0\r\n\r\n"]);
@@ -131,8 +189,9 @@ fn a_private_authority_is_trusted_only_when_it_is_named() {
     let [ca_file, path] = ["ca.pem", "file"].map(|name| folder.path().join(name));
     fs::write(&ca_file, identity.cert.pem()).unwrap();
 
-    let error = Client(agent(None)).download(&url, &path, 10, drop).unwrap_err().to_string();
+    let client = |ca_file| Client { agent: agent(ca_file), ..Client::new() };
+    let error = client(None).download(&url, &path, 10, drop).unwrap_err().to_string();
     assert!(error.contains("set NODEKILN_CA_FILE"), "{error}");
-    Client(agent(Some(&ca_file))).download(&url, &path, 10, drop).unwrap();
+    client(Some(&ca_file)).download(&url, &path, 10, drop).unwrap();
     assert_eq!(fs::read_to_string(path).unwrap(), BYTES);
 }

@@ -3,8 +3,6 @@
 use std::{
     io::{self, Read, Write},
     path::Path,
-    thread,
-    time::Duration,
 };
 
 use anyhow::{Result, anyhow, bail};
@@ -12,12 +10,12 @@ use fs_err as fs;
 use nodekiln_profiles::Sha256Digest;
 use ureq::{Body, http::Response};
 
+use super::{
+    Client,
+    retry::{ATTEMPTS, Failure, PATIENCE, Setbacks},
+};
 use crate::{digest::Sha256, store, url::Url};
 
-/// Tries in a row that bring the file no further.
-const ATTEMPTS: u32 = 4;
-/// Doubles after each failure.
-const FIRST_PAUSE: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 500 });
 const BUFFER: usize = 1 << 16;
 
 pub(crate) type Headers = Vec<(&'static str, String)>;
@@ -30,11 +28,6 @@ pub(crate) enum Download {
     },
     /// The server says that it has no such file.
     Absent,
-}
-
-pub(crate) enum Failure {
-    Passing(anyhow::Error),
-    Lasting(anyhow::Error),
 }
 
 #[derive(Clone, Copy)]
@@ -59,9 +52,10 @@ struct Part {
 
 impl Target<'_> {
     /// `request` asks for the file with the given headers. It gives `None` if there is no such
-    /// file, and otherwise an answer with status 200, 206 or 416.
+    /// file, and otherwise an answer with status 200, 206 or 416. `client` sets the pace.
     pub(crate) fn save(
         self,
+        client: &Client,
         url: &Url,
         mut request: impl FnMut(&Headers) -> Result<Option<Response<Body>>, Failure>,
         mut progress: impl FnMut(u64, Option<u64>),
@@ -71,19 +65,36 @@ impl Target<'_> {
             progress(part.size, Some(part.size));
             return Ok(part.download());
         }
-        let (mut failures, mut furthest) = (0, part.size);
+        let (pacer, mut setbacks, mut furthest) = (&client.pacer, Setbacks::default(), part.size);
         loop {
-            let error = match self.attempt(&mut part, &mut request, &mut progress) {
+            pacer.await_turn(url);
+            let failure = match self.attempt(&mut part, &mut request, &mut progress) {
                 Ok(download) => return Ok(download),
-                Err(Failure::Lasting(error)) => bail!("cannot download {url}: {error:#}"),
-                Err(Failure::Passing(error)) => error,
+                Err(failure) => failure,
             };
-            failures = if part.is_pieced && part.size > furthest { 1 } else { failures + 1 };
-            furthest = furthest.max(part.size);
-            if failures == ATTEMPTS {
-                bail!("cannot download {url} in {ATTEMPTS} tries: {error:#}");
+            if part.is_pieced && part.size > furthest {
+                setbacks = Setbacks::default();
             }
-            thread::sleep(FIRST_PAUSE * 2_u32.pow(failures - 1));
+            furthest = furthest.max(part.size);
+            match failure {
+                Failure::Lasting(error) => bail!("cannot download {url}: {error:#}"),
+                Failure::Passing(error) => match setbacks.after_fault() {
+                    Some(pause) => pacer.pause(pause),
+                    None => bail!("cannot download {url} in {ATTEMPTS} tries: {error:#}"),
+                },
+                Failure::Limited(error, asked) => match setbacks.after_limit(asked) {
+                    Some(pause) => pacer.hold(url, pause),
+                    None => {
+                        let wish = asked.map(|it| format!(", and asks to wait {} s", it.as_secs()));
+                        bail!(
+                            "cannot download {url} within {} s: the server limits requests{} \
+                             ({error:#})",
+                            PATIENCE.as_secs(),
+                            wish.unwrap_or_default()
+                        )
+                    }
+                },
+            }
         }
     }
 

@@ -17,7 +17,7 @@ use super::{
     manifest::{Descriptor, Manifest},
 };
 use crate::{
-    MIB, Store,
+    MIB, Progress, Store,
     http::{self, Client, Download, Failure, Headers, Target},
     url::Url,
 };
@@ -34,13 +34,17 @@ pub(super) struct Session<'a> {
     image: &'a OciReference,
     endpoint: Endpoint,
     store: &'a Store,
-    client: Client,
+    client: Client<'a>,
     token: Option<String>,
 }
 
 impl<'a> Session<'a> {
     pub(super) fn new(image: &'a OciReference, mirrors: &Mirrors, store: &'a Store) -> Self {
         Self { image, endpoint: mirrors.endpoint(image), store, client: Client::new(), token: None }
+    }
+
+    pub(super) fn reporting_to(self, progress: &'a dyn Progress) -> Self {
+        Self { client: self.client.reporting_to(progress), ..self }
     }
 
     /// The digest is computed from the manifest, not taken from a header.
@@ -93,8 +97,11 @@ impl<'a> Session<'a> {
         mut progress: impl FnMut(u64),
     ) -> Result<Sha256Digest> {
         self.store.require_network(url)?;
-        let request = |headers: &Headers| self.attempt(url, headers).map(Some);
-        let download = Target { path, limit, sha256 }.save(url, request, |size, _| progress(size));
+        let mut token = self.token.take();
+        let request = |headers: &Headers| self.attempt(url, headers, &mut token).map(Some);
+        let target = Target { path, limit, sha256 };
+        let download = target.save(&self.client, url, request, |size, _| progress(size));
+        self.token = token;
         let hint = format!("try again, or set {SETTING} to a mirror");
         match download.map_err(|error| http::with_hint(error, &hint))? {
             Download::Saved { sha256, .. } => Ok(sha256),
@@ -102,21 +109,31 @@ impl<'a> Session<'a> {
         }
     }
 
-    fn attempt(&mut self, url: &Url, headers: &Headers) -> Result<Response<Body>, Failure> {
-        let mut response = self.get(url, headers)?;
+    fn attempt(
+        &self,
+        url: &Url,
+        headers: &Headers,
+        token: &mut Option<String>,
+    ) -> Result<Response<Body>, Failure> {
+        let mut response = self.get(url, headers, token.as_deref())?;
         // A token lasts minutes, so a long pull is challenged more than once.
         let challenge = response.headers().get("www-authenticate").and_then(|it| it.to_str().ok());
         if let Some(challenge) = challenge.filter(|_| response.status() == 401) {
-            self.token = self.new_token(challenge, url)?;
-            response = self.get(url, headers)?;
+            *token = self.new_token(challenge, url)?;
+            response = self.get(url, headers, token.as_deref())?;
         }
         accept(response)
     }
 
-    fn get(&self, url: &Url, headers: &Headers) -> Result<Response<Body>, Failure> {
+    fn get(
+        &self,
+        url: &Url,
+        headers: &Headers,
+        token: Option<&str>,
+    ) -> Result<Response<Body>, Failure> {
         let uri = url.to_string().parse().context("it is no address").map_err(Failure::Lasting)?;
         // The client drops this header on a redirect to another host, such as an object store.
-        let authorization = (self.token.as_ref().map(|token| format!("Bearer {token}")))
+        let authorization = (token.map(|token| format!("Bearer {token}")))
             .or_else(|| http::basic_authorization(url));
         let mut headers = headers.clone();
         headers.extend(authorization.map(|value| ("authorization", value)));
@@ -162,7 +179,7 @@ fn accept(response: Response<Body>) -> Result<Response<Body>, Failure> {
         401 | 403 => lasting(&format!(
             "check the name; a private image needs a mirror with `USER:PASSWORD@` in {SETTING}"
         )),
-        408 | 429 | 500.. => Err(Failure::Passing(anyhow!("{status}"))),
+        408 | 429 | 500.. => Err(Failure::for_now(&response, anyhow!("{status}"))),
         _ => lasting("check the image's name, tag and digest"),
     }
 }

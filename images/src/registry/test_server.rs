@@ -25,6 +25,8 @@ pub(crate) struct State {
     pub(crate) requests: Vec<String>,
     /// How many of the next requests get status 503.
     pub(crate) outages: u32,
+    /// How many of the next requests get status 429, and are told to wait 40 seconds.
+    pub(crate) limited: u32,
     /// The `authorization` header that `/token` asks for.
     pub(crate) login: Option<&'static str>,
     /// The one token that `/v2/` takes. It expires after two requests.
@@ -79,6 +81,9 @@ fn answer(mut stream: &TcpStream, state: &Mutex<State>) {
     let (status, body) = if state.outages > 0 {
         state.outages -= 1;
         (503, Vec::new())
+    } else if state.limited > 0 {
+        state.limited -= 1;
+        (429, Vec::new())
     } else if path == "/token"
         && state.login.is_some_and(|login| !head.iter().any(|line| line.ends_with(login)))
     {
@@ -91,8 +96,9 @@ fn answer(mut stream: &TcpStream, state: &Mutex<State>) {
         state.token += 1;
         state.files.get(path).map_or((404, Vec::new()), |file| (200, file.clone()))
     };
+    let wait = if status == 429 { "retry-after: 40\r\n" } else { "" };
     let head = format!(
-        "HTTP/1.1 {status} -\r\nconnection: close\r\ncontent-length: {}\r\n\
+        "HTTP/1.1 {status} -\r\n{wait}connection: close\r\ncontent-length: {}\r\n\
          www-authenticate: Bearer service=\"a,b\", realm=\"http://{}/token\"\r\n\r\n",
         body.len(),
         stream.local_addr().unwrap(),

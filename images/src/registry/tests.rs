@@ -98,6 +98,16 @@ fn two_stores_hold_the_same_bytes_and_a_warm_one_asks_nothing() {
 }
 
 #[test]
+fn a_registrys_rate_limit_is_waited_out() {
+    let (fixture, notes) = (Fixture::new(&["amd64"]), Notes::default());
+    let image = fixture.pin("1").unwrap();
+    fixture.server.state().limited = 5;
+    pull_from(&fixture.mirrors(), &image, &fixture.store, &notes).unwrap();
+    let wait = format!("{} limits requests; waiting 40 s", fixture.server.address);
+    assert_eq!(notes.0.lock().unwrap()[..5], [wait.as_str(); 5]);
+}
+
+#[test]
 fn a_tampered_layer_is_refused_and_not_kept() {
     let fixture = Fixture::new(&["amd64"]);
     let layer = Sha256Digest::of("amd64 layer");
