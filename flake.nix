@@ -12,9 +12,12 @@
       workspace = (builtins.fromTOML (builtins.readFile ./Cargo.toml)).workspace.package;
 
       # newuidmap and newgidmap are left to the host, since they must be setuid.
+      # This apt comes with no verifier, and looks for gnupg's gpgv on the PATH.
       hostTools = [
         pkgs.apt
+        pkgs.coreutils
         pkgs.git
+        pkgs.gnupg
         pkgs.openssh
         pkgs.qemu_kvm
         pkgs.util-linux

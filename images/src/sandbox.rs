@@ -7,6 +7,8 @@
 mod id_maps;
 
 use std::{
+    env,
+    ffi::OsString,
     io::{BufRead, BufReader, Write},
     path::{Path, PathBuf},
     process::{Child, Stdio},
@@ -18,7 +20,7 @@ use fs_err as fs;
 use self::id_maps::IdMaps;
 use crate::{
     command,
-    host::{MOUNT, SETPRIV, UNSHARE},
+    host::{HostNeed, MOUNT, SETPRIV, UNSHARE},
     store::Work,
 };
 
@@ -36,6 +38,9 @@ const AWAIT_IDS: &str = r#"echo && read -r _ && exec "$@""#;
 
 /// As in the prelude.
 const CAUSE: &str = "==== the cause ====\n";
+
+/// What the host's shell runs, beside `mount`, until it enters the tools tree.
+const CORE_PROGRAMS: [&str; 3] = ["chown", "ln", "mkdir"];
 
 const NAMESPACES: [&str; 7] =
     ["--mount", "--pid", "--net", "--uts", "--ipc", "--fork", "--kill-child"];
@@ -130,9 +135,7 @@ fn run_isolated(
     secret: &[u8],
     log: &Path,
 ) -> Result<()> {
-    let mount = MOUNT.locate()?;
-    let search = format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", mount.with_file_name("").display());
-    let mut child = (UNSHARE.command()?.env_clear().env("PATH", search).current_dir("/"))
+    let mut child = (UNSHARE.command()?.env_clear().env("PATH", search_path()?).current_dir("/"))
         .args(["--user", "/bin/sh", "-c", AWAIT_IDS, "sh"])
         // Gaining capabilities clears the parent-death signal, so it is set only after that. It
         // follows this thread, which waits below.
@@ -152,6 +155,14 @@ fn run_isolated(
     started?;
     ensure!(status.success(), "the sandbox ended with {status}");
     Ok(())
+}
+
+/// The usual folders come last: on NixOS they are next to empty, and each package has its own.
+fn search_path() -> Result<OsString> {
+    let core = CORE_PROGRAMS.map(|it| HostNeed::new(it, ["coreutils"; 2], MOUNT.purpose).locate());
+    let programs = [MOUNT.locate()?].into_iter().chain(core.into_iter().flatten());
+    let usual = ["/usr/sbin", "/usr/bin", "/sbin", "/bin"].map(PathBuf::from);
+    Ok(env::join_paths(programs.filter_map(|it| Some(it.parent()?.to_owned())).chain(usual))?)
 }
 
 /// The child exits if this returns early, since its pipes close. Its second line proves that we
@@ -194,7 +205,7 @@ fn remedy(sysctl: impl Fn(&str) -> Option<String>) -> String {
 
 #[cfg(test)]
 mod tests {
-    use std::{env, io::Read, process::Command};
+    use std::{io::Read, os::unix::fs::symlink, process::Command};
 
     use rustix::fs::{CWD, Mode, mkfifoat};
 
@@ -250,6 +261,42 @@ mod tests {
         parent.wait().unwrap();
         log.read_to_string(&mut said).unwrap();
         assert_eq!(said, "started\n");
+    }
+
+    #[test]
+    fn a_script_finds_programs_that_are_in_no_usual_folder() {
+        if let Some(log) = env::var_os(LOG_VARIABLE) {
+            let script = "echo; for it in mount chown ln mkdir; do command -v $it; done >&2";
+            return run_isolated(IdMaps::of_user().unwrap(), script, &[], &[], Path::new(&log))
+                .unwrap();
+        }
+        if !host_has_sandbox() {
+            return;
+        }
+        let folder = tempfile::tempdir().unwrap();
+        let programs = ["util-linux/mount", "coreutils/chown", "coreutils/ln", "coreutils/mkdir"];
+        for program in programs {
+            let (package, name) = program.split_once('/').unwrap();
+            let real = HostNeed::new(name, [package; 2], "is under test").locate().unwrap();
+            fs::create_dir_all(folder.path().join(package)).unwrap();
+            symlink(real, folder.path().join(program)).unwrap();
+        }
+        let (own, log) = (env::var_os("PATH").unwrap(), folder.path().join("log"));
+        let packages = ["util-linux", "coreutils"].map(|it| folder.path().join(it));
+        let search = env::join_paths(packages.into_iter().chain(env::split_paths(&own))).unwrap();
+        command::output(
+            Command::new(env::current_exe().unwrap())
+                .args([
+                    "--exact",
+                    "sandbox::tests::a_script_finds_programs_that_are_in_no_usual_folder",
+                ])
+                .env(LOG_VARIABLE, &log)
+                .env("PATH", search),
+        )
+        .unwrap();
+        let found = fs::read_to_string(log).unwrap();
+        let found: Vec<_> = found.lines().map(Path::new).collect();
+        assert_eq!(found, programs.map(|it| folder.path().join(it)));
     }
 
     #[test]
