@@ -27,14 +27,16 @@ const CONNECTIONS: usize = 6;
 /// The lock pins a file that its mirror no longer serves.
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "{mirror} no longer has {file}, which the lock pins\n\
-     hint: run `nodekiln lock {profile} --update`, or use a mirror that keeps old files"
+    "{mirror} no longer has {file}, which the lock pins\n{}\
+     hint: run `nodekiln lock {profile} --update`, or use a mirror that keeps old files",
+    .fallback_fault.as_ref().map(|it| format!("the snapshots failed too: {it}\n")).unwrap_or_default()
 )]
 pub struct DroppedFile {
     /// The path within its repository.
     pub file: String,
     mirror: String,
     profile: String,
+    fallback_fault: Option<String>,
 }
 
 /// The packages of `sets` that the store lacks or holds damaged, largest first, each with the
@@ -72,7 +74,9 @@ pub(crate) fn fetch(
     let begun: u64 = packages.iter().map(|(package, _)| store.partial_size(package.sha256)).sum();
     store.require_space(total.saturating_sub(begun), "downloading the packages")?;
     let (files, bytes) = (AtomicU64::new(0), AtomicU64::new(0));
-    let fetcher = Fetcher { client: Client::new().reporting_to(progress), profile, mirrors };
+    let [client, fallback_client] =
+        [Client::new(), Client::doubtful()].map(|client| client.reporting_to(progress));
+    let fetcher = Fetcher { client, fallback_client, profile, mirrors };
     parallel::map(packages, CONNECTIONS, |&(package, pinned)| {
         let mut counted = 0;
         store.resume_file(package.sha256, |path| {
@@ -92,12 +96,14 @@ pub(crate) fn fetch(
 
 struct Fetcher<'a> {
     client: Client<'a>,
+    fallback_client: Client<'a>,
     profile: &'a str,
     mirrors: &'a Mirrors,
 }
 
 impl Fetcher<'_> {
-    /// Tries each root in turn. The file counts as dropped only if every one says so.
+    /// Tries each root in turn, and then the fallbacks. The file counts as dropped only if every
+    /// root says so and no fallback gives it, for whatever reason.
     fn download(
         &self,
         package: &Package,
@@ -108,10 +114,22 @@ impl Fetcher<'_> {
         let roots = self.mirrors.roots(&package.repository, pinned)?;
         let mut first_error = None;
         for root in &roots {
-            match self.download_from(root, package, path, &mut progress) {
+            match download_from(&self.client, root, package, path, &mut progress) {
                 Ok(Download::Saved { .. }) => return Ok(()),
                 Ok(Download::Absent) => {}
                 Err(error) => first_error = first_error.or(Some(error)),
+            }
+        }
+        let mut fallback_fault = None;
+        for root in &self.mirrors.fallbacks(&package.repository, pinned)? {
+            match download_from(&self.fallback_client, root, package, path, &mut progress) {
+                Ok(Download::Saved { .. }) => return Ok(()),
+                Ok(Download::Absent) => {}
+                // They are all on one server. The error's hint is meant for a root.
+                Err(error) => {
+                    fallback_fault = format!("{error:#}").lines().next().map(str::to_owned);
+                    break;
+                }
             }
         }
         first_error.map_or(Ok(()), Err)?;
@@ -119,38 +137,40 @@ impl Fetcher<'_> {
             file: package.path.to_string(),
             mirror: self.mirrors.root(&package.repository, pinned)?.to_string(),
             profile: self.profile.to_owned(),
+            fallback_fault,
         })
     }
+}
 
-    /// Other bytes than the lock's are an error.
-    fn download_from(
-        &self,
-        root: &Url,
-        package: &Package,
-        path: &Path,
-        mut progress: impl FnMut(u64),
-    ) -> Result<Download> {
-        let hint = format!("set {} to another mirror", mirrors::setting(&package.repository));
-        let (url, locked) = (root.join(package.path.as_str()), package.size);
-        let download = self.client.resume(&url, path, locked, package.sha256, |it, _| progress(it));
-        match download.map_err(|error| with_hint(error, &format!("{hint}, or try again")))? {
-            Download::Saved { size, sha256 } if sha256 != package.sha256 => match size.cmp(&locked)
-            {
-                Greater => bail!("{url} is longer than the {locked} bytes locked\nhint: {hint}"),
-                Less => bail!("{url} ends after {size} of the {locked} bytes locked\nhint: {hint}"),
-                Equal => bail!(
-                    "{url} has SHA-256 {sha256}, but the lock says {}\n\
+/// Other bytes than the lock's are an error.
+fn download_from(
+    client: &Client,
+    root: &Url,
+    package: &Package,
+    path: &Path,
+    mut progress: impl FnMut(u64),
+) -> Result<Download> {
+    let hint = format!("set {} to another mirror", mirrors::setting(&package.repository));
+    let (url, locked) = (root.join(package.path.as_str()), package.size);
+    let download = client.resume(&url, path, locked, package.sha256, |it, _| progress(it));
+    match download.map_err(|error| with_hint(error, &format!("{hint}, or try again")))? {
+        Download::Saved { size, sha256 } if sha256 != package.sha256 => match size.cmp(&locked) {
+            Greater => bail!("{url} is longer than the {locked} bytes locked\nhint: {hint}"),
+            Less => bail!("{url} ends after {size} of the {locked} bytes locked\nhint: {hint}"),
+            Equal => bail!(
+                "{url} has SHA-256 {sha256}, but the lock says {}\n\
                      hint: {hint}; if the lock was edited, restore it",
-                    package.sha256
-                ),
-            },
-            download => Ok(download),
-        }
+                package.sha256
+            ),
+        },
+        download => Ok(download),
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use nodekiln_profiles::lock::Repository;
+
     use super::*;
     use crate::testing::{Mirror, Quiet, Reply, package, store, store_contents};
 
@@ -167,6 +187,57 @@ mod tests {
             Err(_) => assert_eq!(store_contents(&folder), [""; 0]),
         }
         (result, mirror)
+    }
+
+    /// Fetches one package from the host's own mirror, which answers with `status`. Behind it are
+    /// snapshots of the time of the pin and of a day later. Also gives how often they were asked.
+    fn fetch_old(status: u16, then: Vec<Reply>, later: Vec<Reply>) -> (Result<()>, usize) {
+        let ((_folder, store), package) = (store(), package("old.deb", BYTES));
+        let host = Mirror::serve([("old.deb", vec![Reply::Status(status)])]);
+        let snapshots = Mirror::serve([
+            ("debian/19700101T000000Z/old.deb", then),
+            ("debian/19700102T000000Z/old.deb", later),
+        ]);
+        let setting =
+            |name: &str| (name == "NODEKILN_DEBIAN_SNAPSHOTS").then(|| snapshots.url.clone());
+        let detected = || [(Repository::Debian, Url::new(&host.url))].into();
+        let mirrors = Mirrors::choose([].into(), setting, detected).unwrap();
+        let pins = [(&package, Timestamp::UNIX_EPOCH)];
+        let result = fetch(&pins, "edge.toml", &mirrors, &store, &Quiet);
+        assert_eq!(store.has_file(package.sha256), result.is_ok());
+        (result, snapshots.requests().len())
+    }
+
+    #[test]
+    fn a_file_that_only_the_snapshots_still_have_comes_from_there() {
+        let file = Reply::Body(BYTES.into());
+        for (then, later, expected) in [
+            (vec![file.clone()], vec![Reply::Status(404)], 1),
+            (vec![Reply::Status(404)], vec![file.clone()], 2),
+            // Once it has answered, it is tried again like any mirror.
+            (vec![Reply::Limited(30), Reply::HangUp, file], vec![Reply::Status(404)], 3),
+        ] {
+            let (result, requests) = fetch_old(404, then, later);
+            result.unwrap();
+            assert_eq!(requests, expected);
+        }
+    }
+
+    #[test]
+    fn snapshots_that_fail_leave_the_file_dropped_and_are_tried_once_if_out_of_reach() {
+        for (reply, expected_requests, expected) in [
+            (Reply::HangUp, 1, "the lock pins\nthe snapshots failed too: cannot download http"),
+            (Reply::Status(403), 1, "old.deb: http status: 403\nhint: run `nodekiln lock"),
+            (Reply::Body("tampered".into()), 1, "old.deb has SHA-256 d121be"),
+            (Reply::Status(404), 2, "the lock pins\nhint: run `nodekiln lock"),
+        ] {
+            let (result, requests) = fetch_old(404, vec![reply.clone()], vec![reply]);
+            let error = result.unwrap_err();
+            assert!(error.is::<DroppedFile>() && error.to_string().contains(expected), "{error}");
+            assert_eq!(requests, expected_requests, "{error}");
+        }
+        let error = fetch_old(500, vec![Reply::HangUp], vec![Reply::HangUp]).0.unwrap_err();
+        assert!(!error.is::<DroppedFile>() && error.to_string().contains("status: 500"), "{error}");
     }
 
     #[test]

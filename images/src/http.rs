@@ -6,7 +6,14 @@ mod retry;
 mod tests;
 mod transfer;
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use anyhow::{Result, anyhow};
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -31,10 +38,15 @@ use crate::{Progress, network, url::Url};
 /// A mirror that is silent for this long has dropped the connection.
 const SILENCE: Duration = Duration::from_secs(60);
 
+/// For each of finding and connecting to a server that may be out of reach.
+const BRIEF_SILENCE: Duration = Duration::from_secs(5);
+
 pub(crate) struct Client<'a> {
     /// A fault in the settings is kept until a request is made, so that it stops nothing else.
     agent: Result<Agent>,
     pacer: Pacer<'a>,
+    /// Whether a server that does not answer is taken to be out of reach.
+    is_doubtful: AtomicBool,
 }
 
 impl<'a> Client<'a> {
@@ -42,7 +54,14 @@ impl<'a> Client<'a> {
         let clock: &dyn Clock = &SystemClock;
         #[cfg(test)]
         let clock = crate::testing::SkippingClock::after(clock);
-        Self { agent: agent(network::ca_file().as_deref()), pacer: Pacer::new(clock) }
+        let agent = agent(network::ca_file().as_deref());
+        Self { agent, pacer: Pacer::new(clock), is_doubtful: false.into() }
+    }
+
+    /// For a server that this host may have no way to. Until it has answered once, it gets one
+    /// brief try.
+    pub(crate) fn doubtful() -> Self {
+        Self { is_doubtful: true.into(), ..Self::new() }
     }
 
     /// Says so whenever a server makes it wait.
@@ -82,6 +101,19 @@ impl<'a> Client<'a> {
         Ok(agent.get(address))
     }
 
+    fn reach(&self, url: &Url, headers: &Headers) -> Result<Response<Body>, Failure> {
+        let request = self.get(&url.to_string())?;
+        if !self.is_doubtful.load(Relaxed) {
+            return send(request, headers);
+        }
+        let brief = Some(BRIEF_SILENCE);
+        let request = request.config().timeout_resolve(brief).timeout_connect(brief).build();
+        match send(request, headers) {
+            Err(Failure::Passing(error)) => Err(Failure::Lasting(error)),
+            answer => answer.inspect(|_| self.is_doubtful.store(false, Relaxed)),
+        }
+    }
+
     fn save(
         &self,
         url: &Url,
@@ -91,7 +123,7 @@ impl<'a> Client<'a> {
         let request = |headers: &Headers| {
             let mut headers = headers.clone();
             headers.extend(basic_authorization(url).map(|value| ("authorization", value)));
-            let response = send(self.get(&url.to_string())?, &headers)?;
+            let response = self.reach(url, &headers)?;
             let status = response.status().as_u16();
             let refusal = || anyhow!("http status: {status}");
             match status {

@@ -15,6 +15,7 @@ use crate::{
 };
 
 const DEBIAN_SNAPSHOTS: &str = "https://snapshot.debian.org/archive";
+const SNAPSHOTS_SETTING: &str = "NODEKILN_DEBIAN_SNAPSHOTS";
 const UBUNTU: &str = "http://archive.ubuntu.com/ubuntu";
 const UBUNTU_SNAPSHOTS: &str = "https://snapshot.ubuntu.com/ubuntu";
 const ROCKY: &str = "https://dl.rockylinux.org/pub/rocky";
@@ -22,8 +23,20 @@ const ROCKY: &str = "https://dl.rockylinux.org/pub/rocky";
 /// An archive of history may record a file this long after the mirrors first serve it.
 const ARCHIVE_LAG: SignedDuration = SignedDuration::from_hours(24);
 
+pub(crate) type Addresses = BTreeMap<Repository, Url>;
+
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Mirrors(pub(crate) BTreeMap<Repository, Url>);
+pub(crate) struct Mirrors {
+    pub(crate) chosen: Addresses,
+    /// The history of each repository whose mirror is only the host's choice, and not the user's.
+    archives: Addresses,
+}
+
+impl From<Addresses> for Mirrors {
+    fn from(chosen: Addresses) -> Self {
+        Self { chosen, archives: Addresses::new() }
+    }
+}
 
 impl Mirrors {
     pub(crate) fn of(profile: &Profile) -> Result<Self> {
@@ -34,21 +47,25 @@ impl Mirrors {
     }
 
     /// `chosen` is what the profile says.
-    fn choose(
-        mut chosen: BTreeMap<Repository, Url>,
+    pub(crate) fn choose(
+        mut chosen: Addresses,
         variable: impl Fn(&str) -> Option<String>,
-        host_mirrors: impl FnOnce() -> Result<Self>,
+        host_mirrors: impl FnOnce() -> Addresses,
     ) -> Result<Self> {
+        let variable = |name: &str| variable(name).filter(|value| !value.trim().is_empty());
         for repository in Vec::from_iter(chosen.keys().cloned().chain(Repository::STOCK)) {
             let name = setting(&repository);
-            if let Some(value) = variable(&name).filter(|value| !value.trim().is_empty()) {
+            if let Some(value) = variable(&name) {
                 let url = Url::new(&value);
                 ensure!(url.is_http(), "{name} must start with http:// or https://");
                 chosen.insert(repository, url);
             }
         }
+        let mut unstated = Vec::new();
         if !chosen.contains_key(&Repository::Debian) {
-            chosen = host_mirrors()?.0.into_iter().chain(chosen).collect();
+            unstated = vec![Repository::Debian, Repository::DebianSecurity];
+            unstated.retain(|repository| !chosen.contains_key(repository));
+            chosen = host_mirrors().into_iter().chain(chosen).collect();
         }
         if let Some(debian) = chosen.get(&Repository::Debian).cloned() {
             let debian = debian.with_credentials();
@@ -56,7 +73,13 @@ impl Mirrors {
                 .entry(Repository::DebianSecurity)
                 .or_insert(Url::new(&format!("{debian}-security")));
         }
-        Ok(Self(chosen))
+        let service = snapshot_service(variable(SNAPSHOTS_SETTING).as_deref())?;
+        let detected = unstated.into_iter().filter(|repository| chosen.contains_key(repository));
+        let archives = detected.filter_map(|repository| {
+            let archive = service.as_ref()?.join(&repository.to_string());
+            Some((repository, archive))
+        });
+        Ok(Self { archives: archives.collect(), chosen })
     }
 
     /// The repository's root. Where only an archive of its history is known, as it was at `time`.
@@ -73,7 +96,7 @@ impl Mirrors {
             Repository::Ubuntu => Some(Url::new(UBUNTU)),
             Repository::Extra(_) => None,
         };
-        self.0.get(repository).cloned().or_else(default).with_context(|| {
+        self.chosen.get(repository).cloned().or_else(default).with_context(|| {
             format!(
                 "the lock names the repository `{repository}`, and the profile does not\n\
                  hint: add `[repositories.{repository}]`, or lock again with `--update`"
@@ -100,6 +123,14 @@ impl Mirrors {
         Ok(roots)
     }
 
+    /// Where else to look, in turn, once a mirror that was only the host's choice has failed. The
+    /// user never named these, and the host may have no way to them.
+    pub(crate) fn fallbacks(&self, repository: &Repository, time: Timestamp) -> Result<Vec<Url>> {
+        let times = [time, time.saturating_add(ARCHIVE_LAG)?];
+        let archive = self.archives.get(repository).map(Url::with_credentials);
+        Ok(archive.into_iter().flat_map(|archive| times.map(|it| snapshot(archive, it))).collect())
+    }
+
     /// The chosen addresses that are not a vendor's own, without their scheme or password.
     pub(crate) fn private_addresses(&self, profile: &Profile) -> Vec<String> {
         let vendors =
@@ -109,7 +140,7 @@ impl Mirrors {
             let own = profile.repositories.get(repository).map(|spec| Url::new(&spec.url));
             matches!(repository, Repository::Extra(_)) && own.as_ref() == Some(url)
         };
-        (self.0.iter().filter(|(repository, url)| !is_published(repository, url)))
+        (self.chosen.iter().filter(|(repository, url)| !is_published(repository, url)))
             .filter_map(|(_, url)| Some(url.to_string().split_once("://")?.1.to_owned()))
             .filter(|address| {
                 let host = address.split('/').next().unwrap_or_default();
@@ -129,6 +160,16 @@ pub(crate) fn setting(repository: &Repository) -> String {
     format!("NODEKILN_{}_MIRROR", repository.to_string().to_uppercase().replace('-', "_"))
 }
 
+fn snapshot_service(setting: Option<&str>) -> Result<Option<Url>> {
+    let setting = setting.map_or(DEBIAN_SNAPSHOTS, str::trim);
+    let service = (setting != "off").then(|| Url::new(setting));
+    ensure!(
+        service.as_ref().is_none_or(Url::is_http),
+        "{SNAPSHOTS_SETTING} must be `off`, or start with http:// or https://"
+    );
+    Ok(service)
+}
+
 fn snapshot(archive: &str, time: Timestamp) -> Url {
     Url::new(&format!("{archive}/{}", time.strftime("%Y%m%dT%H%M%SZ")))
 }
@@ -137,14 +178,18 @@ fn snapshot(archive: &str, time: Timestamp) -> Url {
 mod tests {
     use super::*;
 
-    /// Debian's main and security roots, given the settings and the host's own main mirror.
-    fn roots(settings: &[(&str, &str)], host: Option<&str>) -> Result<[String; 2]> {
+    /// `host` is the host's own main mirror.
+    fn choose(settings: &[(&str, &str)], host: Option<&str>) -> Result<Mirrors> {
         let variable = |name: &str| {
             settings.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string())
         };
         let host = host.map(|url| (Repository::Debian, Url::new(url)));
-        let mirrors =
-            Mirrors::choose(BTreeMap::new(), variable, || Ok(Mirrors(host.into_iter().collect())))?;
+        Mirrors::choose(Addresses::new(), variable, || host.into_iter().collect())
+    }
+
+    /// Debian's main and security roots.
+    fn roots(settings: &[(&str, &str)], host: Option<&str>) -> Result<[String; 2]> {
+        let mirrors = choose(settings, host)?;
         Ok([Repository::Debian, Repository::DebianSecurity].map(|repository| {
             mirrors.root(&repository, Timestamp::UNIX_EPOCH).unwrap().to_string()
         }))
@@ -183,7 +228,9 @@ mod tests {
             (Repository::Rocky, "http://set.test/pub/rocky"),
             (Repository::Ubuntu, "http://set.test/u"),
         ];
-        let set = Mirrors(set.map(|(repository, url)| (repository, Url::new(url))).into());
+        let set = Mirrors::from(Addresses::from(
+            set.map(|(repository, url)| (repository, Url::new(url))),
+        ));
         assert_eq!(
             roots(&set, Repository::Rocky),
             ["http://set.test/pub/rocky", "http://set.test/vault/rocky"]
@@ -196,8 +243,34 @@ mod tests {
     }
 
     #[test]
+    fn only_a_mirror_that_nobody_set_falls_back_on_the_snapshots() {
+        let fallbacks = |settings: &[_], host| {
+            let mirrors = choose(settings, host).unwrap();
+            let of = |it| mirrors.fallbacks(it, Timestamp::UNIX_EPOCH).unwrap();
+            Vec::from_iter(Repository::STOCK.iter().flat_map(of).map(|url| url.to_string()))
+        };
+        let host = Some("http://host.test/debian");
+        let all = [
+            "debian/19700101T000000Z",
+            "debian/19700102T000000Z",
+            "debian-security/19700101T000000Z",
+            "debian-security/19700102T000000Z",
+        ]
+        .map(|it| format!("{DEBIAN_SNAPSHOTS}/{it}"));
+        assert_eq!(fallbacks(&[], host), all);
+        let set = "http://set.test/d";
+        assert_eq!(fallbacks(&[("NODEKILN_DEBIAN_SECURITY_MIRROR", set)], host), all[..2]);
+        assert_eq!(fallbacks(&[("NODEKILN_DEBIAN_MIRROR", set)], host), [""; 0]);
+        assert_eq!(fallbacks(&[(SNAPSHOTS_SETTING, "off")], host), [""; 0]);
+        // There the snapshots are the roots already.
+        assert_eq!(fallbacks(&[], None), [""; 0]);
+    }
+
+    #[test]
     fn a_setting_must_be_an_http_address() {
         let error = roots(&[("NODEKILN_DEBIAN_MIRROR", "set.test")], None).unwrap_err();
         assert_eq!(error.to_string(), "NODEKILN_DEBIAN_MIRROR must start with http:// or https://");
+        let error = roots(&[(SNAPSHOTS_SETTING, "no")], None).unwrap_err().to_string();
+        assert!(error.starts_with("NODEKILN_DEBIAN_SNAPSHOTS must be `off`, or start"), "{error}");
     }
 }

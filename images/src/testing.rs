@@ -53,6 +53,8 @@ pub(crate) enum Reply {
     Status(u16),
     /// Status 429, with these seconds in `Retry-After`.
     Limited(u32),
+    /// Closes the connection without a word, as a firewall may.
+    HangUp,
 }
 
 /// Answers each path with its replies in turn, repeating the last, and other paths with 404.
@@ -86,6 +88,7 @@ impl Mirror {
                     Reply::Cut(body) => (200, body.len(), &body[..body.len() / 2]),
                     Reply::Status(status) => (*status, 0, &[][..]),
                     Reply::Limited(_) => (429, 0, &[][..]),
+                    Reply::HangUp => continue,
                 };
                 let wait = match reply {
                     Reply::Limited(seconds) => format!("Retry-After: {seconds}\r\n"),
@@ -104,7 +107,7 @@ impl Mirror {
 
     /// Every repository is served here, so no test can fall back to a default address.
     pub(crate) fn mirrors(&self) -> Mirrors {
-        Mirrors(Repository::STOCK.map(|repository| (repository, Url::new(&self.url))).into())
+        BTreeMap::from(Repository::STOCK.map(|repository| (repository, Url::new(&self.url)))).into()
     }
 
     pub(crate) fn requests(&self) -> Vec<String> {

@@ -232,7 +232,8 @@ mod tests {
             selection: "test main".into(),
         };
         let mut mirrors = mirror.mirrors();
-        mirrors.0.insert(Repository::Debian, Url::new(&mirror.url.replace("//", "//me:secret@")));
+        let with_password = Url::new(&mirror.url.replace("//", "//me:secret@"));
+        mirrors.chosen.insert(Repository::Debian, with_password);
         Apt::update(&[source], folder.path(), &mirrors, Timestamp::UNIX_EPOCH)?
             .for_system(&["?essential", "apt"])
             .resolve(&[name.to_owned()].into(), &[])

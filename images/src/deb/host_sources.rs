@@ -1,21 +1,27 @@
 //! Finds the Debian mirrors that the host's apt uses.
 
-use anyhow::Result;
+use std::process::Command;
+
 use fs_err as fs;
 use nodekiln_profiles::lock::Repository;
 
-use crate::{command, host::APT_GET, mirrors::Mirrors, url::Url};
+use crate::{command, host::APT_GET, mirrors::Addresses, url::Url};
 
 /// Empty unless the host is Debian or built on its archive.
-pub(crate) fn host_mirrors() -> Result<Mirrors> {
-    let Ok(mut apt) = APT_GET.command() else { return Ok(Mirrors::default()) };
+pub(crate) fn host_mirrors() -> Addresses {
+    APT_GET.command().map(|mut apt| ask(&mut apt)).unwrap_or_default()
+}
+
+/// An apt that fails has none. That of a host with no dpkg, such as NixOS, always does.
+fn ask(apt: &mut Command) -> Addresses {
     apt.args(["indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)"]);
-    Ok(from_targets(&command::output(apt.args(["Identifier: Packages", "Component: main"]))?))
+    let targets = command::output(apt.args(["Identifier: Packages", "Component: main"]));
+    from_targets(&targets.unwrap_or_default())
 }
 
 /// Other vendors name their suites and folders after Debian's too, so a source counts only if its
 /// folder has Debian's name, and those that also carry Debian's `-updates` suite come first.
-fn from_targets(targets: &str) -> Mirrors {
+fn from_targets(targets: &str) -> Addresses {
     let sources: Vec<(&str, Url)> = (targets.lines().filter_map(|line| line.split_once(' ')))
         .filter_map(|(suite, uri)| Some((suite, http_root(uri)?)))
         .collect();
@@ -26,7 +32,7 @@ fn from_targets(targets: &str) -> Mirrors {
     let security = find("/debian-security", "-security");
     let main = find("/debian", "-updates").or_else(|| security.as_ref().and(find("/debian", "")));
     let found = [(Repository::Debian, main), (Repository::DebianSecurity, security)];
-    Mirrors(found.into_iter().filter_map(|(repository, url)| Some((repository, url?))).collect())
+    found.into_iter().filter_map(|(repository, url)| Some((repository, url?))).collect()
 }
 
 /// Debian's cloud images keep their mirrors in a list that the source points to.
@@ -43,7 +49,7 @@ mod tests {
     use super::*;
 
     fn found(targets: &str) -> Vec<String> {
-        from_targets(targets).0.values().map(Url::to_string).collect()
+        from_targets(targets).values().map(Url::to_string).collect()
     }
 
     #[test]
@@ -58,6 +64,22 @@ mod tests {
         );
         let ubuntu = "noble-updates http://main.test/ubuntu/\nstable http://vendor.test/debian/\n";
         assert_eq!(found(ubuntu), [""; 0]);
+    }
+
+    #[test]
+    fn an_apt_with_no_packaging_system_has_no_mirrors() {
+        let folder = tempfile::tempdir().unwrap();
+        let config = folder.path().join("test.conf");
+        let source = "deb http://main.test/debian trixie-updates main\n";
+        fs::write(folder.path().join("sources.list"), source).unwrap();
+        let ask_with = |setting: &str| {
+            let own = ["Etc", "State", "Cache"]
+                .map(|key| format!("Dir::{key} \"{}\";\n", folder.path().display()));
+            fs::write(&config, own.concat() + setting).unwrap();
+            ask(APT_GET.command().unwrap().env("APT_CONFIG", &config))
+        };
+        assert_eq!(ask_with("")[&Repository::Debian], Url::new("http://main.test/debian"));
+        assert_eq!(ask_with("APT::System \"absent\";\n"), Addresses::new());
     }
 
     #[test]

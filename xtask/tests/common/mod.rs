@@ -86,6 +86,7 @@ impl Project {
         let mut command = Command::new(NODEKILN);
         command.args(line.split(' ')).current_dir(self.0.path());
         command.env("NODEKILN_HOME", self.path("home")).env_remove("NODEKILN_CHECKOUT");
+        command.env("NODEKILN_DEBIAN_SNAPSHOTS", "off");
         command.env_remove("NODEKILN_K3S_MIRROR").env_remove("NODEKILN_RKE2_MIRROR");
         command
     }
