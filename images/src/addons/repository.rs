@@ -1,19 +1,24 @@
 //! Downloads a chart from a Helm repository.
 
+#[cfg(test)]
+mod tests;
+
 use std::{
     collections::BTreeMap,
+    fmt::Display,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use fs_err as fs;
 use nodekiln_bootstrap::addons::read_yaml;
-use nodekiln_profiles::{Sha256Digest, read::closest};
+use nodekiln_profiles::{OciReference, Sha256Digest, read::closest};
 use serde::Deserialize;
 
 use super::mirror;
 use crate::{
     MIB, Progress, Store,
+    digest::sha256_of_file,
     http::{Client, Download, with_hint},
     registry,
     url::Url,
@@ -51,9 +56,8 @@ pub(super) fn fetch(
             !root.contains('@'),
             "an oci:// `repo` takes no password\nhint: give it in NODEKILN_REGISTRY_MIRRORS"
         );
-        // A tag cannot hold `+`, so Helm writes `_`.
-        let name = format!("{}/{chart}:{}", root.trim_end_matches('/'), version.replace('+', "_"));
-        return registry::pull_chart(&name.parse()?, store, progress);
+        let name = format!("{}/{chart}:{version}", root.trim_end_matches('/'));
+        return registry::pull_chart(&reference(&name)?, store, progress);
     }
     let root = Url::new(&mirror::of(repository)?);
     let work = store.work(&format!("charts-{}", Sha256Digest::of(root.to_string())))?;
@@ -65,16 +69,45 @@ pub(super) fn fetch(
     let index = index.first().with_context(|| format!("{index_url} is empty"))?;
     let release = index.find(chart, version)?;
     let url = release.urls.first().with_context(|| format!("{index_url} has no address for it"))?;
+    if let Some(link) = url.strip_prefix("oci://") {
+        let reference = release.in_registry(link).map_err(|error| {
+            let error = error.context(format!("{index_url} has a faulty address for it"));
+            with_hint(error, "set `repo` to the chart's own oci:// repository")
+        })?;
+        let file = registry::pull_chart(&reference, store, progress)?;
+        release.check(&reference, sha256_of_file(&file)?)?;
+        return Ok(file);
+    }
     let url = locate(&root, &mirror::of(url)?);
     let found = download(&client, &url, &file)?;
-    if let Some(listed) = release.digest.as_deref().filter(|digest| !digest.is_empty()) {
-        ensure!(
-            listed.trim_start_matches("sha256:").eq_ignore_ascii_case(&found.to_string()),
-            "{url} has SHA-256 {found}, but the repository's index says {listed}\n\
-             hint: try again, or set `repo` to another mirror"
-        );
-    }
+    release.check(&url, found)?;
     store.add_file(found, |path| Ok(fs::rename(&file, path)?))
+}
+
+impl Release {
+    /// `link` is what follows `oci://`. Without a tag or a digest, it stands for this version.
+    fn in_registry(&self, link: &str) -> Result<OciReference> {
+        let link = link.trim_end_matches('/');
+        let is_whole = link.rsplit('/').next().is_some_and(|name| name.contains(':'));
+        reference(&if is_whole { link.to_owned() } else { format!("{link}:{}", self.version) })
+    }
+
+    /// The digest in an index is that of the `.tgz` file, wherever that is kept.
+    fn check(&self, source: &dyn Display, found: Sha256Digest) -> Result<()> {
+        if let Some(listed) = self.digest.as_deref().filter(|digest| !digest.is_empty()) {
+            ensure!(
+                listed.trim_start_matches("sha256:").eq_ignore_ascii_case(&found.to_string()),
+                "{source} has SHA-256 {found}, but the repository's index says {listed}\n\
+                 hint: try again, or set `repo` to another mirror"
+            );
+        }
+        Ok(())
+    }
+}
+
+/// A tag cannot hold `+`, so Helm writes `_`.
+fn reference(text: &str) -> Result<OciReference> {
+    Ok(text.replace('+', "_").parse()?)
 }
 
 impl Index {
@@ -126,27 +159,6 @@ fn download(client: &Client, url: &Url, path: &Path) -> Result<Sha256Digest> {
         Download::Saved { .. } => bail!("{url} is larger than {} MiB", LARGEST_FILE / MIB),
         Download::Absent => {
             bail!("{url} does not exist\nhint: check that `repo` is what `helm repo add` takes")
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn links_resolve_against_the_repository() {
-        for (link, expected) in [
-            ("a.tgz", "https://me:pw@r.test/x/a.tgz"),
-            ("../y/a.tgz", "https://me:pw@r.test/y/a.tgz"),
-            ("/a.tgz", "https://me:pw@r.test/a.tgz"),
-            ("https://r.test/x/a.tgz", "https://me:pw@r.test/x/a.tgz"),
-            ("https://other.test/a.tgz", "https://other.test/a.tgz"),
-        ] {
-            assert_eq!(
-                locate(&Url::new("https://me:pw@r.test/x/"), link).with_credentials(),
-                expected
-            );
         }
     }
 }
