@@ -2,6 +2,7 @@
 
 #[cfg(test)]
 mod tests;
+mod trust;
 
 use anyhow::{Context, Result};
 use nodekiln_profiles::{
@@ -56,7 +57,11 @@ pub(crate) struct WriteFile {
 
 impl Payloads<'_> {
     pub fn of(&self, node: &Node) -> Result<Payload> {
-        let setup = distribution::of(self.plan.distribution).node_setup(self, node)?;
+        let spec = &self.plan.spec;
+        let mut setup = distribution::of(self.plan.distribution).node_setup(self, node)?;
+        let trusted = spec.trusted_cas.iter().map(|path| self.certificate(path));
+        let trusted = trusted.collect::<Result<Vec<_>>>()?;
+        let ca_certs = (!trusted.is_empty()).then(|| trust::add(&trusted, &mut setup));
         let host_key = self.secrets.host_key(&node.name)?;
         let mut user_data = json!({
             "hostname": node.name,
@@ -65,14 +70,12 @@ impl Payloads<'_> {
             "write_files": setup.files,
             "runcmd": setup.commands,
         });
-        let spec = &self.plan.spec;
         if !spec.ssh_keys.is_empty() {
             user_data["ssh_authorized_keys"] =
                 spec.ssh_keys.iter().map(|key| key.get_ref().trim()).collect();
         }
-        if !spec.trusted_cas.is_empty() {
-            let trusted = spec.trusted_cas.iter().map(|path| self.certificate(path));
-            user_data["ca_certs"]["trusted"] = trusted.collect::<Result<_>>()?;
+        if let Some(ca_certs) = ca_certs {
+            user_data["ca_certs"] = ca_certs;
         }
         let ntp: Vec<&Host> =
             self.plan.attachments(node).flat_map(|(network, _)| &network.ntp).collect();
