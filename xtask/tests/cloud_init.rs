@@ -117,6 +117,28 @@ fn selected_addons_are_locked_templated_and_checked_for_unbaked_images() {
 }
 
 #[test]
+fn add_ons_that_outgrow_a_proxmox_snippet_are_warned_of() {
+    let emit = |addons: &str| {
+        let text =
+            K3S.replace("token = { env = 'EDGE_TOKEN' }", addons) + "pools.work.role = 'agent'";
+        let project = Project::new(&[("edge.toml", &text)]);
+        for name in ["a", "b"] {
+            let map = format!(
+                "apiVersion: v1\nkind: ConfigMap\nmetadata: {{name: {name}}}\ndata: {{big: {}}}",
+                "x".repeat(600_000)
+            );
+            project.write(&format!("{name}.yaml"), &map);
+        }
+        project.run("cloud-init edge.toml --out seeds")
+    };
+    let one = emit("addons.a.path = 'a.yaml'");
+    assert!(one.starts_with("exit 0") && !one.contains("Proxmox"), "{one}");
+    let both = emit("addons.a.path = 'a.yaml'\naddons.b.path = 'b.yaml'");
+    let warning = "warning: user-data is over Proxmox's limit of 1048576 bytes for: edge-cp-1\n";
+    assert!(both.starts_with("exit 0") && both.contains(warning), "{both}");
+}
+
+#[test]
 fn the_examples_are_valid_and_the_fleet_is_planned_as_written() {
     let project = Project::new(&[
         ("edge.toml", include_str!("../../examples/edge.toml")),
