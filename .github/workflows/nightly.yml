@@ -14,10 +14,12 @@ env:
   REPOSITORY: ${{ vars.IMAGE_REPOSITORY }}
   PROFILE: debian13-kubeadm-1.31
 
+# A private repository's standard runner has too little memory for scale-ha. Name a larger one in
+# the variable NIGHTLY_RUNNER; docs/nightly.md gives the size.
 jobs:
   bake:
     if: vars.IMAGE_REPOSITORY != ''
-    runs-on: ubuntu-24.04
+    runs-on: ${{ vars.NIGHTLY_RUNNER || 'ubuntu-24.04' }}
     outputs:
       release: ${{ steps.push.outputs.release }}
     steps:
@@ -35,7 +37,7 @@ jobs:
   scenarios:
     needs: bake
     if: ${{ !cancelled() && !failure() }}
-    runs-on: ubuntu-24.04
+    runs-on: ${{ vars.NIGHTLY_RUNNER || 'ubuntu-24.04' }}
     timeout-minutes: 180
     strategy:
       fail-fast: false
