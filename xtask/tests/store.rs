@@ -15,7 +15,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use common::Project;
+use common::{Project, server::serve};
 use nodekiln_profiles::{
     Builtin, Sha256Digest,
     lock::{Lock, Package},
@@ -41,6 +41,8 @@ struct Mirror {
     requests: Vec<String>,
     /// Whether to send half of `os`, and then nothing until the client leaves.
     stalls: bool,
+    /// Whether to refuse the next request, and ask for a second's wait.
+    limits: bool,
 }
 
 fn bytes(name: &str) -> Vec<u8> {
@@ -62,6 +64,10 @@ fn answer(mut stream: &TcpStream, mirror: &Mutex<Mirror>) -> Result<()> {
     let stalls = {
         let mut mirror = mirror.lock().ok().context("poisoned")?;
         mirror.requests.push(format!("{name} {start}"));
+        if std::mem::take(&mut mirror.limits) {
+            let refusal = "429 -\r\nretry-after: 1\r\nconnection: close\r\ncontent-length: 0";
+            return Ok(write!(stream, "HTTP/1.1 {refusal}\r\n\r\n")?);
+        }
         mirror.stalls && name == "os"
     };
     write!(
@@ -276,6 +282,45 @@ fn a_damaged_download_is_fetched_again_with_a_note() -> Result<()> {
     fs::write(site.stored("files", "os"), bytes("rot"))?;
     assert_eq!(site.run(EXPORT)?.matches("is damaged, and must be replaced").count(), 1);
     assert_eq!((site.requests(), site.files()?), (vec!["os 0".to_owned()], 3));
+    Ok(())
+}
+
+#[test]
+fn a_rate_limit_is_reported_and_waited_out() -> Result<()> {
+    let site = Site::new()?;
+    site.mirror().limits = true;
+    let said = site.run(EXPORT)?;
+    assert!(said.contains(" limits requests; waiting 2 s\n"), "{said}");
+    assert_eq!((site.requests().len(), site.files()?), (4, 3));
+    Ok(())
+}
+
+#[test]
+fn what_the_hosts_mirror_has_dropped_comes_from_the_snapshots() -> Result<()> {
+    let site = Site::new()?;
+    let (project, emptied) = (&site.project, serve(|_| None)?);
+    project.write("apt/sources.list", &format!("deb {emptied}/debian trixie-updates main\n"));
+    let folders = ["Etc", "State", "Cache"]
+        .map(|key| format!("Dir::{key} \"{}\";\n", project.path("apt").display()));
+    project.write("apt.conf", &folders.concat());
+    let export = |snapshots: &str| {
+        let mut command = site.command(EXPORT);
+        command.env_remove("NODEKILN_DEBIAN_MIRROR").env_remove("NODEKILN_DEBIAN_SECURITY_MIRROR");
+        command.env("APT_CONFIG", project.path("apt.conf"));
+        project.transcript(command.env("NODEKILN_DEBIAN_SNAPSHOTS", snapshots))
+    };
+
+    let said = export("http://127.0.0.1:9");
+    let parts = ["exit 1", " no longer has ", "the snapshots failed too: ", "edge.toml --update"];
+    assert!(parts.iter().all(|part| said.contains(part)), "{said}");
+
+    let snapshots = serve(|path| match path.split('/').collect::<Vec<_>>()[..] {
+        ["", "debian" | "debian-security", time, name] if time.ends_with('Z') => Some(bytes(name)),
+        _ => None,
+    })?;
+    let said = export(&snapshots);
+    assert!(said.starts_with("exit 0"), "{said}");
+    assert_eq!(site.files()?, 3);
     Ok(())
 }
 
