@@ -10,7 +10,7 @@ use nodekiln_profiles::{
 use crate::{
     Contents, Node, Plan, Software,
     cloud_init::{NodeSetup, Payloads},
-    expected::ExpectedPods,
+    expected::{Expected, RoleLabels},
     firewall::Rule,
     kubeadm::Kubeadm,
     lifecycle::{Replacement, Step, Units},
@@ -54,7 +54,9 @@ pub(crate) trait Bootstrap {
     fn units(&self, role: Role) -> Units;
     /// The command that reaches a node's containerd.
     fn ctr(&self) -> &'static str;
-    fn expected_pods(&self, plan: &Plan) -> Vec<ExpectedPods>;
+    /// What a healthy cluster runs, add-ons apart.
+    fn expected(&self, plan: &Plan) -> Expected;
+    fn role_labels(&self, plan: &Plan, node: &Node) -> RoleLabels;
     /// The first step makes the backup.
     fn upgrade(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>>;
     fn replacement(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Replacement>;

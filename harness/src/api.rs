@@ -3,19 +3,20 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use k8s_openapi::api::core::v1::{Node, NodeCondition, Pod};
+use k8s_openapi::api::core::v1::{Node, NodeCondition, Pod, Taint};
 use kube::{
     Api, Client, Config, ResourceExt,
     api::{DynamicObject, ListParams, Patch, PatchParams},
     config::{KubeConfigOptions, Kubeconfig},
     core::{ApiResource, GroupVersion},
 };
+use nodekiln_bootstrap::expected::ExpectedPods;
+pub(crate) use nodekiln_bootstrap::expected::SYSTEM_NAMESPACE;
 use serde_json::Value;
 
 use crate::fault::{Fault, Log};
 
 const FIELD_MANAGER: &str = "nodekiln-e2e";
-pub(crate) const SYSTEM_NAMESPACE: &str = "kube-system";
 
 /// Long enough for an emulated API server's slowest list, short enough to retry within a wait.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(90);
@@ -71,6 +72,23 @@ pub(crate) fn ready_condition(node: &Node) -> Option<&NodeCondition> {
     node.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == "Ready")
 }
 
+pub(crate) fn is_ready(node: &Node) -> bool {
+    ready_condition(node).is_some_and(|ready| ready.status == "True")
+}
+
+pub(crate) fn roles(node: &Node) -> impl Iterator<Item = &str> {
+    node.labels().keys().filter_map(|key| key.strip_prefix("node-role.kubernetes.io/"))
+}
+
+pub(crate) fn taints(node: &Node) -> impl Iterator<Item = &Taint> {
+    node.spec.iter().flat_map(|spec| &spec.taints).flatten()
+}
+
+pub(crate) fn internal_address(node: &Node) -> Option<&str> {
+    let mut addresses = node.status.iter().flat_map(|status| &status.addresses).flatten();
+    addresses.find(|one| one.type_ == "InternalIP").map(|one| one.address.as_str())
+}
+
 pub(crate) fn kubelet_version(node: &Node) -> &str {
     let info = node.status.as_ref().and_then(|status| status.node_info.as_ref());
     info.map_or("unknown", |info| &info.kubelet_version)
@@ -84,6 +102,7 @@ pub(crate) trait PodExt {
     fn owner_kind(&self) -> Option<&str>;
     /// The name of its static pod, DaemonSet, Deployment or Job, or else its own.
     fn workload(&self) -> String;
+    fn is_one_of(&self, expected: &ExpectedPods) -> bool;
     /// An error for a pod that is not as it should be, with the reason if one is known.
     fn fault(&self) -> anyhow::Error;
 }
@@ -126,6 +145,11 @@ impl PodExt for Pod {
             Some(owner) => owner.name.clone(),
             None => name,
         }
+    }
+
+    fn is_one_of(&self, expected: &ExpectedPods) -> bool {
+        expected.namespace.is_none_or(|it| self.metadata.namespace.as_deref() == Some(it))
+            && expected.names.contains(&self.workload().as_str())
     }
 
     fn fault(&self) -> anyhow::Error {

@@ -1,5 +1,7 @@
 //! Inputs shared by this crate's tests.
 
+pub(crate) mod clusters;
+
 use k8s_openapi::api::core::v1::Pod;
 use nodekiln_bootstrap::{Assignments, Contents, Plan};
 use nodekiln_images::{DiskFormat, Image};

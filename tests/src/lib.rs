@@ -21,5 +21,8 @@ pub const SCENARIOS: &[(&str, &str)] = &[
 /// What `e2e` runs when it is given no name.
 pub const DEFAULT_SCENARIOS: &[&str] = &["deploy", "scale", "upgrade", "rebuild"];
 
-/// By `<distribution>/<name>.snap`.
+/// Those that hold for every distribution, and for any cluster with the built-in one's shape.
+pub const SHARED_SNAPSHOTS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/shared.rs"));
+
+/// By `shared/<name>.snap` and `<distribution>/<name>.snap`.
 pub const SNAPSHOTS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/snapshots.rs"));

@@ -21,7 +21,7 @@ use crate::{
     Contents, Node, Plan, Software,
     cloud_init::{NodeSetup, Payloads},
     distribution::Bootstrap,
-    expected::ExpectedPods,
+    expected::{Expected, RoleLabels},
     firewall::{self, Rule},
     join_unit,
     lifecycle::{Replacement, Step, Units},
@@ -139,8 +139,12 @@ impl Bootstrap for Kubeadm {
         "ctr"
     }
 
-    fn expected_pods(&self, plan: &Plan) -> Vec<ExpectedPods> {
-        expected::pods(plan)
+    fn expected(&self, plan: &Plan) -> Expected {
+        expected::system(plan)
+    }
+
+    fn role_labels(&self, _: &Plan, node: &Node) -> RoleLabels {
+        expected::role_labels(node)
     }
 
     fn upgrade(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>> {

@@ -25,7 +25,7 @@ use crate::{
     Contents, Node, Plan, Software,
     cloud_init::{NodeSetup, Payloads},
     distribution::Bootstrap,
-    expected::ExpectedPods,
+    expected::{Expected, RoleLabels},
     firewall::{self, Party, Protocol, Rule},
     join_unit,
     lifecycle::{API_PORT, Replacement, Step, Units},
@@ -195,8 +195,12 @@ impl Bootstrap for Rancher {
         }
     }
 
-    fn expected_pods(&self, plan: &Plan) -> Vec<ExpectedPods> {
-        expected::pods(*self, plan)
+    fn expected(&self, plan: &Plan) -> Expected {
+        expected::system(*self, plan)
+    }
+
+    fn role_labels(&self, plan: &Plan, node: &Node) -> RoleLabels {
+        expected::role_labels(plan, node)
     }
 
     fn upgrade(&self, plan: &Plan, _: &Software, to: &Software) -> Result<Vec<Step>> {

@@ -1,41 +1,56 @@
 //! The one health check, run between all other steps.
 
+mod system;
+
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
-use k8s_openapi::api::{
-    apps::v1::DaemonSet,
-    core::v1::{Node, Pod},
-};
-use kube::{Api, ResourceExt, api::ListParams};
-use nodekiln_bootstrap::{
-    expected::{self, ExpectedPods},
-    gpu::DEVICE_PLUGIN,
-    lifecycle,
-};
+use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
+use nodekiln_bootstrap::{expected::Expected, lifecycle};
 use nodekiln_profiles::Name;
 
+use self::system::System;
 use super::Cluster;
 use crate::{
-    api::{self, PodExt, SYSTEM_NAMESPACE},
+    api,
     fault::{Fault, Log},
 };
 
 const DEADLINE: Duration = Duration::from_secs(240);
+/// A chart's Job that has failed a few times is tried again only after five minutes.
+const CHART_BACK_OFF: Duration = Duration::from_secs(300);
 
 impl Cluster {
     /// Waits until the API server is ready, every planned node is Ready with a kubelet that
-    /// answers, and every system pod is rolled out and ready. Fails if SELinux has denied anything.
+    /// answers, every chart is installed, and the pods of the distribution and the add-ons are rolled
+    /// out and ready. Fails if SELinux has denied anything.
     pub async fn await_health(&self) -> Result<()> {
         // A Node stays Ready for most of a minute after its kubelet stops, so systemd is asked first.
         let units = self.plan.nodes().iter().map(|node| self.check_kubelet_unit(node));
         self.within("the kubelets' units", DEADLINE, try_join_all(units)).await?;
-        self.until("a healthy cluster", DEADLINE, async || self.check_health().await).await?;
+        let expected = self.expected()?;
+        let has_charts = expected.helm.as_ref().is_some_and(|helm| !helm.charts.is_empty());
+        let deadline = if has_charts { DEADLINE + CHART_BACK_OFF } else { DEADLINE };
+        self.until("a healthy cluster", deadline, async || self.check_health(&expected).await)
+            .await?;
         let enforcing = self.plan.nodes().iter().filter(|node| self.image(node).selinux);
         let audits = enforcing.map(|node| self.check_denials(&node.name));
         self.within("the audit logs", DEADLINE, try_join_all(audits)).await?;
         Ok(())
+    }
+
+    pub(crate) fn expected(&self) -> Result<Expected> {
+        Expected::of(&self.plan, &self.keys.addons)
+    }
+
+    /// The part of the health check that is about charts and pods.
+    pub(crate) async fn await_system(&self, expected: &Expected, nodes: &[Node]) -> Result<()> {
+        self.until("the system pods", DEADLINE, async || {
+            System::read(self.api().await?, expected).await?.check(&self.plan, expected, nodes)
+        })
+        .await
     }
 
     /// Waits until Kubernetes has noticed that `node` is gone.
@@ -72,7 +87,7 @@ impl Cluster {
         }
     }
 
-    async fn check_health(&self) -> Result<()> {
+    async fn check_health(&self, expected: &Expected) -> Result<()> {
         let client = self.api().await?;
         let server = &self.api_server().name;
         api::get_text(client, "/readyz").await.map_err(|error| {
@@ -86,14 +101,7 @@ impl Cluster {
         for planned in self.plan.nodes() {
             check_node(&planned.name, &nodes)?;
         }
-        let pods = Api::<Pod>::namespaced(client.clone(), SYSTEM_NAMESPACE);
-        let mut pods = pods.list(&ListParams::default()).await?.items;
-        // The device plugin cannot start without a device. The step `check-gpu` judges it.
-        pods.retain(|pod| pod.workload() != DEVICE_PLUGIN);
-        check_pods(&pods, &expected::pods(&self.plan, &self.state.software))?;
-        let sets = Api::<DaemonSet>::namespaced(client.clone(), SYSTEM_NAMESPACE);
-        let sets = sets.list(&ListParams::default()).await?;
-        sets.iter().filter(|set| set.name_any() != DEVICE_PLUGIN).try_for_each(check_rollout)?;
+        System::read(client, expected).await?.check(&self.plan, expected, &nodes)?;
         for name in self.plan.nodes().iter().map(|node| &node.name) {
             let path = format!("/api/v1/nodes/{name}/proxy/healthz");
             api::get_text(client, &path).await.map_err(|error| {
@@ -128,36 +136,11 @@ pub(super) fn check_node<'a>(name: &Name, nodes: &'a [Node]) -> Result<&'a Node>
     }
 }
 
-fn check_pods(pods: &[Pod], expected: &[ExpectedPods]) -> Result<()> {
-    if let Some(pod) = pods.iter().find(|pod| !pod.is_ready() && pod.phase() != "Succeeded") {
-        return Err(pod.fault());
-    }
-    for ExpectedPods { name, count } in expected {
-        let found = pods.iter().filter(|pod| pod.workload() == *name).count();
-        ensure!(found >= *count, "{name} has {found} pods, and should have {count}");
-    }
-    Ok(())
-}
-
-fn check_rollout(set: &DaemonSet) -> Result<()> {
-    let status = set.status.clone().unwrap_or_default();
-    let strategy =
-        set.spec.as_ref().and_then(|spec| spec.update_strategy.as_ref()?.type_.as_deref());
-    let is_updated = strategy == Some("OnDelete")
-        || status.updated_number_scheduled.unwrap_or(0) == status.desired_number_scheduled;
-    let current = status.observed_generation >= set.metadata.generation
-        && is_updated
-        && status.number_ready == status.desired_number_scheduled;
-    ensure!(current, "DaemonSet {} is still rolling out", set.name_any());
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::{from_value, json};
 
     use super::*;
-    use crate::testing::pod;
 
     #[test]
     fn only_an_enforced_denial_counts() {
@@ -178,18 +161,5 @@ mod tests {
             |name: &str| check_node(&name.parse().unwrap(), &nodes).unwrap_err().to_string();
         assert_eq!(error("a"), "a is not Ready: Kubelet stopped posting");
         assert_eq!(error("b"), "b has not registered");
-    }
-
-    #[test]
-    fn pods_must_all_be_ready_and_all_be_there() {
-        let expected = [ExpectedPods { name: "coredns", count: 2 }];
-        let dns = |name, ready| pod(name, Some(("ReplicaSet", "coredns-5d78")), ready);
-        let check = |pods: &[Pod]| check_pods(pods, &expected).map_err(|error| error.to_string());
-        assert_eq!(check(&[dns("x", true), dns("y", true)]), Ok(()));
-        assert_eq!(check(&[dns("x", true)]).unwrap_err(), "coredns has 1 pods, and should have 2");
-        assert_eq!(
-            check(&[dns("x", true), dns("y", false)]).unwrap_err(),
-            "pod y on a is not ready"
-        );
     }
 }

@@ -31,10 +31,10 @@ pub(super) enum Condition {
     Absent,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Copy, Serialize)]
 pub(super) struct Found {
-    config_map: Condition,
-    volume: Condition,
+    pub(super) config_map: Condition,
+    pub(super) volume: Condition,
 }
 
 impl Markers {

@@ -1,150 +1,148 @@
-//! Reads the live cluster into the text that a snapshot holds.
+//! Reads the live cluster into the texts that snapshots hold.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod detailed;
+mod groups;
+mod shared;
+
+use std::{collections::BTreeMap, net::Ipv4Addr};
 
 use anyhow::{Result, ensure};
-use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::ResourceExt;
+use k8s_openapi::api::core::v1::{Node, Pod, Service};
+use kube::{Api, ResourceExt, api::ListParams};
 use nodekiln_apicheck::Finding;
 use nodekiln_bootstrap::text::yaml;
+use nodekiln_profiles::KubernetesVersion;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use self::{groups::PodGroup, shared::Dns};
 use super::{
     Runner,
     markers::{Found, Markers},
     planted::Planted,
     pods::{self, NAMESPACE},
-    workload,
+    snapshot::Form,
+    workload::{self, WEB},
 };
-use crate::{
-    Cluster,
-    api::{self, PodExt, SYSTEM_NAMESPACE},
-};
+use crate::{Cluster, api};
 
-#[derive(Serialize)]
-struct Observation {
+/// What the cluster showed.
+#[derive(Clone)]
+struct Live {
+    /// What it should run.
+    version: KubernetesVersion,
+    is_upgraded: bool,
     api_server: String,
-    nodes: BTreeMap<String, NodeState>,
-    system_pods: BTreeMap<String, PodGroup>,
-    workload: BTreeMap<String, PodGroup>,
+    nodes: Vec<Node>,
+    pods: Vec<Pod>,
     service_endpoints: usize,
     markers: Option<Found>,
     /// What would block an upgrade to the next minor.
-    findings: Vec<Value>,
+    findings: Vec<Finding>,
+    planted: Option<Planted>,
 }
 
-#[derive(Serialize)]
-struct NodeState {
-    roles: Vec<String>,
-    address: Option<String>,
-    ready: bool,
-    taints: Vec<String>,
-    kubelet: String,
-}
-
-/// The pods of one Deployment, DaemonSet or static manifest.
-#[derive(Default, Serialize)]
-struct PodGroup {
-    images: BTreeSet<String>,
-    pods: usize,
-    ready: usize,
-    /// Only where placement is not the scheduler's free choice.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
-    nodes: BTreeSet<String>,
-}
-
-/// Versions are checked against the profiles, and then written `[from]` and `[to]`.
+/// The text for each of `forms`, from one reading.
 pub(super) async fn describe(
     cluster: &Cluster,
     run: &Runner,
+    forms: &[Form],
     markers: Option<&Markers>,
     planted: Option<&Planted>,
-) -> Result<String> {
-    let client = cluster.api().await?;
-    let settled = async || workload::ready_replicas(cluster).await;
-    cluster.until("the web replicas", pods::DEADLINE, settled).await?;
-
-    let version = cluster.software().kubernetes;
-    let first = &run.blueprint.images.cluster;
-    let upgraded = *cluster.software() != first.software
-        || cluster.image(cluster.plan().first_server()).sha256 != first.image.sha256;
-    let (version_text, label) = (version.to_string(), if upgraded { "[to]" } else { "[from]" });
-    let checked = |what: &str, reported: &str| {
-        ensure!(reported == version_text, "{what} reports {reported}, and should be {version}");
-        Ok(label.to_owned())
-    };
-
-    let mut nodes = BTreeMap::new();
-    for node in api::nodes(client).await? {
-        let kubelet =
-            checked(&format!("{}'s kubelet", node.name_any()), api::kubelet_version(&node))?;
-        nodes.insert(node.name_any(), node_state(&node, kubelet));
+) -> Result<Vec<(Form, String)>> {
+    let live = Live::read(cluster, run, markers, planted).await?;
+    let mut texts = Vec::new();
+    for &form in forms {
+        let text = match form {
+            Form::Detailed => detailed::describe(&live)?,
+            Form::Shared => {
+                let expected = cluster.expected()?;
+                // This text leaves the system pods out. A node that is down, it shows itself.
+                if live.nodes.iter().all(api::is_ready) {
+                    cluster.await_system(&expected, &live.nodes).await?;
+                }
+                let dns = read_dns(cluster, expected.dns).await?;
+                shared::describe(&live, dns, cluster.plan(), &expected)?
+            }
+        };
+        texts.push((form, text));
     }
-    let pods = api::pods(client).await?;
-    let report = cluster.gate(version.minor.next(), None).await?;
-    let blocking = report.findings.iter().filter(|finding| finding.blocks());
-    let text = yaml(&Observation {
-        api_server: checked("the API server", &client.apiserver_version().await?.git_version)?,
-        nodes,
-        system_pods: pod_groups(&pods, SYSTEM_NAMESPACE, &version_text, label),
-        workload: pod_groups(&pods, NAMESPACE, &version_text, label),
-        service_endpoints: workload::ready_endpoints(cluster).await?,
-        markers: match markers {
-            Some(markers) => Some(markers.find(cluster).await?),
-            None => None,
-        },
-        findings: blocking.map(finding).collect(),
-    })?;
-    Ok(match planted {
-        Some(planted) => planted.normalise(&text),
-        None => text,
-    })
+    Ok(texts)
 }
 
-fn node_state(node: &Node, kubelet: String) -> NodeState {
-    let roles = node.labels().keys().filter_map(|key| key.strip_prefix("node-role.kubernetes.io/"));
-    let mut addresses = node.status.iter().flat_map(|status| &status.addresses).flatten();
-    let taints = node.spec.iter().flat_map(|spec| &spec.taints).flatten();
-    NodeState {
-        roles: roles.map(str::to_owned).collect(),
-        address: addresses.find(|one| one.type_ == "InternalIP").map(|one| one.address.clone()),
-        ready: api::ready_condition(node).is_some_and(|ready| ready.status == "True"),
-        taints: taints.map(|taint| format!("{}:{}", taint.key, taint.effect)).collect(),
-        kubelet,
+impl Live {
+    async fn read(
+        cluster: &Cluster,
+        run: &Runner,
+        markers: Option<&Markers>,
+        planted: Option<&Planted>,
+    ) -> Result<Self> {
+        let client = cluster.api().await?;
+        let settled = async || workload::ready_replicas(cluster).await;
+        cluster.until("the web replicas", pods::DEADLINE, settled).await?;
+
+        let (version, first) = (cluster.software().kubernetes, &run.blueprint.images.cluster);
+        let (nodes, pods) = (api::nodes(client).await?, api::pods(client).await?);
+        let report = cluster.gate(version.minor.next(), None).await?;
+        Ok(Self {
+            version,
+            is_upgraded: *cluster.software() != first.software
+                || cluster.image(cluster.plan().first_server()).sha256 != first.image.sha256,
+            api_server: client.apiserver_version().await?.git_version,
+            nodes,
+            pods,
+            service_endpoints: workload::ready_endpoints(cluster, NAMESPACE, WEB).await?,
+            markers: match markers {
+                Some(markers) => Some(markers.find(cluster).await?),
+                None => None,
+            },
+            findings: report.findings.into_iter().filter(Finding::blocks).collect(),
+            planted: planted.cloned(),
+        })
+    }
+
+    /// What a snapshot says in place of the version.
+    fn label(&self) -> &'static str {
+        if self.is_upgraded { "[to]" } else { "[from]" }
+    }
+
+    fn checked(&self, what: &str, reported: &str) -> Result<&'static str> {
+        let version = self.version.to_string();
+        ensure!(reported == version, "{what} reports {reported}, and should be {version}");
+        Ok(self.label())
+    }
+
+    fn api_server(&self) -> Result<&'static str> {
+        self.checked("the API server", &self.api_server)
+    }
+
+    fn kubelet(&self, node: &Node) -> Result<&'static str> {
+        self.checked(&format!("{}'s kubelet", node.name_any()), api::kubelet_version(node))
+    }
+
+    fn pod_groups(&self, namespace: &str) -> BTreeMap<String, PodGroup> {
+        groups::pod_groups(&self.pods, namespace, &self.version.to_string(), self.label())
+    }
+
+    fn text(&self, observation: &impl Serialize) -> Result<String> {
+        let text = yaml(observation)?;
+        Ok(match &self.planted {
+            Some(planted) => planted.normalise(&text),
+            None => text,
+        })
     }
 }
 
-/// A tag that is the Kubernetes `version` becomes `label`. Other tags move with every lock, and go.
-fn pod_groups(
-    pods: &[Pod],
-    namespace: &str,
-    version: &str,
-    label: &str,
-) -> BTreeMap<String, PodGroup> {
-    let mut groups: BTreeMap<String, PodGroup> = BTreeMap::new();
-    let in_namespace = pods.iter().filter(|pod| pod.namespace().as_deref() == Some(namespace));
-    for pod in in_namespace.filter(|pod| pod.phase() != "Succeeded") {
-        let group = groups.entry(without_hash(&pod.workload()).to_owned()).or_default();
-        group.pods += 1;
-        group.ready += usize::from(pod.is_ready());
-        let images = pod.spec.iter().flat_map(|spec| &spec.containers).flat_map(|one| &one.image);
-        group.images.extend(images.map(|image| match image.rsplit_once(':') {
-            Some((name, tag)) if tag == version => format!("{name}:{label}"),
-            Some((name, _)) => name.to_owned(),
-            None => image.clone(),
-        }));
-        if pod.owner_kind() != Some("ReplicaSet") {
-            group.nodes.extend(pod.node().map(str::to_owned));
-        }
-    }
-    groups
-}
-
-/// K3s names some DaemonSets after the first eight digits of their Service's uid.
-fn without_hash(name: &str) -> &str {
-    let is_hash = |end: &str| end.len() == 8 && end.chars().all(|c| c.is_ascii_hexdigit());
-    name.rsplit_once('-').filter(|(_, end)| is_hash(end)).map_or(name, |(start, _)| start)
+/// Distributions name the Service differently, so it is found by its address.
+async fn read_dns(cluster: &Cluster, address: Ipv4Addr) -> Result<Dns> {
+    let services = Api::<Service>::all(cluster.api().await?.clone());
+    let services = services.list(&ListParams::default()).await?;
+    let address = Some(address.to_string());
+    let holds_it = |service: &&Service| service.spec.iter().any(|spec| spec.cluster_ip == address);
+    let Some(service) = services.iter().find(holds_it) else { return Ok(Dns::NoService) };
+    let namespace = service.namespace().unwrap_or_default();
+    let endpoints = workload::ready_endpoints(cluster, &namespace, &service.name_any()).await?;
+    Ok(if endpoints == 0 { Dns::NoEndpoint } else { Dns::Ready })
 }
 
 fn finding(finding: &Finding) -> Value {
@@ -156,3 +154,6 @@ fn finding(finding: &Finding) -> Value {
         "replacement": finding.replacement,
     })
 }
+
+#[cfg(test)]
+mod tests;

@@ -11,48 +11,120 @@ use crate::{
     report::Failure,
 };
 
+/// The folder of the snapshots that hold for every distribution.
+const SHARED: &str = "shared";
+
+/// Tells a snapshot of the cluster from one of chosen objects, which has the same folder.
+const OF_A_CLUSTER: &str = "api_server:";
+
 pub struct Snapshots {
-    /// Holds `<distribution>/<name>.snap`.
+    /// Holds `shared/<name>.snap` and `<distribution>/<name>.snap`.
     pub folder: PathBuf,
     /// By the same relative paths. One is used where `folder` has no such file.
     pub embedded: &'static [(&'static str, &'static str)],
+    /// Asks for detailed snapshots even of a distribution that has none yet.
+    pub detailed: bool,
     /// Accepts what the cluster shows.
     pub update: bool,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Form {
+    /// What is true of every distribution.
+    Shared,
+    /// What one distribution shows.
+    Detailed,
+}
+
 #[derive(Debug, thiserror::Error)]
-#[error(
-    "snapshot {name} {problem}\n{diff}hint: if this is right, accept it with --update-snapshots"
-)]
+#[error("snapshot {name} {problem}\n{diff}hint: {}", problem.hint())]
 pub(super) struct Mismatch {
     name: Name,
-    problem: &'static str,
+    problem: Problem,
     diff: String,
     saved: PathBuf,
 }
 
+#[derive(Debug, Clone, Copy, thiserror::Error)]
+enum Problem {
+    #[error("differs")]
+    Differs,
+    #[error("does not exist yet")]
+    Missing,
+    #[error("does not exist yet, and the built-in one differs")]
+    UnlikeBuiltIn,
+}
+
+impl Problem {
+    fn hint(self) -> &'static str {
+        match self {
+            Self::Differs | Self::Missing => "if this is right, accept it with --update-snapshots",
+            Self::UnlikeBuiltIn => {
+                "a cluster with other nodes, labels or taints needs snapshots of its own: \
+                 if this is right, accept it with --update-snapshots"
+            }
+        }
+    }
+}
+
 impl Snapshots {
+    /// The forms in which the cluster is compared under `name`. There is at least one.
+    pub(super) fn forms(&self, distribution: Distribution, name: &Name) -> Result<Vec<Form>> {
+        let has = |form| self.path(form, distribution, name).exists();
+        // A project that has only detailed snapshots may be of any shape, and is held to those alone.
+        Ok(if has(Form::Detailed) && !has(Form::Shared) && !self.detailed {
+            vec![Form::Detailed]
+        } else if self.detailed || has(Form::Detailed) || self.keeps_details(distribution)? {
+            vec![Form::Shared, Form::Detailed]
+        } else {
+            vec![Form::Shared]
+        })
+    }
+
     /// A [`Mismatch`] is saved in `evidence`, and beside the old snapshot for `cargo insta review`.
+    /// Each text is compared, and the first mismatch is returned.
     pub(super) fn compare(
         &self,
         distribution: Distribution,
         name: &Name,
+        texts: &[(Form, String)],
+        evidence: &Path,
+    ) -> Result<()> {
+        let mut result = Ok(());
+        for (form, actual) in texts {
+            let path = self.path(*form, distribution, name);
+            result = result.and(self.compare_one(*form, &path, name, actual, evidence));
+        }
+        result
+    }
+
+    fn compare_one(
+        &self,
+        form: Form,
+        path: &Path,
+        name: &Name,
         actual: &str,
         evidence: &Path,
     ) -> Result<()> {
-        let path = self.path(distribution, name);
         let pending = path.with_extension("snap.new");
-        let expected = self.expected(distribution, name)?;
+        let expected = self.expected(path)?;
         if expected.as_deref() == Some(&tidy(actual)) {
             return remove_if_there(&pending);
         }
         if self.folder.is_dir() {
             files::write(&pending, file_text(name, actual))?;
         }
-        let problem = if expected.is_some() { "differs" } else { "does not exist yet" };
+        let problem = match expected {
+            None => Problem::Missing,
+            Some(_) if form == Form::Shared && !path.exists() => Problem::UnlikeBuiltIn,
+            Some(_) => Problem::Differs,
+        };
         let diff = TextDiff::from_lines(expected.unwrap_or_default(), tidy(actual));
         let diff = diff.unified_diff().header("expected", "live").to_string();
-        let saved = evidence.join(format!("{name}.diff"));
+        let saved = evidence.join(match form {
+            Form::Shared => format!("{name}.{SHARED}.diff"),
+            Form::Detailed => format!("{name}.diff"),
+        });
         files::write(&saved, &diff)?;
         Err(Mismatch { name: name.clone(), problem, diff, saved }.into())
     }
@@ -61,21 +133,42 @@ impl Snapshots {
         &self,
         distribution: Distribution,
         name: &Name,
-        actual: &str,
+        texts: &[(Form, String)],
     ) -> Result<String> {
-        let path = self.path(distribution, name);
-        remove_if_there(&path.with_extension("snap.new"))?;
-        if self.expected(distribution, name)? == Some(tidy(actual)) {
-            return Ok("matches".to_owned());
+        let mut written = Vec::new();
+        for (form, actual) in texts {
+            let path = self.path(*form, distribution, name);
+            remove_if_there(&path.with_extension("snap.new"))?;
+            if self.expected(&path)? != Some(tidy(actual)) {
+                files::write(&path, file_text(name, actual))?;
+                written.push(path.display().to_string());
+            }
         }
-        files::write(&path, file_text(name, actual))?;
-        Ok(format!("written to {}", path.display()))
+        Ok(if written.is_empty() {
+            "matches".to_owned()
+        } else {
+            format!("written to {}", written.join(" and "))
+        })
     }
 
-    fn expected(&self, distribution: Distribution, name: &Name) -> Result<Option<String>> {
-        let path = self.path(distribution, name);
+    /// Whether any detailed snapshot of a cluster is there, so that one that is missing fails.
+    fn keeps_details(&self, distribution: Distribution) -> Result<bool> {
+        let folder = self.folder.join(distribution.to_string());
+        let embedded = self.embedded.iter().map(|(relative, _)| self.folder.join(relative));
+        for path in embedded.chain(files::list(&folder)?) {
+            if path.starts_with(&folder)
+                && path.extension().is_some_and(|end| end == "snap")
+                && self.expected(&path)?.is_some_and(|text| text.starts_with(OF_A_CLUSTER))
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn expected(&self, path: &Path) -> Result<Option<String>> {
         let text = if path.exists() {
-            Text::load(&path)?
+            Text::load(path)?
         } else {
             match self.embedded.iter().find(|(relative, _)| path.ends_with(relative)) {
                 Some((relative, text)) => Text::new(*relative, text),
@@ -87,8 +180,12 @@ impl Snapshots {
         Ok(Some(body.map_or(text.as_str(), |(_, body)| body).to_owned()))
     }
 
-    fn path(&self, distribution: Distribution, name: &Name) -> PathBuf {
-        self.folder.join(distribution.to_string()).join(format!("{name}.snap"))
+    fn path(&self, form: Form, distribution: Distribution, name: &Name) -> PathBuf {
+        let folder = match form {
+            Form::Shared => SHARED.to_owned(),
+            Form::Detailed => distribution.to_string(),
+        };
+        self.folder.join(folder).join(format!("{name}.snap"))
     }
 }
 
@@ -109,45 +206,4 @@ fn tidy(text: &str) -> String {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    const KUBEADM: Distribution = Distribution::Kubeadm;
-
-    #[test]
-    fn a_mismatch_shows_a_diff_until_it_is_accepted() {
-        let folder = tempfile::tempdir().unwrap();
-        let embedded =
-            &[("kubeadm/deploy.snap", "\u{feff}---\r\nsource: x\r\n---\r\na: 1  \r\nb: 2\r\n\r\n")];
-        let snapshots = Snapshots { folder: folder.path().into(), embedded, update: false };
-        let name = "deploy".parse().unwrap();
-        let compare = |live| snapshots.compare(KUBEADM, &name, live, folder.path());
-        compare("a: 1\nb: 2\n").unwrap();
-
-        insta::assert_snapshot!(compare("a: 1\nb: 3\n").unwrap_err(), @r"
-        snapshot deploy differs
-        --- expected
-        +++ live
-        @@ -1,2 +1,2 @@
-         a: 1
-        -b: 2
-        +b: 3
-        hint: if this is right, accept it with --update-snapshots
-        ");
-        let pending = folder.path().join("kubeadm/deploy.snap.new");
-        let as_insta_reads_it = insta::Snapshot::from_file(&pending).unwrap();
-        assert_eq!(as_insta_reads_it.as_text().unwrap().to_string(), "a: 1\nb: 3");
-
-        snapshots.accept(KUBEADM, &name, "a: 1\nb: 3\n").unwrap();
-        compare("a: 1\nb: 3\n").unwrap();
-        assert!(!pending.exists());
-    }
-
-    #[test]
-    fn a_missing_snapshot_is_a_failure() {
-        let folder = tempfile::tempdir().unwrap();
-        let snapshots = Snapshots { folder: folder.path().into(), embedded: &[], update: false };
-        let error = snapshots.compare(KUBEADM, &"x".parse().unwrap(), "a: 1", folder.path());
-        assert!(error.unwrap_err().to_string().starts_with("snapshot x does not exist yet"));
-    }
-}
+mod tests;

@@ -18,6 +18,7 @@ use super::{
     objects, observe,
     planted::Planted,
     pods, poller,
+    snapshot::Form,
     step::{NodeChoice, Step},
     workload,
 };
@@ -138,7 +139,7 @@ impl Story {
             }
             Step::SnapshotObjects(selection) => {
                 let text = objects::describe(self.cluster()?, selection).await?;
-                self.compare(run, &selection.name, &text)?
+                self.compare(run, &selection.name, &[(Form::Detailed, text)])?
             }
 
             Step::StartWorkload {} => workload::start(self.cluster()?).await?,
@@ -271,22 +272,18 @@ impl Story {
 
     async fn snapshot(&mut self, run: &Runner, name: &Name) -> Result<String> {
         let cluster = self.cluster()?;
-        let text = observe::describe(
-            cluster,
-            run,
-            self.memory.markers.as_ref(),
-            self.memory.planted.as_ref(),
-        )
-        .await?;
-        self.compare(run, name, &text)
+        let forms = run.snapshots.forms(cluster.software().distribution, name)?;
+        let (markers, planted) = (self.memory.markers.as_ref(), self.memory.planted.as_ref());
+        let texts = observe::describe(cluster, run, &forms, markers, planted).await?;
+        self.compare(run, name, &texts)
     }
 
-    fn compare(&mut self, run: &Runner, name: &Name, text: &str) -> Result<String> {
+    fn compare(&mut self, run: &Runner, name: &Name, texts: &[(Form, String)]) -> Result<String> {
         let distribution = self.cluster()?.software().distribution;
         if run.snapshots.update && self.accepted.insert(name.clone()) {
-            return run.snapshots.accept(distribution, name, text);
+            return run.snapshots.accept(distribution, name, texts);
         }
-        run.snapshots.compare(distribution, name, text, &run.evidence)?;
+        run.snapshots.compare(distribution, name, texts, &run.evidence)?;
         Ok("matches".to_owned())
     }
 

@@ -52,12 +52,16 @@ fn stable_since_1_21(cluster: &Cluster) -> &'static str {
     if cluster.software().kubernetes.minor < Minor::new(1, 21) { "v1beta1" } else { "v1" }
 }
 
-pub(super) async fn ready_endpoints(cluster: &Cluster) -> Result<usize> {
+pub(super) async fn ready_endpoints(
+    cluster: &Cluster,
+    namespace: &str,
+    service: &str,
+) -> Result<usize> {
     let api_version = format!("discovery.k8s.io/{}", stable_since_1_21(cluster));
-    let kind =
-        json!({"apiVersion": api_version, "kind": "EndpointSlice", "metadata": metadata(WEB)});
-    let of_web = ListParams::default().labels(&format!("kubernetes.io/service-name={WEB}"));
-    let slices = api::endpoint(cluster.api().await?, &kind)?.list(&of_web).await?;
+    let metadata = json!({"namespace": namespace});
+    let kind = json!({"apiVersion": api_version, "kind": "EndpointSlice", "metadata": metadata});
+    let own = ListParams::default().labels(&format!("kubernetes.io/service-name={service}"));
+    let slices = api::endpoint(cluster.api().await?, &kind)?.list(&own).await?;
     let endpoints = slices.iter().filter_map(|slice| slice.data["endpoints"].as_array()).flatten();
     Ok(endpoints.filter(|endpoint| endpoint["conditions"]["ready"] == true).count())
 }

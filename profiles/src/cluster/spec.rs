@@ -63,6 +63,9 @@ pub struct ClusterSpec {
     /// Keys in `config` that are newer than 1.37.
     #[serde(default)]
     pub allow_unknown_keys: Vec<String>,
+    /// Makes `e2e` snapshot what varies by distribution too, such as the system pods.
+    #[serde(default)]
+    pub detailed_snapshots: bool,
     /// Nodes reach each other on `cluster`. If one is named `management`, the kubeconfig points at
     /// it.
     #[serde(default)]

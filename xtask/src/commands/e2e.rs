@@ -217,13 +217,14 @@ fn embedded(text: &str) -> Result<ClusterFile> {
     Ok(ClusterFile::parse(Text::new("the built-in cluster file", text), None)?)
 }
 
-/// A cluster file of one's own has other nodes, so it keeps its own snapshots beside it.
+/// A cluster file of one's own keeps its snapshots beside it, and falls back on the shared ones.
 fn snapshots(cluster_file: &ClusterFile, update: bool) -> Snapshots {
+    let detailed = cluster_file.spec.detailed_snapshots;
     if let Some(folder) = cluster_file.companion("snapshots") {
-        return Snapshots { folder, embedded: &[], update };
+        return Snapshots { folder, embedded: nodekiln_tests::SHARED_SNAPSHOTS, detailed, update };
     }
     let folder = super::checkout().map_or("snapshots".into(), |root| root.join("tests/snapshots"));
-    Snapshots { folder, embedded: nodekiln_tests::SNAPSHOTS, update }
+    Snapshots { folder, embedded: nodekiln_tests::SNAPSHOTS, detailed, update }
 }
 
 /// Resolves at Ctrl-C or SIGTERM, neither of which ends the process from here on.
