@@ -44,15 +44,17 @@ impl Family for Deb {
         &[]
     }
 
-    fn resolver(
+    fn resolver<'a>(
         &self,
         profile: &Profile,
         repositories: &Specs,
         _: &PackageSet,
-        lookup: &Lookup,
-    ) -> Result<Box<dyn Index>> {
+        lookup: &'a Lookup<'a>,
+    ) -> Result<Box<dyn Index + 'a>> {
         lookup.progress.activity(&format!("resolving {} packages", profile.os));
-        let sources = archive::sources(profile.os, repositories);
+        // That is where Ubuntu keeps Fabric Manager.
+        let multiverse = profile.gpu.as_ref().is_some_and(|gpu| gpu.fabric_manager);
+        let sources = archive::sources(profile.os, repositories, multiverse);
         let apt = Apt::update(&sources, &lookup.scratch.join("os"), lookup.mirrors, lookup.now)?;
         Ok(Box::new(apt.for_system(packages::bootstrap(profile.os))))
     }
@@ -106,7 +108,7 @@ impl Family for Deb {
 /// Only Debian's own keys count here, whatever the profile says of its repositories.
 pub(crate) fn tools_resolver(lookup: &Lookup) -> Result<impl Resolver + use<>> {
     lookup.progress.activity("resolving the tools");
-    let sources = archive::sources(TOOLS_RELEASE, &BTreeMap::new());
+    let sources = archive::sources(TOOLS_RELEASE, &BTreeMap::new(), false);
     Apt::update(&sources, &lookup.scratch.join("tools"), lookup.mirrors, lookup.now)
 }
 

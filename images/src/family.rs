@@ -19,6 +19,8 @@ use crate::{
     sandbox::Sandbox,
 };
 
+pub(crate) const SEQUOIA_POLICY: &str = include_str!("sequoia-policy.toml");
+
 pub(crate) trait Family: Sync {
     /// What to ask the resolver for, beside the profile's own packages.
     fn node_packages(
@@ -32,13 +34,13 @@ pub(crate) trait Family: Sync {
     fn tools(&self) -> &'static [&'static str];
 
     /// Fetches and checks the indexes of the profile's repositories.
-    fn resolver(
+    fn resolver<'a>(
         &self,
         profile: &Profile,
         repositories: &Specs,
         tools: &PackageSet,
-        lookup: &Lookup,
-    ) -> Result<Box<dyn Index>>;
+        lookup: &'a Lookup<'a>,
+    ) -> Result<Box<dyn Index + 'a>>;
 
     /// Shell variables and functions that say how the family lays out a system. `bake/boot.sh`
     /// lists them.

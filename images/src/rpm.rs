@@ -1,6 +1,7 @@
 //! The Red Hat family, which is Rocky: which packages a node needs, resolving them, and installing
 //! them. dnf and rpm come from the tools tree, so the host needs neither.
 
+mod checksum;
 mod dnf;
 mod file;
 mod nvidia;
@@ -20,7 +21,7 @@ use nodekiln_profiles::{
 
 use self::dnf::Dnf;
 use crate::{
-    family::{Family, Index, Lookup},
+    family::{Family, Index, Lookup, SEQUOIA_POLICY},
     gpu::{Driver, Needs, repositories::Specs},
     sandbox::Sandbox,
 };
@@ -69,13 +70,13 @@ impl Family for Rpm {
         packages::TOOLS
     }
 
-    fn resolver(
+    fn resolver<'a>(
         &self,
         profile: &Profile,
         repositories: &Specs,
         tools: &PackageSet,
-        lookup: &Lookup,
-    ) -> Result<Box<dyn Index>> {
+        lookup: &'a Lookup<'a>,
+    ) -> Result<Box<dyn Index + 'a>> {
         Ok(Box::new(Dnf::load(self, profile, repositories, tools, lookup)?))
     }
 
@@ -96,6 +97,7 @@ impl Family for Rpm {
     }
 
     fn prepare(&self, repositories: &Specs, sandbox: &mut Sandbox) -> Result<()> {
+        fs::write(sandbox.input("sequoia.toml")?, SEQUOIA_POLICY)?;
         for (repository, key) in sources::keys(self, repositories) {
             let name = format!("keys/{repository}.{}", key.extension());
             fs::write(sandbox.input(&name)?, key.bytes())?;

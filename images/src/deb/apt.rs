@@ -1,5 +1,7 @@
 //! Resolves packages with the host's apt, in a state folder of its own.
 
+mod targets;
+
 use std::{
     collections::BTreeSet,
     fmt::Write,
@@ -15,7 +17,7 @@ use percent_encoding::percent_decode_str;
 use super::archive::Source;
 use crate::{
     command,
-    family::{Index, Resolver},
+    family::{Index, Resolver, SEQUOIA_POLICY},
     host::{APT_CONFIG, APT_GET},
     mirrors::Mirrors,
     network,
@@ -32,10 +34,11 @@ APT::Architecture "amd64";
 APT::Architectures { "amd64"; };
 APT::Install-Recommends "false";
 APT::Sandbox::User "root";
-Acquire::ForceHash "SHA256";
 Acquire::Languages "none";
 Acquire::Retries "3";
 "#;
+
+const POLICY_FILE: &str = "sequoia.toml";
 
 /// An apt whose indexes are fetched and checked.
 pub(super) struct Apt {
@@ -91,6 +94,7 @@ impl Apt {
             fs::create_dir_all(folder.join(part))?;
         }
         fs::write(folder.join("status"), "")?;
+        fs::write(folder.join(POLICY_FILE), SEQUOIA_POLICY)?;
 
         // A key is trusted for its own repository alone. apt wants a plain path to it.
         let keys = tempfile::tempdir()?;
@@ -111,9 +115,6 @@ impl Apt {
         }
         fs::write(folder.join("sources.list"), lines)?;
 
-        let mut config = command::output(
-            APT_CONFIG.command()?.args(["dump", "--no-empty"]).args(INHERITED_SETTINGS),
-        )?;
         let path =
             folder.to_str().filter(|path| !path.contains(['"', '\n'])).with_context(|| {
                 format!(
@@ -121,6 +122,11 @@ impl Apt {
                     folder.display()
                 )
             })?;
+        // On a host without dpkg, apt finds no packaging system unless it has a status file.
+        let status = format!("-oDir::State::status={path}/status");
+        let mut config = command::output(
+            APT_CONFIG.command()?.args([&status, "dump", "--no-empty"]).args(INHERITED_SETTINGS),
+        )?;
         for (key, part) in [("Cache", ""), ("Etc", ""), ("State", ""), ("State::status", "status")]
         {
             writeln!(config, "Dir::{key} \"{path}/{part}\";")?;
@@ -136,6 +142,14 @@ impl Apt {
         };
         fs::write(&apt.config, config + SETTINGS)?;
         apt.run(["update", "--error-on=any"]).context("cannot read the signed package indexes")?;
+        let served = targets::served_lines(&apt.run(targets::LIST)?);
+        for (line, Source { repository, selection, .. }) in (1..).zip(sources) {
+            ensure!(
+                served.contains(&line),
+                "the repository `{repository}` has no index of amd64 packages for `{selection}`\n\
+                 hint: check its address, and its `suite` and `components` in the profile"
+            );
+        }
         Ok(apt)
     }
 
@@ -164,7 +178,9 @@ impl Apt {
     ) -> Result<Vec<Package>> {
         // Without this, apt reads an unknown name that holds a dot as a regular expression.
         let literal_names = "-oAPT::Cmd::Pattern-Only=true";
-        let arguments = [action, "--print-uris", "--yes", literal_names];
+        // Only here: an update with this setting skips a release that lists only SHA-512.
+        let digest = "-oAcquire::ForceHash=SHA256";
+        let arguments = [action, "--print-uris", "--yes", literal_names, digest];
         let plan = self.run(arguments.into_iter().chain(names))?;
         let downloads = plan.lines().filter(|line| line.starts_with('\''));
         downloads.map(|line| self.package(line).context("cannot read apt's plan")).collect()
@@ -203,6 +219,7 @@ impl Apt {
                 .command()?
                 .envs(network::proxy_variables())
                 .env("APT_CONFIG", &self.config)
+                .env("APT_SEQUOIA_CRYPTO_POLICY", self.config.with_file_name(POLICY_FILE))
                 .arg("-q")
                 .args(arguments),
         )
@@ -210,69 +227,4 @@ impl Apt {
 }
 
 #[cfg(test)]
-mod tests {
-    use nodekiln_profiles::{Sha256Digest, repository::SigningKey};
-
-    use super::*;
-    use crate::testing::{Mirror, Reply};
-
-    /// The fixture is a suite signed by a key that was made for it and thrown away.
-    const KEY: &str = include_str!("fixture/key.asc");
-    const INDEX: &str = include_str!("fixture/Packages");
-
-    fn resolve(keys: &'static str, index: &str, name: &str) -> Result<Vec<Package>> {
-        let mirror = Mirror::serve([
-            ("dists/test/InRelease", vec![Reply::Body(include_str!("fixture/InRelease").into())]),
-            ("dists/test/main/binary-amd64/Packages", vec![Reply::Body(index.into())]),
-        ]);
-        let folder = tempfile::tempdir()?;
-        let source = Source {
-            repository: Repository::Debian,
-            key: SigningKey::armoured(keys),
-            selection: "test main".into(),
-        };
-        let mut mirrors = mirror.mirrors();
-        let with_password = Url::new(&mirror.url.replace("//", "//me:secret@"));
-        mirrors.chosen.insert(Repository::Debian, with_password);
-        Apt::update(&[source], folder.path(), &mirrors, Timestamp::UNIX_EPOCH)?
-            .for_system(&["?essential", "apt"])
-            .resolve(&[name.to_owned()].into(), &[])
-    }
-
-    fn failure(keys: &'static str, index: &str, name: &str) -> String {
-        let error = format!("{:#}", resolve(keys, index, name).unwrap_err());
-        assert!(!error.contains("secret"), "{error}");
-        error
-    }
-
-    #[test]
-    fn dependencies_and_essentials_are_pinned_without_recommendations() {
-        let mut packages = resolve(KEY, INDEX, "web").unwrap();
-        packages.sort_by(|a, b| a.name.cmp(&b.name));
-        let lines = packages.iter().map(|it| {
-            assert_eq!((it.sha256, it.size), (Sha256Digest::of(&it.name), it.name.len() as u64));
-            format!("{} {} {} bootstrap={}", it.name, it.version, it.path, it.bootstrap)
-        });
-        insta::assert_snapshot!(Vec::from_iter(lines).join("\n"), @r"
-    apt 3.0 pool/main/apt_3.0_amd64.deb bootstrap=true
-    base 1.0 pool/main/base_1.0_amd64.deb bootstrap=true
-    libbase 1.0 pool/main/libbase_1.0_amd64.deb bootstrap=true
-    libweb 2:1.4+dfsg-1~rc1 pool/main/libweb_1.4+dfsg-1~rc1_amd64.deb bootstrap=false
-    web 1.0 pool/main/web_1.0_amd64.deb bootstrap=false
-    ");
-    }
-
-    #[test]
-    fn an_unknown_package_is_named_and_is_no_pattern() {
-        let error = failure(KEY, INDEX, "w.b");
-        assert!(error.contains("Unable to locate package w.b"), "{error}");
-    }
-
-    #[test]
-    fn a_foreign_signature_or_a_changed_index_is_refused() {
-        let error = failure(include_str!("keys/debian13.asc"), INDEX, "web");
-        assert!(error.contains("is not signed"), "{error}");
-        let error = failure(KEY, &INDEX.replace("Size: 3", "Size: 4"), "web");
-        assert!(error.contains("Hash Sum mismatch"), "{error}");
-    }
-}
+mod tests;

@@ -23,8 +23,12 @@ pub(super) fn is_ubuntu(os: Os) -> bool {
 }
 
 /// The release's own sources, with the keys and components of any copy that `specs` describes,
-/// and then the extra ones.
-pub(super) fn sources(os: Os, specs: &BTreeMap<Repository, RepositorySpec>) -> Vec<Source> {
+/// and then the extra ones. Ubuntu's multiverse, which a mirror may lack, is there only if asked for.
+pub(super) fn sources(
+    os: Os,
+    specs: &BTreeMap<Repository, RepositorySpec>,
+    multiverse: bool,
+) -> Vec<Source> {
     let (codename, keys) = match os {
         Os::Debian12 => ("bookworm", include_str!("keys/debian12.asc")),
         Os::Ubuntu2204 => ("jammy", include_str!("keys/ubuntu.asc")),
@@ -33,6 +37,9 @@ pub(super) fn sources(os: Os, specs: &BTreeMap<Repository, RepositorySpec>) -> V
         Os::Debian13 | Os::Rocky9 | Os::Rocky10 => ("trixie", include_str!("keys/debian13.asc")),
     };
     let (main, security, components) = match is_ubuntu(os) {
+        true if multiverse => {
+            (Repository::Ubuntu, Repository::Ubuntu, "main restricted universe multiverse")
+        }
         true => (Repository::Ubuntu, Repository::Ubuntu, "main restricted universe"),
         false => (
             Repository::Debian,

@@ -4,7 +4,7 @@
 root_rpm() {
     program=$1
     shift
-    "$program" --root "$root" --dbpath "$rpm_database" --noplugins \
+    RPM_SEQUOIA_CRYPTO_POLICY=/in/sequoia.toml "$program" --root "$root" --dbpath "$rpm_database" --noplugins \
         --define '_db_backend sqlite' --define '_pkgverify_level all' \
         --define '_install_langs C' --define '_netsharedpath /dev:/proc' \
         --define '_install_script_path /run/stubs:/usr/sbin:/usr/bin:/sbin:/bin' "$@"

@@ -8,14 +8,16 @@ use std::{
 use anyhow::{Context, Result, bail};
 use fs_err as fs;
 use nodekiln_profiles::{
-    Profile, Sha256Digest,
+    Profile,
     lock::{Package, PackageSet, PackageVersion, Repository},
 };
 use serde::Deserialize;
 use serde_json::json;
 
 use super::{
-    Rpm, repodata,
+    Rpm,
+    checksum::{Checksum, Pinner},
+    repodata,
     sources::{self, Source},
 };
 use crate::{
@@ -32,9 +34,10 @@ use crate::{
 const CONNECTIONS: usize = 4;
 
 /// A dnf whose indexes are fetched. It keeps what it has parsed from one question to the next.
-pub(super) struct Dnf {
+pub(super) struct Dnf<'a> {
     major: u32,
     sources: Vec<Source>,
+    pinner: Pinner<'a>,
     sandbox: Sandbox,
     log: PathBuf,
     work: Work,
@@ -57,16 +60,16 @@ struct Found {
     source: usize,
     location: String,
     size: u64,
-    sha256: Sha256Digest,
+    checksum: Checksum,
 }
 
-impl Dnf {
+impl<'a> Dnf<'a> {
     pub(super) fn load(
         release: &Rpm,
         profile: &Profile,
         repositories: &Specs,
         tools: &PackageSet,
-        lookup: &Lookup,
+        lookup: &'a Lookup<'a>,
     ) -> Result<Self> {
         crate::check_sandbox()?;
         let tree = tools_tree(tools, &profile.name, lookup)?;
@@ -87,6 +90,7 @@ impl Dnf {
         Ok(Self {
             major: release.major(),
             sources,
+            pinner: Pinner::new(lookup),
             sandbox,
             log,
             work,
@@ -96,22 +100,23 @@ impl Dnf {
     }
 
     fn package(&self, found: Found, minor: &str) -> Result<Package> {
-        let Found { name, version, source, location, size, sha256 } = found;
+        let Found { name, version, source, location, size, checksum } = found;
         let source = self.sources.get(source).context("dnf answered from an unknown source")?;
         let path = (source.lasting_path(minor, location.trim_start_matches("./")).parse())
             .with_context(|| format!("the index of `{}` misplaces {name}", source.repository))?;
         let repository = source.repository.clone();
+        let sha256 = self.pinner.sha256(checksum, &repository, &path, size)?;
         Ok(Package { name, version, repository, path, size, sha256, bootstrap: false })
     }
 }
 
-impl Resolver for Dnf {
+impl Resolver for Dnf<'_> {
     fn resolve(&self, names: &BTreeSet<String>, held: &[&Package]) -> Result<Vec<Package>> {
         self.ask(names, held, false)
     }
 }
 
-impl Index for Dnf {
+impl Index for Dnf<'_> {
     fn steer(&mut self, preferences: Vec<Preference>, apart: Option<Package>) {
         (self.preferences, self.apart) = (preferences, apart);
     }
@@ -123,7 +128,7 @@ impl Index for Dnf {
     }
 }
 
-impl Dnf {
+impl Dnf<'_> {
     /// With `alone`, dependencies are left out.
     fn ask(
         &self,

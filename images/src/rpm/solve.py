@@ -14,6 +14,7 @@ import dnf
 import hawkey
 
 REPOMD = "{http://linux.duke.edu/metadata/repo}"
+STRONG_DIGESTS = (hawkey.CHKSUM_SHA256, hawkey.CHKSUM_SHA512)
 STAND_IN = "stand-in"
 ANOTHER_MIRROR = "the mirror may be in the middle of an update: try again, or use another"
 
@@ -163,9 +164,9 @@ def solve(base, names, alone):
 
 def describe(package):
     kind, digest = package.chksum
-    if kind != hawkey.CHKSUM_SHA256:
+    if kind not in STRONG_DIGESTS:
         raise Refusal(
-            f"{package} has no SHA-256 digest in its index",
+            f"{package} has neither a SHA-256 nor a SHA-512 digest in its index",
             "index its repository with `createrepo_c --checksum sha256`",
         )
     return {
@@ -174,7 +175,7 @@ def describe(package):
         "source": int(package.reponame.partition(":")[0]),
         "location": package.location,
         "size": package.downloadsize,
-        "sha256": digest.hex(),
+        "checksum": {hawkey.chksum_name(kind): digest.hex()},
     }
 
 
