@@ -32,6 +32,9 @@ rm -f "$root$rpm_database"/rpmdb.sqlite-*
 
 echo 'LANG=C.UTF-8' >"$root/etc/locale.conf"
 echo 'locale: C.UTF-8' >"$root/etc/cloud/cloud.cfg.d/10-nodekiln-locale.cfg"
+# Rocky 9 prefers the sysconfig renderer, which leaves out a VLAN's id.
+echo 'system_info: {network: {renderers: [network-manager]}}' \
+    >"$root/etc/cloud/cloud.cfg.d/10-nodekiln-network.cfg"
 ln -sf ../usr/share/zoneinfo/UTC "$root/etc/localtime"
 in_root usermod --password '*' root
 
