@@ -51,7 +51,7 @@ pub use host::{HostNeed, PackageManager, host_needs};
 pub use locked::{LockMode, Locked, lock, open, relock_scratch};
 pub use mirrors::mirror_of;
 pub use notes::{Notes, notes};
-pub use publish::{Manifest, SIGNER, Shipped, publish};
+pub use publish::{Manifest, OtherMaker, SIGNER, Shipped, publish};
 pub use resolve::{Pending, Update, check_profile};
 pub use sandbox::check_sandbox;
 pub use store::{Garbage, Store, Sweep};

@@ -1,6 +1,7 @@
 //! A release folder: the images, all that made them, and what vouches for them.
 
 mod boot;
+mod maker;
 mod provenance;
 mod sbom;
 
@@ -16,6 +17,8 @@ use fs_err as fs;
 use nodekiln_profiles::{Sha256Digest, flat::Attachment};
 use serde::{Deserialize, Serialize};
 
+use self::maker::Maker;
+pub use self::maker::OtherMaker;
 use crate::{
     DiskFormat, GpuProof, HostNeed, Locked, Progress, Store, build_all, command,
     digest::sha256_of_file,
@@ -35,6 +38,8 @@ pub const SIGNER: HostNeed =
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Manifest {
     format: u32,
+    /// The earliest releases do not say.
+    nodekiln: Option<Maker>,
     pub profile: String,
     pub files: Vec<Shipped>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -82,6 +87,7 @@ pub fn publish(
     let (folder, name) = (draft.path(), &locked.profile().name);
     let mut manifest = Manifest {
         format: FORMAT,
+        nodekiln: Some(Maker::this()?),
         profile: format!("{name}.toml"),
         files: Vec::new(),
         gpu,

@@ -11,7 +11,7 @@ use nodekiln_profiles::Sha256Digest;
 use serde::Serialize;
 
 use super::{DiskFormat, Kiln, build, script, tools};
-use crate::{Locked, Progress, Store, digest::sha256_of_file, sandbox::Sandbox};
+use crate::{Locked, OtherMaker, Progress, Store, digest::sha256_of_file, sandbox::Sandbox};
 
 const SCRIPT: &str = include_str!("compare.sh");
 
@@ -23,6 +23,8 @@ pub struct Verdict {
     pub rebuilt_sha256: Sha256Digest,
     /// Paths in the image whose bytes, type, owner, permissions or date differ, or that one lacks.
     pub differing_files: Vec<String>,
+    /// Set if the bytes differ, and `path` holds those of a release that another nodekiln made.
+    pub other_nodekiln: Option<OtherMaker>,
 }
 
 /// Compares a fresh bake with `against`, or else with the image in the store.
@@ -42,8 +44,12 @@ pub fn verify(
     let scratch = store.share_downloads(work.path())?;
     progress.note("baking again, with no cached stage");
     let rebuilt = build(locked, &scratch, format, progress)?;
-    let mut differing_files = Vec::new();
+    let (mut differing_files, mut other_nodekiln) = (Vec::new(), None);
     if rebuilt.sha256 != sha256 {
+        if let Some(against) = against {
+            other_nodekiln =
+                OtherMaker::of(sha256, [against].into_iter().chain(locked.source().path()))?;
+        }
         progress.activity("comparing the files of the two images");
         differing_files =
             compare(&Kiln::new(locked, &scratch, progress)?, format, &path, &rebuilt.disk)
@@ -54,7 +60,7 @@ pub fn verify(
                     )
                 })?;
     }
-    Ok(Verdict { path, sha256, rebuilt_sha256: rebuilt.sha256, differing_files })
+    Ok(Verdict { path, sha256, rebuilt_sha256: rebuilt.sha256, differing_files, other_nodekiln })
 }
 
 fn compare(kiln: &Kiln, format: DiskFormat, given: &Path, rebuilt: &Path) -> Result<Vec<String>> {

@@ -55,6 +55,7 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         (false, false) => "these files differ:",
     };
     verdict.differing_files.iter().try_for_each(|path| write!(text, "\n  {path}"))?;
+    verdict.other_nodekiln.iter().try_for_each(|other| write!(text, "\n{other}"))?;
     let mut data = json!(verdict);
     data["identical"] = verdict.is_identical().into();
     args.output.print(text, &data)?;
