@@ -9,12 +9,9 @@ const BASE: &str = "debian13-kubeadm-1.31";
 
 /// Built-in profiles with their locks, byte for byte as commit 41b44fd wrote them.
 const FIRST_EDITION: [(&str, &str); 3] = [
-    (BASE, include_str!("first-edition/debian13-kubeadm-1.31.lock")),
-    ("debian13-rke2-1.36", include_str!("first-edition/debian13-rke2-1.36.lock")),
-    (
-        "debian12-kubeadm-1.32-nvidia",
-        include_str!("first-edition/debian12-kubeadm-1.32-nvidia.lock"),
-    ),
+    (BASE, include_str!("fixture/debian13-kubeadm-1.31.lock")),
+    ("debian13-rke2-1.36", include_str!("fixture/debian13-rke2-1.36.lock")),
+    ("debian12-kubeadm-1.32-nvidia", include_str!("fixture/debian12-kubeadm-1.32-nvidia.lock")),
 ];
 
 /// A profile that adds `lines` to a built-in one, beside a lock of that one.

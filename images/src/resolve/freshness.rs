@@ -95,3 +95,55 @@ impl fmt::Display for Pending {
         f.write_str(&Vec::from_iter(parts).join(", and "))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use fs_err as fs;
+    use nodekiln_profiles::{Os, ProfileSource, Sha256Digest};
+
+    use super::*;
+    use crate::gpu::repositories::Keys;
+
+    /// Between them, they reach every entry of our lists.
+    const VARIANTS: [&str; 8] = [
+        "",
+        "platform = 'metal'\nselinux = true",
+        "selinux = false",
+        "[gpu]",
+        "gpu = { model = 'h100', fabric_manager = true }",
+        "gpu = { model = 'v100', toolkit = false }",
+        "gpu = { source = 'os' }",
+        "kubernetes = { distribution = 'kubeadm', version = '1.32' }",
+    ];
+
+    /// A digest of all that `edition` asks for on `os`.
+    fn digest(edition: Edition, os: Os) -> String {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, mut asked) = (folder.path().join("node.toml"), Vec::new());
+        for base in ["k3s", "rke2"] {
+            for lines in VARIANTS {
+                fs::write(&path, format!("extends = '{os}-{base}-1.36'\n{lines}")).unwrap();
+                let profile = ProfileSource::File(path.clone()).load().unwrap();
+                asked.push(Request::of(&profile, edition).ok().map(|it| {
+                    let sets = [it.system.requested(), it.tools.clone(), it.conda_specs()];
+                    serde_json::json!([sets, it.repositories(&Keys::new()), profile.baked_images()])
+                }));
+            }
+        }
+        Sha256Digest::of(serde_json::to_vec(&asked).unwrap()).to_string()[..8].to_owned()
+    }
+
+    #[test]
+    fn an_edition_never_changes_what_it_asks_for() {
+        let systems =
+            [Os::Debian12, Os::Debian13, Os::Ubuntu2204, Os::Ubuntu2404, Os::Rocky9, Os::Rocky10];
+        assert_eq!(
+            Edition::ALL.map(|edition| systems.map(|os| digest(edition, os)).join(" ")),
+            [
+                "f5ac02f7 16c9f913 f7f2cbcb 80963d09 e7191fda 0fb46780",
+                "1135686a 93893082 9f2f171f 823c5b3e e7191fda 0fb46780"
+            ],
+            "this would make users' locks stale: add an `Edition`, and make the change depend on it"
+        );
+    }
+}
