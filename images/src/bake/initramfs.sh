@@ -1,8 +1,8 @@
-# Gives each kernel an initramfs of BusyBox, /in/init and the disk drivers.
+# Gives each kernel an initramfs of BusyBox, /in/init and the drivers of disks and CDs.
 
 # Those that this kernel lacks or has built in are passed over.
-drivers='ahci ata_piix crc32c_generic ext4 hv_storvsc mptspi nvme pci_hyperv sd_mod virtio_blk
-    virtio_mmio virtio_pci virtio_scsi vmw_pvscsi xen_blkfront'
+drivers='ahci ata_piix crc32c_generic ext4 hv_storvsc mptspi nvme pci_hyperv sd_mod sr_mod
+    sym53c8xx virtio_blk virtio_mmio virtio_pci virtio_scsi vmw_pvscsi xen_blkfront'
 [ "$PLATFORM" != metal ] || drivers="$drivers aacraid hpsa isci megaraid_sas mpi3mr mpt3sas smartpqi uas
     usb_storage vmd xhci_pci"
 

@@ -60,12 +60,18 @@ pub(crate) fn boot(
         .arg("8G")
         .status()?;
     ensure!(overlay.success(), "qemu-img failed");
+    let cd = Command::new("xorrisofs")
+        .args(["-quiet", "-R", "-V", "cidata", "-o", "seed.iso", "seed"])
+        .current_dir(project.path(""))
+        .status()
+        .context("xorrisofs is missing\nhint: sudo apt-get install xorriso")?;
+    ensure!(cd.success(), "xorrisofs failed");
 
     // On a CPU by AMD the kernel does without page-table isolation, which is slow to emulate.
     let mut arguments = "-nodefaults -display none -m 1536 -accel tcg -cpu Westmere,vendor=AuthenticAMD -no-reboot \
-        -serial file:console -smbios type=1,serial=ds=nocloud -device virtio-rng-pci \
+        -serial file:console -device virtio-rng-pci \
         -netdev user,id=net,restrict=on -drive if=none,id=root,file=disk,cache=unsafe \
-        -drive if=none,id=seed,driver=vvfat,dir=seed,label=CIDATA,read-only=on "
+        -drive if=none,id=seed,file=seed.iso,format=raw,read-only=on "
         .to_owned();
     arguments += match hardware {
         Hardware::Virtio => {
@@ -75,9 +81,10 @@ pub(crate) fn boot(
             "-device nvme,drive=root,serial=root,bootindex=1 -device e1000e,netdev=net,romfile= "
         }
     };
-    arguments += "-device virtio-blk-pci,drive=seed ";
+    // IDE under the BIOS, and SATA under UEFI. Nothing else tells cloud-init to look for a seed.
+    arguments += "-device ide-cd,bus=ide.1,drive=seed ";
     if firmware == Firmware::Bios {
-        arguments += "-M q35";
+        arguments += "-M pc";
     } else {
         let keys = if firmware == Firmware::SecureBoot { ".ms" } else { "" };
         fs::copy(format!("/usr/share/OVMF/OVMF_VARS_4M{keys}.fd"), project.path("variables"))
