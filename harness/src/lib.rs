@@ -22,4 +22,4 @@ pub use cluster::{
     UpgradeTarget, held_files,
 };
 pub use home::Home;
-pub use qemu::Accelerator;
+pub use qemu::{Accelerator, Aid};

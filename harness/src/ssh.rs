@@ -26,17 +26,21 @@ struct KnownHost(PublicKey);
 impl Ssh {
     /// Logs in as root through a loopback port. Any host key but `host_key` is refused.
     pub(crate) async fn connect(port: u16, host_key: &SshKey, identity: &SshKey) -> Result<Self> {
-        let host = KnownHost(PublicKey::from_openssh(&host_key.public)?);
         let identity = Arc::new(PrivateKey::from_openssh(identity.private.expose())?);
-        let config = Arc::new(client::Config { nodelay: true, ..Default::default() });
         let log_in = async {
-            let mut session = client::connect(config, (Ipv4Addr::LOCALHOST, port), host).await?;
+            let mut session = handshake(port, host_key).await?;
             let key = PrivateKeyWithHashAlg::new(identity, None);
             let result = session.authenticate_publickey("root", key).await?;
             ensure!(result.success(), "the harness's key was refused");
             Ok(Self(session))
         };
         tokio::time::timeout(CONNECT_TIMEOUT, log_in).await.context("no answer")?
+    }
+
+    /// Has the server prove that it holds `host_key`, and does not log in.
+    pub(crate) async fn greet(port: u16, host_key: &SshKey) -> Result<()> {
+        let greeted = tokio::time::timeout(CONNECT_TIMEOUT, handshake(port, host_key)).await;
+        greeted.context("no answer")?.map(drop)
     }
 
     pub(crate) fn is_closed(&self) -> bool {
@@ -64,6 +68,12 @@ impl Ssh {
             text: String::from_utf8_lossy(&text).into_owned(),
         })
     }
+}
+
+async fn handshake(port: u16, host_key: &SshKey) -> Result<Handle<KnownHost>> {
+    let host = KnownHost(PublicKey::from_openssh(&host_key.public)?);
+    let config = Arc::new(client::Config { nodelay: true, ..Default::default() });
+    Ok(client::connect(config, (Ipv4Addr::LOCALHOST, port), host).await?)
 }
 
 impl client::Handler for KnownHost {

@@ -88,6 +88,11 @@ macro_rules! keyword_enum {
         #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
         $vis enum $name { $($(#[$variant_meta])* $variant),+ }
 
+        impl $name {
+            #[allow(dead_code, reason = "not every list of keywords is gone through")]
+            $vis const ALL: &[Self] = &[$(Self::$variant),+];
+        }
+
         impl std::fmt::Display for $name {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 f.pad(match self { $(Self::$variant => $word),+ })

@@ -16,6 +16,10 @@ pub const SCENARIOS: &[(&str, &str)] = &[
     ("upgrade-replace", include_str!("../scenarios/upgrade-replace.toml")),
     ("scale-ha", include_str!("../scenarios/scale-ha.toml")),
     ("gpu", include_str!("../scenarios/gpu.toml")),
+    ("apparmor", include_str!("../scenarios/apparmor.toml")),
+    ("first-boot", include_str!("../scenarios/first-boot.toml")),
+    ("first-boot-uefi", include_str!("../scenarios/first-boot-uefi.toml")),
+    ("first-boot-virtio", include_str!("../scenarios/first-boot-virtio.toml")),
 ];
 
 /// What `e2e` runs when it is given no name.

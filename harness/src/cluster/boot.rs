@@ -4,7 +4,12 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result};
 use futures_util::future::try_join_all;
-use nodekiln_bootstrap::{Node, Plan, cloud_init::Payloads, lifecycle, seed_disk, text::quote};
+use nodekiln_bootstrap::{
+    Node, Plan,
+    cloud_init::{Payload, Payloads},
+    lifecycle, seed_disk,
+    text::quote,
+};
 use nodekiln_profiles::Name;
 use serde::Deserialize;
 
@@ -37,6 +42,8 @@ impl Cluster {
             self.state.booted.insert(node.name.clone(), image);
             self.state.joining.insert(node.name.clone());
             self.make_disks(node).await?;
+            let [_, seed, _] = disks(&self.folder.path, &node.name);
+            files::write_private(&seed, seed_of(node, &self.plan, &self.state, &self.keys)?)?;
             self.start(node, Start::Boot(clock)).await?;
         }
         self.await_joins().await
@@ -57,12 +64,12 @@ impl Cluster {
         self.save()
     }
 
-    async fn make_disks(&self, node: &Node) -> Result<()> {
-        let [overlay, seed, data] = disks(&self.folder.path, &node.name);
+    /// The overlay, and the data disk unless the node has one from an earlier life.
+    pub(super) async fn make_disks(&self, node: &Node) -> Result<()> {
+        let [overlay, _, data] = disks(&self.folder.path, &node.name);
         if let Some(disk) = node.data_disk.as_ref().filter(|_| !data.exists()) {
             fs_err::File::create(&data)?.set_len(disk.size.as_mib() << 20)?;
         }
-        files::write_private(&seed, seed_of(node, &self.plan, &self.state, &self.keys)?)?;
         qemu::create_overlay(self.image(node), node.disk, &overlay).await
     }
 
@@ -103,14 +110,18 @@ impl Cluster {
 
 /// The disk from which cloud-init sets `node` up.
 pub(super) fn seed_of(node: &Node, plan: &Plan, state: &State, keys: &Keys) -> Result<Vec<u8>> {
-    let Keys { secrets, inputs, addons, identity } = keys;
-    let contents = &state.images.of(&node.pool).software.contents();
-    let payload = Payloads { plan, contents, secrets, inputs, addons }.of(node)?;
-    let vendor_data = vendor_data(&identity.public)?;
+    let payload = payload_of(node, plan, state, keys)?;
+    let vendor_data = vendor_data(&keys.identity.public)?;
     seed_disk(&[&payload.files()[..], &[("vendor-data", &vendor_data)]].concat())
 }
 
-/// All that the harness adds to a node: an address on the control NIC, and its key for root.
+pub(super) fn payload_of(node: &Node, plan: &Plan, state: &State, keys: &Keys) -> Result<Payload> {
+    let Keys { secrets, inputs, addons, .. } = keys;
+    let contents = &state.images.of(&node.pool).software.contents();
+    Payloads { plan, contents, secrets, inputs, addons }.of(node)
+}
+
+/// Gives a node two of the harness's aids: an address on the control NIC, and its key for root.
 fn vendor_data(public_key: &str) -> Result<String> {
     Ok(format!(
         include_str!("vendor-data.sh"),

@@ -21,7 +21,7 @@ use super::{
     power::disks, state,
 };
 use crate::{
-    Accelerator, api,
+    Accelerator, Aid, api,
     fault::{Fault, Log},
     files, host,
     qemu::{self, Machine, Ports, Start},
@@ -67,10 +67,12 @@ impl Checkpoint {
         keys.secrets.cover(&plan, &keys.inputs)?;
         let (mut bytes, nowhere) = (Vec::new(), Path::new("-"));
         for node in plan.nodes() {
+            let image = &state.images.of(&node.pool).image;
             let machine = Machine {
                 node,
-                image: &state.images.of(&node.pool).image,
+                image,
                 accelerator,
+                aids: &Aid::of_node(image, accelerator, state.confined),
                 start: Start::Boot(Timestamp::UNIX_EPOCH),
                 ports: Ports::default(),
                 overlay: nowhere,

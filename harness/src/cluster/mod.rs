@@ -7,6 +7,7 @@ mod checkpoint;
 mod converge;
 mod drain;
 mod evidence;
+mod first_boot;
 mod folder;
 mod health;
 mod holdings;
@@ -96,6 +97,7 @@ impl Blueprint {
             software: self.images.cluster.software.clone(),
             images: self.images.clone(),
             accelerator,
+            confined: false,
             sockets: PathBuf::new(),
             logs: PathBuf::new(),
             ports: BTreeMap::new(),

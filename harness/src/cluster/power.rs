@@ -1,6 +1,7 @@
 //! Starts and stops nodes' machines, and parts them from the network.
 
 use std::{
+    collections::BTreeSet,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -13,7 +14,7 @@ use nodekiln_profiles::Name;
 use super::Cluster;
 use crate::{
     fault::Log,
-    qemu::{self, Machine, Ports, Start},
+    qemu::{self, Aid, Machine, Ports, Qmp, Start},
 };
 
 pub(super) const QEMU_DEADLINE: Duration = Duration::from_secs(30);
@@ -29,7 +30,6 @@ impl Cluster {
         let name = &node.name;
         node.vfio.iter().try_for_each(qemu::check_vfio)?;
         let [overlay, seed, data] = disks(&self.folder.path, name);
-        fs_err::create_dir_all(self.state.logs.join(name.as_str()))?;
         let console = self.log(name, Log::Console);
         if console.exists() {
             fs_err::rename(&console, console.with_extension("earlier.log"))?;
@@ -38,6 +38,7 @@ impl Cluster {
             node,
             image: self.image(node),
             accelerator: self.state.accelerator,
+            aids: &self.aids_of(node),
             start,
             ports: self.ports(name).unwrap_or_default().where_free(),
             overlay: &overlay,
@@ -46,14 +47,8 @@ impl Cluster {
             console: &console,
             monitor: &self.monitor_socket(name),
         };
-        self.supervisor.start(name, machine.command()?, self.log(name, Log::Qemu)).await?;
+        let mut qmp = self.run_qemu(name, machine.command()?).await?;
         let ask = async {
-            let mut qmp = loop {
-                match self.monitor(name).await {
-                    Ok(qmp) => break qmp,
-                    Err(_) => tokio::time::sleep(Duration::from_millis(20)).await,
-                }
-            };
             Ok(Ports {
                 ssh: qmp.forwarded_port(22).await?,
                 api: qmp.forwarded_port(API_PORT).await?,
@@ -64,6 +59,36 @@ impl Cluster {
         self.state.dark.remove(name);
         self.client.take();
         self.save()
+    }
+
+    /// Has the supervisor run `command`, and returns that QEMU's monitor.
+    pub(super) async fn run_qemu(&self, name: &Name, command: Vec<String>) -> Result<Qmp> {
+        fs_err::create_dir_all(self.state.logs.join(name.as_str()))?;
+        self.supervisor.start(name, command, self.log(name, Log::Qemu)).await?;
+        let connect = async {
+            loop {
+                match self.monitor(name).await {
+                    Ok(qmp) => return Ok(qmp),
+                    Err(_) => tokio::time::sleep(Duration::from_millis(20)).await,
+                }
+            }
+        };
+        self.within(&format!("{name}'s QEMU"), QEMU_DEADLINE, connect).await
+    }
+
+    fn aids_of(&self, node: &Node) -> BTreeSet<Aid> {
+        Aid::of_node(self.image(node), self.state.accelerator, self.state.confined)
+    }
+
+    /// What the nodes that have been powered on were given.
+    pub(crate) fn aids(&self) -> impl Iterator<Item = Aid> {
+        let started = self.plan.nodes().iter().filter(|it| self.state.ports.contains_key(&it.name));
+        started.flat_map(|node| self.aids_of(node))
+    }
+
+    /// Leaves AppArmor on in the nodes that start from now on, even under emulation.
+    pub(crate) fn confine(&mut self) {
+        self.state.confined = true;
     }
 
     /// Ends the machine at once. Its disks stay as they were at that instant.

@@ -48,6 +48,9 @@ pub(super) struct State {
     pub(super) profile: String,
     pub(super) software: Software,
     pub(super) accelerator: Accelerator,
+    /// Whether nodes keep AppArmor under emulation.
+    #[serde(default)]
+    pub(super) confined: bool,
     pub(super) sockets: PathBuf,
     pub(super) logs: PathBuf,
     /// The nodes that have been powered on.

@@ -58,17 +58,10 @@ impl Accelerator {
         }
     }
 
-    /// SELinux reports its denials through the audit system, so there that stays on.
-    pub(super) fn kernel_arguments(self, selinux: bool) -> String {
-        let Self::Tcg { clock_factor, host_tsc_khz } = self else { return String::new() };
-        // Every other clock is hidden, or the kernel would find the TSC out and correct it. The
-        // last four turn off hardening that is costly to emulate.
-        format!(
-            "tsc_early_khz={} tsc=reliable clocksource=tsc nohpet pmtmr=0 no_timer_check \
-             mitigations=off init_on_alloc=0 audit={} apparmor=0",
-            host_tsc_khz * u64::from(clock_factor),
-            u8::from(selinux),
-        )
+    /// The rate that a guest is told, if its clock is to be slowed.
+    pub(super) fn claimed_tsc_khz(self) -> Option<u64> {
+        let Self::Tcg { clock_factor, host_tsc_khz } = self else { return None };
+        Some(host_tsc_khz * u64::from(clock_factor))
     }
 }
 

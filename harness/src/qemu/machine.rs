@@ -1,6 +1,7 @@
 //! A node's QEMU command line. This is the only module that uses `qemu-command-builder`.
 
 use std::{
+    collections::BTreeSet,
     net::{Ipv4Addr, TcpListener},
     path::Path,
 };
@@ -35,7 +36,7 @@ use qemu_command_builder::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Accelerator, emulator};
+use super::{Accelerator, Aid, emulator};
 
 /// Every node has these on its control NIC. The address is from a range kept for documentation,
 /// so no cluster file has reason to use it.
@@ -67,6 +68,7 @@ pub(crate) struct Machine<'a> {
     pub(crate) node: &'a Node,
     pub(crate) image: &'a Image,
     pub(crate) accelerator: Accelerator,
+    pub(crate) aids: &'a BTreeSet<Aid>,
     pub(crate) start: Start,
     pub(crate) ports: Ports,
     pub(crate) overlay: &'a Path,
@@ -104,11 +106,9 @@ impl Machine<'_> {
             ),
         };
         let q35 = machine::Machine::builder().machine_type(MachineTypeX86_64::Q35).build();
-        let kernel_arguments = format!(
-            "{} loglevel=5 module_blacklist=ahci ds=nocloud {}",
-            self.image.cmdline,
-            self.accelerator.kernel_arguments(self.image.selinux)
-        );
+        let added = self.aids.iter().filter_map(|aid| aid.kernel_arguments(self.accelerator));
+        let kernel_arguments =
+            format!("{} {}", self.image.cmdline, Vec::from_iter(added).join(" "));
         let (clock, incoming) = match self.start {
             Start::Boot(clock) => (clock, None),
             Start::Restore => (Timestamp::now(), Some(vec![Incoming::Defer])),
@@ -134,7 +134,7 @@ impl Machine<'_> {
             .display(QemuDisplay::None)
             .kernel(self.image.kernel.clone())
             .initrd(self.image.initrd.clone())
-            .append(ShellString::new(kernel_arguments.trim_end()))
+            .append(ShellString::new(kernel_arguments))
             .drive(drives)
             .netdev(networks(self.macs().count(), self.ports)?)
             .device(self.devices())
@@ -189,14 +189,19 @@ impl Machine<'_> {
 
 /// Guest flushes are ignored: an overlay need not survive a crash of the host.
 fn drive(id: &str, path: &Path, format: &str) -> Result<Drive> {
-    let path = path.to_str().with_context(|| format!("{} is not UTF-8", path.display()))?;
     Ok(Drive::builder()
         .id(id.into())
-        .file(ShellPath::new(path.replace(',', ",,")))
+        .file(ShellPath::new(option_value(path)?))
         .format(format.into())
         .interface(DriveInterface::None)
         .cache(DriveCacheType::Unsafe)
         .build())
+}
+
+/// A path as it must be written among QEMU's comma-separated options.
+pub(super) fn option_value(path: &Path) -> Result<String> {
+    let text = path.to_str().with_context(|| format!("{} is not UTF-8", path.display()))?;
+    Ok(text.replace(',', ",,"))
 }
 
 /// The control network is sealed.
@@ -237,10 +242,12 @@ mod tests {
     #[test]
     fn an_emulated_node_is_sealed_and_slowed() {
         let plan = testing::plan();
+        let accelerator = Accelerator::Tcg { clock_factor: 4, host_tsc_khz: 2_000_000 };
         let machine = Machine {
             node: plan.first_server(),
             image: &testing::image(),
-            accelerator: Accelerator::Tcg { clock_factor: 4, host_tsc_khz: 2_000_000 },
+            accelerator,
+            aids: &Aid::of_node(&testing::image(), accelerator, false),
             start: Start::Boot("2026-01-02T03:04:05Z".parse().unwrap()),
             ports: Ports::default(),
             overlay: Path::new("/state, old/disk.qcow2"),

@@ -1,6 +1,8 @@
 //! Everything that knows QEMU: its command line, its monitor and its disks.
 
 mod accelerator;
+mod aids;
+mod bare;
 mod machine;
 mod memory;
 mod qmp;
@@ -9,7 +11,9 @@ mod vfio;
 use std::path::Path;
 
 pub use accelerator::Accelerator;
+pub use aids::Aid;
 use anyhow::{Context, Result, ensure};
+pub(crate) use bare::{BareMachine, Hardware, SeedDrive, write_seed_cd};
 pub(crate) use machine::{CONTROL_ADDRESS, CONTROL_MAC, Machine, Ports, Start};
 pub(crate) use memory::{load_memory, save_memory};
 use nodekiln_images::{HostNeed, Image};

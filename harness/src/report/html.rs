@@ -50,6 +50,7 @@ impl fmt::Display for Section<'_> {
             ("Upgrade to", report.upgrade_to.clone()),
             ("Image", Some(report.image.to_string())),
             ("Accelerator", Some(report.accelerator.to_string())),
+            ("Aids", Some(report.aid_names())),
             ("Replay", Some(report.replay.clone())),
         ];
         for (name, value) in facts {

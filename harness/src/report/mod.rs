@@ -20,7 +20,7 @@ pub use matrix::Matrix;
 pub use timeline::Event;
 pub(crate) use timeline::Timeline;
 
-use crate::Accelerator;
+use crate::{Accelerator, Aid};
 
 const FORMAT: u32 = 1;
 
@@ -31,6 +31,8 @@ pub struct Report {
     pub image: Sha256Digest,
     pub upgrade_to: Option<String>,
     pub accelerator: Accelerator,
+    /// What any node of the run was given that a real platform would not give it.
+    pub aids: BTreeSet<Aid>,
     /// The command that does this run again.
     pub replay: String,
     /// The folder that holds this report and the logs.
@@ -94,6 +96,13 @@ pub struct Failure {
 impl Report {
     pub fn passed(&self) -> bool {
         self.scenarios.iter().all(|scenario| scenario.failures().next().is_none())
+    }
+
+    fn aid_names(&self) -> String {
+        if self.aids.is_empty() {
+            return "none".to_owned();
+        }
+        Vec::from_iter(self.aids.iter().map(Aid::to_string)).join(", ")
     }
 
     fn skipped_any(&self) -> bool {
@@ -204,6 +213,7 @@ impl fmt::Display for Report {
             }
         }
         writeln!(f, "\nimage: {}\naccelerator: {}", self.image, self.accelerator)?;
+        writeln!(f, "aids: {}", self.aid_names())?;
         writeln!(f, "evidence: {}\nreplay: {}", self.evidence.display(), self.replay)?;
         for (name, (failed, runs)) in self.flakes() {
             writeln!(f, "{name} failed {failed} of {runs} times ({}%)", failed * 100 / runs)?;
@@ -272,6 +282,7 @@ mod tests {
             excerpts: Vec::new(),
             upgrade_to: None,
             accelerator: Accelerator::Kvm,
+            aids: [Aid::DirectKernel, Aid::RootKey].into(),
             evidence: "/runs/1".into(),
             scenarios: vec![
                 ScenarioReport { name: "deploy".into(), skipped: None, steps },

@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use nodekiln_images::HostNeed;
 use nodekiln_profiles::{
     Name, Spanned,
     read::{self, Text},
@@ -131,7 +132,7 @@ impl Catalogue {
         };
         let steps: Vec<Step> = steps.into_iter().map(resolve).collect::<Result<_>>()?;
         ensure!(
-            after.is_some() || matches!(steps.first(), Some(Step::Up { .. })),
+            after.is_some() || matches!(steps.first(), Some(Step::Up { .. } | Step::FirstBoot(_))),
             (text.error("the scenario has no cluster to start from"))
                 .with_hint("add `after = \"deploy\"`, or begin with the step `up`")
         );
@@ -189,6 +190,14 @@ impl Scenario {
     /// Every step that leads to its end, in order.
     pub(super) fn all_steps(&self) -> impl Iterator<Item = &Step> {
         Vec::from_iter(self.lineage()).into_iter().rev().flat_map(|scenario| &scenario.steps)
+    }
+
+    /// What it needs of the host, beside what every scenario does.
+    pub fn host_needs(&self) -> impl Iterator<Item = HostNeed> {
+        self.all_steps().flat_map(|step| match step {
+            Step::FirstBoot(hardware) => hardware.needs(),
+            _ => Vec::new(),
+        })
     }
 
     pub fn needs_gpu(&self) -> bool {
@@ -279,7 +288,7 @@ mod tests {
         x.toml:2: unknown value `helth`
         hint: did you mean `health`?
         x.toml:3: unknown key `wait`
-        hint: use one of: servers_only
+        hint: use one of: servers_only, apparmor
         ");
     }
 }

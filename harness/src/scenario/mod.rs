@@ -3,6 +3,7 @@
 mod cache;
 mod catalogue;
 mod chart;
+mod confinement;
 mod gpu;
 mod identity;
 mod markers;

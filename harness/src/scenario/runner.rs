@@ -45,7 +45,7 @@ pub fn largest_plan(
     for scenario in scenarios {
         let (mut plan, mut file) = (expand(file)?, file.clone());
         for step in scenario.all_steps() {
-            if let Step::Up { servers_only } = step {
+            if let Step::Up { servers_only, .. } = step {
                 file = file.with_servers_only(servers_only.map(Into::into));
             }
             let mut peak = file.clone();

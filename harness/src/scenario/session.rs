@@ -43,6 +43,7 @@ impl<'a> Session<'a> {
             image: image.image.sha256,
             upgrade_to: run.upgrade_to.as_ref().map(|target| target.profile.clone()),
             accelerator: run.accelerator,
+            aids: BTreeSet::new(),
             replay: run.replay.clone(),
             evidence: run.evidence.clone(),
             scenarios: Vec::new(),
@@ -180,6 +181,7 @@ impl<'a> Session<'a> {
             steps.push(done);
             let nodes = self.story.cluster.iter().flat_map(|cluster| cluster.plan().nodes());
             self.report.nodes.extend(nodes.map(|node| node.name.clone()));
+            self.report.aids.extend(self.story.cluster.iter().flat_map(Cluster::aids));
             if self.at.is_none() {
                 self.report.interrupted = interrupted;
                 if interrupted || self.run.keep {

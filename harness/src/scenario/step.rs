@@ -11,13 +11,19 @@ use nodekiln_profiles::{InvalidValue, Name, checked_string, serde_as_string};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::qemu::Hardware;
+
 /// `docs/writing-scenarios.md` says what each step does. The empty braces make serde refuse stray keys.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "do", rename_all = "kebab-case", deny_unknown_fields)]
 pub(super) enum Step {
     Up {
         servers_only: Option<NonZeroU16>,
+        /// Leaves AppArmor on under emulation.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        apparmor: bool,
     },
+    FirstBoot(Hardware),
     Health {
         expect_failure: Option<String>,
     },
@@ -25,6 +31,7 @@ pub(super) enum Step {
     Probe {
         from: NodeChoice,
     },
+    ProbeConfined {},
     WriteMarkers {},
     CheckMarkers {},
     CheckNoMarkers {},
@@ -201,6 +208,7 @@ impl fmt::Display for Step {
             | Self::Restore { name } => write!(f, " {name}"),
             Self::Wait(Wait { kind, name, .. }) => write!(f, " for {kind} {name}"),
             Self::Request(Request { service, .. }) => write!(f, " {service}"),
+            Self::FirstBoot(Hardware { firmware, seed }) => write!(f, " by {firmware} with {seed}"),
             Self::Probe { from } => write!(f, " from {from}"),
             Self::Health { expect_failure: Some(_) }
             | Self::Upgrade { expect_failure: Some(_) } => f.write_str(" must fail"),

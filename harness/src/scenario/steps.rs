@@ -11,7 +11,7 @@ use nodekiln_profiles::{Name, Role};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Runner, chart, gpu,
+    Runner, chart, confinement, gpu,
     identity::Identity,
     markers::{self, Markers},
     nodes::resized_pool,
@@ -55,7 +55,19 @@ pub(super) struct Memory {
 impl Story {
     pub(super) async fn perform(&mut self, run: &Runner, step: &Step) -> Result<Outcome> {
         let detail = match step {
-            Step::Up { servers_only } => self.up(run, servers_only.map(Into::into)).await?,
+            Step::Up { servers_only, apparmor } => {
+                let cluster = self.create(run, servers_only.map(Into::into)).await?;
+                if *apparmor {
+                    cluster.confine();
+                }
+                cluster.boot().await?;
+                format!("{} nodes formed a cluster", cluster.plan().nodes().len())
+            }
+            Step::FirstBoot(hardware) => {
+                let detail = self.create(run, None).await?.first_boot(*hardware).await?;
+                self.cluster.take().context(NO_CLUSTER)?.destroy().await?;
+                detail
+            }
             Step::Destroy {} => self.destroy().await?,
             Step::Scale { .. } | Step::JoinGpu {} => self.grow(step).await?,
             Step::CheckGpu {} => gpu::check(self.cluster()?).await?,
@@ -146,6 +158,9 @@ impl Story {
             Step::Probe { from } => {
                 workload::probe(self.cluster()?, &self.node(from)?.name).await?
             }
+            Step::ProbeConfined {} => {
+                return confinement::probe(self.cluster()?, self.node(&NodeChoice::Server)?).await;
+            }
             Step::StartPolling { from } => {
                 let from = self.node(from.as_ref().unwrap_or(&NodeChoice::Server))?;
                 poller::start(self.cluster()?, &from.name).await?
@@ -222,15 +237,13 @@ impl Story {
         Ok(format!("on {node}"))
     }
 
-    async fn up(&mut self, run: &Runner, servers_only: Option<u16>) -> Result<String> {
+    async fn create(&mut self, run: &Runner, servers_only: Option<u16>) -> Result<&mut Cluster> {
         ensure!(self.cluster.is_none(), "the cluster is already up");
         let logs = self.next_logs(run);
         let (blueprint, progress) = (run.blueprint.clone(), run.progress.clone());
         let cluster =
             Cluster::create(&run.home, blueprint, servers_only, run.accelerator, logs, progress);
-        let cluster = self.cluster.insert(cluster.await?);
-        cluster.boot().await?;
-        Ok(format!("{} nodes formed a cluster", cluster.plan().nodes().len()))
+        Ok(self.cluster.insert(cluster.await?))
     }
 
     async fn destroy(&mut self) -> Result<String> {

@@ -98,7 +98,8 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     let home = Home::from_env()?;
     jobs.iter().try_for_each(|job| Resources::free(&home)?.must_cover(job.needed))?;
     let (accelerator, explanation) = Accelerator::choose()?;
-    args.lock.ensure_installed(&host_packages::for_e2e())?;
+    let of_scenarios = jobs.iter().flat_map(|job| &job.scenarios).flat_map(|it| it.host_needs());
+    args.lock.ensure_installed(&[host_packages::for_e2e(), of_scenarios.collect()].concat())?;
 
     let out = std::path::absolute(args.out.clone().unwrap_or_else(|| home.new_run()))?;
     let workshop = Workshop::open(&home, args.lock)?;

@@ -45,7 +45,7 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
                 "not run: ci/apicheck, which takes real API servers from conda-forge through micromamba"
             );
         }
-        checks.push(format!("cargo xtask e2e deploy stopped-kubelet{locked}"));
+        checks.push(format!("cargo xtask e2e deploy stopped-kubelet first-boot{locked}"));
     }
 
     // All run, so that one pass shows everything that needs mending.

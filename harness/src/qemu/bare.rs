@@ -1,0 +1,205 @@
+//! A machine as a real platform makes one: firmware, a disk and a seed, and no [`Aid`](super::Aid).
+
+use std::{net::Ipv4Addr, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use nodekiln_bootstrap::{Network, Node, cloud_init::DATA_DISK_SERIAL};
+use nodekiln_images::{HostNeed, Image};
+use nodekiln_profiles::keyword_enum;
+use serde::{Deserialize, Serialize};
+
+use super::{Accelerator, emulator, machine::option_value};
+
+pub(crate) const ISO_WRITER: HostNeed =
+    HostNeed::new("xorrisofs", ["xorriso"; 2], "writes the seed CD of `first-boot`");
+
+keyword_enum! {
+    pub(crate) enum Firmware {
+        /// SeaBIOS on an i440FX board, as Proxmox and CloudStack have by default.
+        Bios = "bios",
+        /// OVMF on a Q35 board.
+        Uefi = "uefi",
+    }
+}
+
+keyword_enum! {
+    pub(crate) enum SeedDrive {
+        IdeCd = "ide-cd",
+        SataCd = "sata-cd",
+        ScsiCd = "scsi-cd",
+        /// The FAT disk that `cloud-init` writes.
+        VirtioDisk = "virtio-disk",
+    }
+}
+
+/// The root disk is always on SCSI, so that finding it loads the driver of no other bus.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Hardware {
+    pub(crate) firmware: Firmware,
+    pub(crate) seed: SeedDrive,
+}
+
+pub(crate) struct BareMachine<'a> {
+    pub(crate) node: &'a Node,
+    pub(crate) network: &'a Network,
+    pub(crate) image: &'a Image,
+    pub(crate) hardware: Hardware,
+    pub(crate) accelerator: Accelerator,
+    pub(crate) overlay: &'a Path,
+    pub(crate) seed: &'a Path,
+    pub(crate) data: Option<&'a Path>,
+    pub(crate) console: &'a Path,
+    pub(crate) monitor: &'a Path,
+}
+
+impl Hardware {
+    pub(crate) fn needs(self) -> Vec<HostNeed> {
+        let iso = (self.seed != SeedDrive::VirtioDisk).then_some(ISO_WRITER);
+        iso.into_iter().chain((self.firmware == Firmware::Uefi).then(ovmf)).collect()
+    }
+}
+
+/// A build that keeps its variables in memory, so that it needs no second file.
+fn ovmf() -> HostNeed {
+    let need =
+        |path| HostNeed::new(path, ["ovmf", "edk2-ovmf"], "is the UEFI of `first-boot-uefi`");
+    let known = ["/usr/share/OVMF/OVMF_CODE_4M.fd", "/usr/share/edk2/ovmf/OVMF_CODE.fd"].map(need);
+    known.into_iter().find(|it| it.is_installed()).unwrap_or(known[0])
+}
+
+/// Makes a CD of the files in `folder`, labelled as Proxmox labels its own.
+pub(crate) async fn write_seed_cd(folder: &Path, iso: &Path) -> Result<()> {
+    let mut writer = tokio::process::Command::from(ISO_WRITER.command()?);
+    writer.args(["-quiet", "-iso-level", "3", "-R", "-V", "cidata", "-o"]).args([iso, folder]);
+    let output = writer.output().await.context("cannot write the seed CD")?;
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "cannot write {}: {}", iso.display(), stderr.trim());
+    Ok(())
+}
+
+impl BareMachine<'_> {
+    /// The program and its arguments.
+    pub(crate) fn command(&self) -> Result<Vec<String>> {
+        let mut options = Vec::new();
+        let mut add = |name: &str, value: &str| options.push([format!("-{name}"), value.into()]);
+        let drive = |id: &str, path: &Path, format: &str| {
+            anyhow::Ok(format!(
+                "if=none,id={id},format={format},cache=unsafe,file={}",
+                option_value(path)?
+            ))
+        };
+
+        match self.hardware.firmware {
+            Firmware::Bios => add("machine", "pc"),
+            Firmware::Uefi => {
+                add("machine", "q35");
+                add("drive", &format!("if=pflash,format=raw,readonly=on,file={}", ovmf().program));
+            }
+        }
+        // On a CPU by AMD the kernel does without page-table isolation, which is slow to emulate.
+        let (accel, cpu) = match self.accelerator {
+            Accelerator::Kvm => ("kvm", "host"),
+            Accelerator::Tcg { .. } if self.image.needs_avx2 => ("tcg", "EPYC"),
+            Accelerator::Tcg { .. } => ("tcg", "Westmere,vendor=AuthenticAMD"),
+        };
+        add("accel", accel);
+        add("cpu", cpu);
+        add("smp", &self.node.cpus.to_string());
+        add("m", &format!("{}M", self.node.memory.as_mib()));
+        add("display", "none");
+        add("serial", &format!("file:{}", self.console.display()));
+        add("qmp", &format!("unix:{},server=on,wait=off", option_value(self.monitor)?));
+
+        add("device", "virtio-scsi-pci,id=scsi");
+        add("drive", &drive("root", self.overlay, "qcow2")?);
+        add("device", "scsi-hd,bus=scsi.0,drive=root,bootindex=1");
+        add("drive", &format!("{},readonly=on", drive("seed", self.seed, "raw")?));
+        let (controller, seed) = match (self.hardware.seed, self.hardware.firmware) {
+            (SeedDrive::IdeCd, Firmware::Bios) => (None, "ide-cd,bus=ide.1"),
+            (SeedDrive::IdeCd, Firmware::Uefi) => (Some("piix4-ide,id=cd"), "ide-cd,bus=cd.1"),
+            (SeedDrive::SataCd, Firmware::Bios) => (Some("ahci,id=cd"), "ide-cd,bus=cd.1"),
+            (SeedDrive::SataCd, Firmware::Uefi) => (None, "ide-cd,bus=ide.1"),
+            (SeedDrive::ScsiCd, _) => (None, "scsi-cd,bus=scsi.0"),
+            (SeedDrive::VirtioDisk, _) => (None, "virtio-blk-pci"),
+        };
+        controller.into_iter().for_each(|controller| add("device", controller));
+        add("device", &format!("{seed},drive=seed"));
+        if let Some(data) = self.data {
+            add("drive", &drive("data", data, "raw")?);
+            add("device", &format!("virtio-blk-pci,drive=data,serial={DATA_DISK_SERIAL}"));
+        }
+
+        // The first cable is the cluster network's. Every one is sealed.
+        let mut lan = self.lan();
+        for (index, mac) in self.node.nics.iter().flat_map(|nic| &nic.macs).enumerate() {
+            let lan = lan.take().unwrap_or_default();
+            add("netdev", &format!("user,id=nic{index},restrict=on,ipv6=off{lan}"));
+            add("device", &format!("virtio-net-pci,netdev=nic{index},mac={mac},romfile="));
+        }
+
+        let start = [emulator().program, "-nodefaults", "-no-user-config", "-no-reboot"];
+        Ok(start.map(String::from).into_iter().chain(options.into_iter().flatten()).collect())
+    }
+
+    /// Whether a loopback port leads to SSH at the node's own address.
+    pub(crate) fn forwards_ssh(&self) -> bool {
+        self.lan().is_some()
+    }
+
+    /// The options that make QEMU the node's router. It speaks neither VLAN tags nor LACP, and
+    /// wants two more addresses for itself.
+    fn lan(&self) -> Option<String> {
+        let (Network { cidr, gateway, vlan, bond, .. }, node) = (self.network, self.node.address);
+        let gateway = gateway.filter(|_| vlan.is_none() && bond.is_none())?;
+        let mut spare = cidr.hosts().filter(|address| ![node, gateway].contains(address));
+        let (dns, dhcp) = (spare.next()?, spare.next()?);
+        let loopback = Ipv4Addr::LOCALHOST;
+        Some(format!(
+            ",net={cidr},host={gateway},dns={dns},dhcpstart={dhcp},hostfwd=tcp:{loopback}:0-{node}:22"
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing;
+
+    fn command(network: &Network, firmware: Firmware, seed: SeedDrive) -> String {
+        let plan = testing::plan();
+        let machine = BareMachine {
+            node: plan.first_server(),
+            network,
+            image: &testing::image(),
+            hardware: Hardware { firmware, seed },
+            accelerator: Accelerator::Tcg { clock_factor: 4, host_tsc_khz: 2_000_000 },
+            overlay: Path::new("/state, old/disk.qcow2"),
+            seed: Path::new("/state, old/seed.img"),
+            data: None,
+            console: Path::new("/logs/console.log"),
+            monitor: Path::new("/run/node.qmp"),
+        };
+        machine.command().unwrap()[1..].join(" ").replace(" -", "\n-")
+    }
+
+    #[test]
+    fn by_default_it_is_a_sealed_machine_like_proxmoxs() {
+        let plan = testing::plan();
+        insta::assert_snapshot!(command(plan.cluster_network(), Firmware::Bios, SeedDrive::IdeCd));
+    }
+
+    #[test]
+    fn no_hardware_tells_the_guest_anything() {
+        let network = Network { vlan: Some(7), ..testing::plan().cluster_network().clone() };
+        for firmware in Firmware::ALL {
+            for seed in SeedDrive::ALL {
+                let command = command(&network, *firmware, *seed);
+                for word in ["-kernel", "-append", "-smbios", "-fw_cfg", "-rtc", "rng", "hostfwd"] {
+                    assert!(!command.contains(word), "{word} in {command}");
+                }
+                assert!(command.contains("restrict=on"));
+            }
+        }
+    }
+}

@@ -1,0 +1,27 @@
+//! Shows that a node confines its pods with AppArmor.
+
+use anyhow::{Result, ensure};
+use nodekiln_bootstrap::Node;
+use serde_json::json;
+
+use super::pods;
+use crate::{Cluster, api, report::Outcome};
+
+/// The kernel's name for the profile that holds a process, and its mode.
+const OWN_PROFILE: &str = "cat /proc/self/attr/apparmor/current";
+
+/// Runs a pod that asks for the runtime's profile, which a node without AppArmor refuses to start.
+pub(super) async fn probe(cluster: &Cluster, node: &Node) -> Result<Outcome> {
+    if cluster.image(node).selinux {
+        return Ok(Outcome::NotApplicable { reason: "the image uses SELinux".to_owned() });
+    }
+    let namespace =
+        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": pods::NAMESPACE}});
+    api::apply(cluster.api().await?, &namespace).await?;
+    let mut spec = pods::pod_spec(OWN_PROFILE, &[]);
+    spec["securityContext"]["appArmorProfile"] = json!({"type": "RuntimeDefault"});
+    let profile = pods::run_to_end(cluster, "confined", &node.name, spec).await?;
+    let profile = profile.trim();
+    ensure!(profile.ends_with("(enforce)"), "a pod on {} ran as `{profile}`", node.name);
+    Ok(Outcome::Passed { detail: format!("a pod on {} ran under {profile}", node.name) })
+}
