@@ -11,6 +11,7 @@ use nodekiln_profiles::{Name, OciReference, addon::AddonSpec};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+pub use crate::rancher::CniChart;
 use crate::text;
 pub use context::Context;
 pub use manifest::{Manifest, read_yaml};
@@ -40,14 +41,27 @@ pub struct Release {
     namespace: Name,
     values: toml::Table,
     bootstrap: bool,
+    #[serde(default)]
+    adopts: bool,
+}
+
+/// What the Helm controller does with a CNI's release that has failed. Its own default is to
+/// uninstall it, which would take the pod network down.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum FailurePolicy {
+    /// Leaves it to be repaired by hand. All that earlier controllers can do.
+    Abort,
+    Retry,
 }
 
 impl Addon {
-    /// One YAML stream: the manifests, or a `HelmChart` that carries its chart.
-    pub fn manifest(&self, context: &Context) -> Result<String> {
+    /// One YAML stream: the manifests, or a `HelmChart` that carries its chart. `policy` is for a
+    /// `bootstrap` chart.
+    pub fn manifest(&self, context: &Context, policy: FailurePolicy) -> Result<String> {
         let rendered = match &self.content {
             Content::Manifests(files) => join(files, context),
-            Content::Chart(release) => release.helm_chart(&self.name, context),
+            Content::Chart(release) => release.helm_chart(&self.name, context, policy),
         };
         rendered.with_context(|| format!("add-on `{}`", self.name))
     }
@@ -74,6 +88,7 @@ impl Release {
             namespace: spec.namespace.clone().map_or_else(|| "default".parse(), Ok)?,
             values: spec.values.clone(),
             bootstrap: spec.bootstrap,
+            adopts: spec.adopts,
         })
     }
 
@@ -81,7 +96,7 @@ impl Release {
         &self.namespace
     }
 
-    fn helm_chart(&self, name: &Name, context: &Context) -> Result<String> {
+    fn helm_chart(&self, name: &Name, context: &Context, policy: FailurePolicy) -> Result<String> {
         let mut spec = json!({
             "chartContent": self.archive_base64,
             "createNamespace": true,
@@ -92,8 +107,14 @@ impl Release {
         }
         if self.bootstrap {
             spec["bootstrap"] = true.into();
-            // The default uninstalls a failed release, which would take the pod network down.
-            spec["failurePolicy"] = "abort".into();
+            spec["failurePolicy"] = json!(policy);
+            // Otherwise Helm 4 fails an upgrade over the fields that an operator has edited.
+            if policy == FailurePolicy::Retry {
+                spec["forceConflicts"] = true.into();
+            }
+        }
+        if self.adopts {
+            spec["takeOwnership"] = true.into();
         }
         spec.sort_all_objects();
         text::yaml(&json!({

@@ -2,8 +2,7 @@
 
 use anyhow::Result;
 use nodekiln_profiles::{
-    ByteSize, Cni, Distribution, KubernetesVersion, Name, Profile, Role,
-    addon::AddonSpec,
+    ByteSize, ClusterSpec, Cni, Distribution, KubernetesVersion, Profile, Role,
     cluster::{Inputs, Taint},
 };
 
@@ -13,10 +12,10 @@ use crate::{
     expected::{Expected, RoleLabels},
     firewall::Rule,
     kubeadm::Kubeadm,
-    lifecycle::{Replacement, Step, Units},
+    lifecycle::{Reach, Replacement, Step, Units},
     pki::{Certified, Pki},
     plan::Check,
-    rancher::Rancher,
+    rancher::{CniChart, Rancher},
     recipe::{File, Recipe, Requirements, Versions},
 };
 
@@ -40,7 +39,9 @@ pub(crate) trait Bootstrap {
     fn check(&self, check: &mut Check, plan: &Plan, inputs: &Inputs);
     fn firewall(&self, plan: &Plan) -> Vec<Rule>;
     /// The chart for a CNI that the distribution does not package.
-    fn cni_addon(&self, plan: &Plan) -> Option<(Name, AddonSpec)>;
+    fn cni_chart(&self, _plan: &Plan) -> Option<CniChart> {
+        None
+    }
     /// What the plan runs beside add-ons, and the image does not hold.
     fn unbaked(&self, plan: &Plan, contents: &Contents) -> Vec<String>;
 
@@ -57,6 +58,16 @@ pub(crate) trait Bootstrap {
     /// What a healthy cluster runs, add-ons apart.
     fn expected(&self, plan: &Plan) -> Expected;
     fn role_labels(&self, plan: &Plan, node: &Node) -> RoleLabels;
+    /// Refuses a target that cannot run a packaged component which the cluster has.
+    fn check_target(
+        &self,
+        _: &ClusterSpec,
+        _from: &Software,
+        _to: &Software,
+        _: Reach,
+    ) -> Result<()> {
+        Ok(())
+    }
     /// The first step makes the backup.
     fn upgrade(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>>;
     fn replacement(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Replacement>;

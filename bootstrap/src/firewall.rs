@@ -7,6 +7,8 @@ use serde::Serialize;
 
 use crate::{Plan, lifecycle::API_PORT};
 
+pub(crate) const NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Rule {
     pub from: Party,
@@ -51,15 +53,23 @@ impl Rule {
 
 /// The rules of Kubernetes itself and of the plan's CNI.
 pub(crate) fn rules(plan: &Plan) -> Vec<Rule> {
+    [kubernetes(NODE_PORTS), pod_network(plan)].concat()
+}
+
+pub(crate) fn kubernetes(node_ports: RangeInclusive<u16>) -> Vec<Rule> {
     use {Party::*, Protocol::*};
-    let mut rules = vec![
+    vec![
         Rule::new(Clients, Nodes, Tcp, 22..=22, "SSH"),
         Rule::new(Clients, Servers, Tcp, API_PORT..=API_PORT, "Kubernetes API"),
-        Rule::new(Clients, Nodes, Tcp, 30000..=32767, "NodePort services"),
+        Rule::new(Clients, Nodes, Tcp, node_ports, "NodePort services"),
         Rule::new(Nodes, Servers, Tcp, API_PORT..=API_PORT, "Kubernetes API"),
         Rule::new(Servers, Servers, Tcp, 2379..=2381, "etcd"),
         Rule::new(Nodes, Nodes, Tcp, 10250..=10250, "kubelet"),
-    ];
+    ]
+}
+
+pub(crate) fn pod_network(plan: &Plan) -> Vec<Rule> {
+    use {Party::*, Protocol::*};
     let between_nodes: &[_] = match (plan.cni, plan.distribution) {
         (Cni::Flannel, Distribution::Rke2) => &[(Udp, 4789..=4789, "flannel VXLAN")],
         (Cni::Flannel, _) => &[(Udp, 8472..=8472, "flannel VXLAN")],
@@ -75,16 +85,14 @@ pub(crate) fn rules(plan: &Plan) -> Vec<Rule> {
             (Tcp, 5473..=5473, "Calico Typha"),
             (Tcp, 9098..=9099, "Calico health"),
         ],
-        (Cni::Bridge | Cni::None, _) => &[],
+        (Cni::Bridge, _) => return vec![bare_pod_traffic()],
+        (Cni::None, _) => &[],
     };
-    rules.extend(
-        between_nodes
-            .iter()
-            .cloned()
-            .map(|(protocol, ports, purpose)| Rule::new(Nodes, Nodes, protocol, ports, purpose)),
-    );
-    if plan.cni == Cni::Bridge {
-        rules.push(Rule::new(Pods, Pods, Any, 0..=0, "pod traffic, which is not encapsulated"));
-    }
-    rules
+    let rule = |(protocol, ports, purpose)| Rule::new(Nodes, Nodes, protocol, ports, purpose);
+    between_nodes.iter().cloned().map(rule).collect()
+}
+
+pub(crate) fn bare_pod_traffic() -> Rule {
+    let purpose = "pod traffic, which is not encapsulated";
+    Rule::new(Party::Pods, Party::Pods, Protocol::Any, 0..=0, purpose)
 }

@@ -1,7 +1,7 @@
 //! What a running cluster should look like, and the steps that upgrade it and shrink it.
 
 use anyhow::{Context, Result, bail, ensure};
-use nodekiln_profiles::{Name, Role};
+use nodekiln_profiles::{ClusterSpec, Name, Role};
 
 use crate::{Node, Plan, Software, backup, distribution};
 
@@ -63,6 +63,13 @@ pub struct Replacement {
     pub after: Vec<Step>,
 }
 
+/// Whether a cluster's nodes can pull the images that they lack.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    Sealed,
+    Registries,
+}
+
 pub fn units(software: &Software, role: Role) -> Units {
     distribution::of(software.distribution).units(role)
 }
@@ -97,6 +104,17 @@ pub fn check_upgrade(from: &Software, to: &Software) -> Result<()> {
     let next = old.minor.next();
     ensure!(new.minor <= next, "{old} to {new} skips a minor\nhint: upgrade to {next} first");
     Ok(())
+}
+
+/// Refuses a target that cannot run a packaged component which the cluster has. `from` is what the
+/// cluster runs now, and may be several minors behind.
+pub fn check_target(
+    spec: &ClusterSpec,
+    from: &Software,
+    to: &Software,
+    reach: Reach,
+) -> Result<()> {
+    distribution::of(to.distribution).check_target(spec, from, to, reach)
 }
 
 /// One bundle goes to every node, so all must have one image.

@@ -3,11 +3,14 @@
 use anyhow::Result;
 use nodekiln_profiles::{
     Cni, Distribution, Kubernetes, KubernetesVersion, OciReference, Profile, VersionRequest,
-    gpu::GpuSetup,
+    gpu::GpuSetup, release::AssetRole,
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{distribution, recipe::Versions};
+use crate::{
+    distribution,
+    recipe::{self, Versions},
+};
 
 /// All that planning needs to know of a locked profile.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,6 +29,8 @@ pub struct Contents {
     pub(crate) kubernetes: Kubernetes,
     pub(crate) gpu: Option<GpuSetup>,
     pub(crate) images: Vec<OciReference>,
+    /// Whether it has the images of the ingress that RKE2's core archive lacks.
+    pub(crate) has_ingress_archive: bool,
     pub(crate) software: Option<Software>,
 }
 
@@ -48,6 +53,8 @@ impl Software {
             },
             gpu: self.gpu.clone(),
             images: self.versions.images.clone(),
+            has_ingress_archive: (self.versions.release.iter())
+                .any(|release| release.assets.contains_key(&AssetRole::IngressImages)),
             software: Some(self.clone()),
         }
     }
@@ -60,11 +67,25 @@ impl Contents {
     }
 
     pub fn of_profile(profile: &Profile) -> Self {
+        let release = recipe::requirements(profile).ok().and_then(|needs| needs.release);
         Self {
             kubernetes: profile.kubernetes,
             gpu: profile.gpu.as_ref().map(|gpu| gpu.setup()),
             images: profile.baked_images().into_iter().collect(),
+            has_ingress_archive: release
+                .is_some_and(|release| release.assets.contains_key(&AssetRole::IngressImages)),
             software: None,
         }
+    }
+
+    /// The same, now that the exact release is known.
+    pub fn at(mut self, release: KubernetesVersion) -> Self {
+        self.kubernetes.version = VersionRequest::Exact(release);
+        self
+    }
+
+    /// A baked image whose name ends in this part, from whichever registry.
+    pub(crate) fn image_called(&self, name: &str) -> Option<&OciReference> {
+        self.images.iter().find(|image| image.name().rsplit('/').next() == Some(name))
     }
 }

@@ -1,6 +1,7 @@
 //! Locks a cluster's add-ons, and reads them back with their content.
 
 mod chart;
+mod cni;
 mod folder;
 mod git;
 mod helm;
@@ -20,6 +21,7 @@ use std::{
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use nodekiln_bootstrap::{
+    Plan,
     addons::{Addon, Content, Context, Release},
     text::quote,
 };
@@ -37,26 +39,31 @@ use payload::Payload;
 
 /// The add-ons as the lock pins them. A stale lock is an error in either mode.
 pub fn open(
-    wanted: &BTreeMap<Name, AddonSpec>,
-    context: &Context,
+    plan: &Plan,
     file: &ClusterFile,
     store: &Store,
     mode: LockMode,
     progress: &dyn Progress,
 ) -> Result<Vec<Addon>> {
-    Locker::new(wanted, context, file, store, progress)?.open(wanted, mode)
+    let context = plan.addon_context();
+    let mut locker = Locker::new(&context, file, store, progress)?;
+    let wanted = locker.wanted(plan, false)?;
+    locker.open(&wanted, mode)
 }
 
-/// Makes the lock hold exactly `wanted`. Without `update`, only the stale add-ons move.
+/// Makes the lock hold exactly the plan's add-ons. Without `update`, only the stale ones move, and
+/// our chart for the CNI keeps its version.
 pub fn lock(
-    wanted: &BTreeMap<Name, AddonSpec>,
-    context: &Context,
+    plan: &Plan,
     file: &ClusterFile,
     store: &Store,
     update: bool,
     progress: &dyn Progress,
 ) -> Result<Vec<Addon>> {
-    Locker::new(wanted, context, file, store, progress)?.lock(wanted, update)
+    let context = plan.addon_context();
+    let mut locker = Locker::new(&context, file, store, progress)?;
+    let wanted = locker.wanted(plan, update)?;
+    locker.lock(&wanted, update)
 }
 
 struct Locker<'a> {
@@ -72,7 +79,6 @@ struct Locker<'a> {
 
 impl<'a> Locker<'a> {
     fn new(
-        wanted: &BTreeMap<Name, AddonSpec>,
         context: &'a Context,
         file: &'a ClusterFile,
         store: &Store,
@@ -80,12 +86,18 @@ impl<'a> Locker<'a> {
     ) -> Result<Self> {
         let paths = file.path.as_deref().zip(file.companion("lock"));
         let (cluster_file, lock_path) = paths.context("the cluster file has no path")?;
-        let store = match wanted.is_empty() {
-            true => store.clone(),
-            false => store.for_owner(Owner::lock(&lock_path), None, wanted),
-        };
+        let store = store.clone();
         let (environment, helm) = (file.environment.as_deref(), helm::find());
         Ok(Self { context, cluster_file, environment, lock_path, store, progress, helm })
+    }
+
+    /// What the lock is to hold. From here on, the store keeps what is fetched for it.
+    fn wanted(&mut self, plan: &Plan, update: bool) -> Result<BTreeMap<Name, AddonSpec>> {
+        let wanted = if update { plan.addons() } else { self.with_locked_cni(plan)? };
+        if !wanted.is_empty() {
+            self.store = self.store.for_owner(Owner::lock(&self.lock_path), None, &wanted);
+        }
+        Ok(wanted)
     }
 
     fn open(&self, wanted: &BTreeMap<Name, AddonSpec>, mode: LockMode) -> Result<Vec<Addon>> {

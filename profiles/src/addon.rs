@@ -44,6 +44,9 @@ pub struct AddonSpec {
     /// `true` for a CNI's chart: it installs before nodes are Ready, and a failed release is not
     /// uninstalled.
     pub bootstrap: bool,
+    /// Whether the release takes over objects that exist already. Only nodekiln's own charts do.
+    #[serde(skip)]
+    pub adopts: bool,
 }
 
 /// Where an add-on comes from.

@@ -14,7 +14,7 @@ use crate::{
     gpu::{Gpu, GpuLayer},
     keyword_enum,
     read::{self, Text},
-    release::{AssetLayer, AssetRole, ReleaseSource},
+    release::{AssetLayer, AssetRole, Ingress, ReleaseSource},
     repository::{Repository, RepositoryLayer, RepositorySpec},
 };
 
@@ -172,11 +172,14 @@ struct KubernetesLayer {
     /// RKE2 only: bakes the `etcd` user and the release's sysctls, and starts nodes with `profile:
     /// cis`.
     cis: Option<bool>,
+    /// RKE2 only: bakes this ingress's images. Without it, an image has ingress-nginx's up to 1.35
+    /// and Traefik's from 1.36.
+    ingress_images: Option<Ingress>,
     /// Serves `<version>/<file>` as K3s's or RKE2's downloads do, and the channel list as
     /// `channels`.
     mirror: Option<Spanned<String>>,
-    /// States the files of the release: `program`, `images` or `cni_images`. A profile that changes
-    /// the version drops those that it inherits.
+    /// States the files of the release: `program`, `images`, `cni_images` or `ingress_images`. A
+    /// profile that changes the version drops those that it inherits.
     #[serde(default)]
     #[schemars(with = "BTreeMap<String, AssetLayer>")]
     assets: BTreeMap<AssetRole, AssetLayer>,
@@ -241,6 +244,7 @@ impl Layer {
         if inherited.and_then(|it| it.cni) != kubernetes.cni {
             release.assets.remove(&AssetRole::CniImages);
         }
+        release.ingress = self.kubernetes.ingress_images.or(release.ingress);
         release.extend(self.kubernetes.mirror, self.kubernetes.assets, text, folder)?;
         for package in self.packages {
             let name = package.get_ref().trim();

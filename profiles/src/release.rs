@@ -16,6 +16,8 @@ pub struct ReleaseSource {
     pub mirror: Option<String>,
     /// The files whose digest the profile states, so that no checksum file is asked.
     pub assets: BTreeMap<AssetRole, StatedAsset>,
+    /// An ingress whose images are wanted, even if RKE2's core archive lacks them.
+    pub ingress: Option<Ingress>,
 }
 
 keyword_enum! {
@@ -26,6 +28,15 @@ keyword_enum! {
         Images = "images",
         /// RKE2's images for the chosen CNI.
         CniImages = "cni_images",
+        /// RKE2's images for the ingress that is not in its core set.
+        IngressImages = "ingress_images",
+    }
+}
+
+keyword_enum! {
+    pub enum Ingress {
+        Nginx = "ingress-nginx",
+        Traefik = "traefik",
     }
 }
 

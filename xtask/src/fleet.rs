@@ -102,15 +102,8 @@ impl Fleet {
         if self.file.path.is_none() {
             return Ok(Vec::new());
         }
-        let (wanted, context) = (self.plan.addons(), self.plan.addon_context());
-        nodekiln_images::addons::open(
-            &wanted,
-            &context,
-            &self.file,
-            &workshop.store,
-            workshop.mode,
-            &*workshop.progress,
-        )
+        let Workshop { store, mode, progress, .. } = workshop;
+        nodekiln_images::addons::open(&self.plan, &self.file, store, *mode, &**progress)
     }
 
     /// For a copy of the cluster in QEMU. `image` is the cluster's, and pools' own are baked here.

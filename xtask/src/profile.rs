@@ -104,13 +104,18 @@ impl Workshop {
         Ok((workshop, locked))
     }
 
-    /// Locks the profile only if its payloads depend on what the lock pins.
+    /// Locks the profile only if its payloads cannot be made without. Otherwise a fresh lock, if
+    /// there is one, tells the exact release.
     pub(crate) fn contents(&self, source: &ProfileSource) -> Result<Contents> {
         let profile = source.load()?;
         if Contents::needs_lock(&profile) {
             return Ok(software(&self.locked(source)?)?.contents());
         }
-        Ok(Contents::of_profile(&profile))
+        let contents = Contents::of_profile(&profile);
+        match nodekiln_images::open(source, &self.store, LockMode::Locked, &*self.progress) {
+            Ok(locked) => Ok(contents.at(software(&locked)?.kubernetes)),
+            Err(_) => Ok(contents),
+        }
     }
 
     pub(crate) fn node_image(

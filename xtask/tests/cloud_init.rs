@@ -196,3 +196,22 @@ fn plans_are_emitted_only_for_the_next_minor() {
     hint: upgrade to 1.36 first
     ");
 }
+
+#[test]
+fn the_helm_controller_is_told_only_what_the_locked_release_understands() {
+    let project = Project::new(&[
+        ("edge.toml", "name = 'edge'\nprofile = 'node.toml'\npools.cp.role = 'server'"),
+        ("node.toml", "extends = 'debian13-rke2-1.36'"),
+    ]);
+    let user_data = |out: &str| {
+        assert!(project.run(&format!("cloud-init edge.toml --out {out}")).starts_with("exit 0"));
+        project.read(&format!("{out}/edge-cp-1/user-data"))
+    };
+    assert!(user_data("unlocked").contains("failurePolicy: retry"));
+    assert!(!project.path("node.lock").exists());
+
+    let lock = include_str!("../../profiles/builtin/debian13-rke2-1.36.lock");
+    let line = lock.lines().find(|line| line.contains("+rke2r")).unwrap();
+    project.write("node.lock", &lock.replace(line, "version = \"v1.36.2+rke2r1\""));
+    assert!(user_data("locked").contains("failurePolicy: abort"));
+}

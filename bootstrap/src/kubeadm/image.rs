@@ -42,7 +42,7 @@ pub(crate) fn requirements(profile: &Profile) -> Result<Requirements> {
     );
     ensure!(
         !profile.kubernetes.cis && profile.release == Default::default(),
-        "profile {}: `cis`, `mirror` and `assets` do not apply to kubeadm\nhint: remove them",
+        "profile {}: `cis`, `ingress_images`, `mirror` and `assets` do not apply to kubeadm\nhint: remove them",
         profile.name,
     );
     let mut conda_packages: Vec<_> =

@@ -12,8 +12,7 @@ mod upgrade;
 
 use anyhow::{Result, bail};
 use nodekiln_profiles::{
-    ByteSize, Cni, KubernetesVersion, Name, Profile, Role, Spanned,
-    addon::AddonSpec,
+    ByteSize, Cni, KubernetesVersion, Profile, Role, Spanned,
     cluster::{Inputs, Taint, TaintEffect},
 };
 
@@ -109,10 +108,6 @@ impl Bootstrap for Kubeadm {
 
     fn firewall(&self, plan: &Plan) -> Vec<Rule> {
         firewall::rules(plan)
-    }
-
-    fn cni_addon(&self, _: &Plan) -> Option<(Name, AddonSpec)> {
-        None
     }
 
     fn unbaked(&self, _: &Plan, _: &Contents) -> Vec<String> {

@@ -27,7 +27,7 @@ use serde::Serialize;
 
 use crate::{
     Contents,
-    addons::{self, Addon},
+    addons::{self, Addon, CniChart},
     distribution,
     firewall::Rule,
     lifecycle::API_PORT,
@@ -127,6 +127,10 @@ impl Plan {
         Ok(plan)
     }
 
+    pub fn spec(&self) -> &ClusterSpec {
+        &self.spec
+    }
+
     pub fn nodes(&self) -> &[Node] {
         &self.nodes
     }
@@ -201,13 +205,26 @@ impl Plan {
         Ipv4Addr::from_bits(self.service_cidr.addr().to_bits() + DNS_OFFSET)
     }
 
-    /// The add-ons that the cluster's labels select, and those that its CNI needs.
+    /// The add-ons that the cluster's labels select, and those that its CNI needs in a new lock.
     pub fn addons(&self) -> BTreeMap<Name, AddonSpec> {
-        let own =
-            self.spec.addons.iter().map(|(name, addon)| (name.clone(), addon.get_ref().clone()));
-        let selected = own.filter(|(_, addon)| addon.selects(&self.spec.labels));
-        // One of the user's own replaces ours of the same name.
-        distribution::of(self.distribution).cni_addon(self).into_iter().chain(selected).collect()
+        self.addons_with(self.cni_chart())
+    }
+
+    pub fn addons_with(&self, cni: Option<CniChart>) -> BTreeMap<Name, AddonSpec> {
+        let mut addons = cni.map(|chart| chart.addons(self)).unwrap_or_default();
+        addons.extend(self.own_addons().map(|(name, addon)| (name.clone(), addon.clone())));
+        addons
+    }
+
+    /// Our chart for a CNI that the distribution lacks, unless the user has an add-on of its name.
+    pub fn cni_chart(&self) -> Option<CniChart> {
+        let chart = distribution::of(self.distribution).cni_chart(self);
+        chart.filter(|chart| self.own_addons().all(|(name, _)| *name != chart.name()))
+    }
+
+    fn own_addons(&self) -> impl Iterator<Item = (&Name, &AddonSpec)> {
+        let own = self.spec.addons.iter().map(|(name, addon)| (name, addon.get_ref()));
+        own.filter(|(_, addon)| addon.selects(&self.spec.labels))
     }
 
     /// The OCI images that nodes would have to pull, or a word for a whole set of them.

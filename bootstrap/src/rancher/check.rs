@@ -7,7 +7,7 @@ use nodekiln_profiles::{
     url::is_http,
 };
 
-use super::{Rancher, keys};
+use super::{Rancher, cni::ApiRoute, firewall, ingress, keys, settings};
 use crate::{
     Plan,
     plan::{Check, span},
@@ -21,7 +21,10 @@ pub(super) fn all(rancher: Rancher, check: &mut Check, plan: &Plan, inputs: &Inp
         pass_through(rancher, check, &pool.config, Some(pool.role));
     }
     tokens(check, inputs);
-    cni(check, plan);
+    cni(rancher, check, plan);
+    if rancher == Rancher::Rke2 {
+        ingress::check(check, plan);
+    }
     for component in &spec.disable {
         let (name, known) = (component.get_ref().trim(), keys::components(rancher));
         if !known.contains(&name) {
@@ -89,6 +92,20 @@ fn pass_through(rancher: Rancher, check: &mut Check, config: &PassThrough, pool:
                 None => "if it is a newer key, list it in `allow_unknown_keys`".to_owned(),
             };
             check.fail(at, format!("{} {role}s have no key `{key}`", rancher.name()), hint);
+        } else if keys::JOIN_PORTS.contains(&key)
+            && settings::port(value) != Some(rancher.join_port())
+        {
+            check.fail(
+                at,
+                format!("`{key}` cannot be changed: nodes join on port {}", rancher.join_port()),
+                "remove it, and let a load balancer offer the API on another port",
+            );
+        } else if key == firewall::NODE_PORTS && firewall::port_range(value).is_none() {
+            check.fail(
+                at,
+                format!("`{key}` is not a range of ports"),
+                "write it as in \"30000-32767\"",
+            );
         } else if value.is_table()
             || value.as_array().is_some_and(|items| items.iter().any(toml::Value::is_table))
         {
@@ -121,11 +138,18 @@ fn tokens(check: &mut Check, inputs: &Inputs) {
     }
 }
 
-fn cni(check: &mut Check, plan: &Plan) {
+fn cni(rancher: Rancher, check: &mut Check, plan: &Plan) {
     let spec = check.spec();
-    if plan.cni == Cni::Cilium && plan.api_address.is_none() {
-        let cause = "Cilium replaces kube-proxy, so it needs an API address that is not a Service";
-        check.fail(span(&spec.cni), cause, "add `[api]` with an `address`");
+    if plan.cni == Cni::Cilium
+        && plan.api_address.is_none()
+        && ApiRoute::of(rancher, plan) == ApiRoute::FixedAddress
+    {
+        check.fail(
+            span(&spec.cni),
+            "Cilium needs the API on one port of every node's loopback, and the pools differ in that",
+            "leave `lb-server-port`, `disable-apiserver-lb` and `apiserver-…` at their defaults, \
+             or add `[api]` with an `address`",
+        );
     }
     if plan.cni != Cni::Cilium && spec.gateway_api.as_ref().is_some_and(|on| *on.get_ref()) {
         check.fail(

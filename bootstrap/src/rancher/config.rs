@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use nodekiln_profiles::{Cni, Role, Sha256Digest, cluster::Host};
 use serde_json::{Value, json};
 
-use super::Rancher;
+use super::{Rancher, settings::Settings};
 use crate::{
     Node, Plan, Secret,
     cloud_init::{Payloads, WriteFile},
@@ -107,17 +107,6 @@ fn cluster_wide(rancher: Rancher, plan: &Plan, config: &mut Value) {
     set_list(config, "disable", disable.into_iter());
 }
 
-/// What the cluster file gives a key on `server`: in its pool's `config`, or else in `[config]`.
-pub(super) fn passed_through<'a>(
-    plan: &'a Plan,
-    server: &Node,
-    key: &str,
-) -> Option<&'a toml::Value> {
-    let pool = plan.spec.pools.get(&server.pool).map(|pool| &pool.get_ref().config);
-    let mut settings = pool.into_iter().flatten().chain(&plan.spec.config);
-    settings.find(|(known, _)| known.get_ref() == key).map(|(_, value)| value)
-}
-
 fn set_list(config: &mut Value, key: &str, items: impl Iterator<Item = impl ToString>) {
     let items: Vec<String> = items.map(|item| item.to_string()).collect();
     if !items.is_empty() {
@@ -175,8 +164,7 @@ pub(super) fn proxy(rancher: Rancher, plan: &Plan, role: Role) -> Result<Option<
     let Some(proxy) = plan.spec.proxy.as_ref().map(|proxy| proxy.get_ref()) else {
         return Ok(None);
     };
-    let domain = passed_through(plan, plan.first_server(), "cluster-domain");
-    let domain = domain.and_then(toml::Value::as_str).unwrap_or("cluster.local");
+    let domain = Settings::of_cluster(&plan.spec).text("cluster-domain").unwrap_or("cluster.local");
     let mut direct =
         vec!["localhost".to_owned(), "127.0.0.0/8".into(), ".svc".into(), format!(".{domain}")];
     let networks = plan.networks().iter().map(|network| network.cidr);

@@ -54,10 +54,15 @@ impl FakeNode {
 
     /// Runs this node's part of `steps`, and returns the calls that it made.
     pub(super) fn run(&self, steps: &[Step]) -> Vec<String> {
+        self.try_run(steps).unwrap()
+    }
+
+    /// The error is what the script that failed has printed.
+    pub(super) fn try_run(&self, steps: &[Step]) -> Result<Vec<String>, String> {
         let root = self.root.path().to_str().unwrap();
         self.write("/calls", "");
         for step in steps {
-            let Step::Run { what, scripts } = step else { continue };
+            let Step::Run { scripts, .. } = step else { continue };
             for (_, script) in scripts.iter().filter(|(node, _)| *node == self.name) {
                 let script =
                     ["/var/", "/run/", "/proc"].iter().fold(script.clone(), |script, top| {
@@ -68,9 +73,11 @@ impl FakeNode {
                     .envs([("ROOT", root), (BUNDLE_VARIABLE, "bundle")])
                     .output()
                     .unwrap();
-                assert!(output.status.success(), "{what}: {output:?}");
+                if !output.status.success() {
+                    return Err(String::from_utf8([output.stdout, output.stderr].concat()).unwrap());
+                }
             }
         }
-        self.read("/calls").replace(root, "").lines().map(str::to_owned).collect()
+        Ok(self.read("/calls").replace(root, "").lines().map(str::to_owned).collect())
     }
 }

@@ -3,9 +3,13 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
-use nodekiln_profiles::{Cni, Profile, Role, VersionRequest, custom::NodePath, release::AssetRole};
+use nodekiln_profiles::{
+    Cni, Profile, Role, VersionRequest,
+    custom::NodePath,
+    release::{AssetRole, Ingress},
+};
 
-use super::Rancher;
+use super::{Rancher, ingress};
 use crate::{
     Software,
     common_image::{BUSYBOX_PACKAGE, kernel_settings, toolbox_image},
@@ -33,7 +37,13 @@ pub(super) fn requirements(rancher: Rancher, profile: &Profile) -> Result<Requir
         !kubernetes.cis || rancher == Rancher::Rke2,
         "profile {name}: only RKE2 has a CIS profile\nhint: remove `kubernetes.cis`"
     );
-    let release = release(rancher, kubernetes.cni.unwrap_or(rancher.cnis()[0]));
+    ensure!(
+        profile.release.ingress.is_none() || rancher == Rancher::Rke2,
+        "profile {name}: only RKE2 has a choice of ingress\nhint: remove `kubernetes.ingress_images`"
+    );
+    let packaged = ingress::packaged(kubernetes.version.minor());
+    let ingress = profile.release.ingress.filter(|wanted| *wanted != packaged);
+    let release = release(rancher, kubernetes.cni.unwrap_or(rancher.cnis()[0]), ingress);
     if let Some(role) =
         profile.release.assets.keys().find(|role| !release.assets.contains_key(role))
     {
@@ -48,7 +58,7 @@ pub(super) fn requirements(rancher: Rancher, profile: &Profile) -> Result<Requir
     })
 }
 
-fn release(rancher: Rancher, cni: Cni) -> ReleaseRequest {
+fn release(rancher: Rancher, cni: Cni, ingress: Option<Ingress>) -> ReleaseRequest {
     let images =
         |set: &dyn ToString| format!("rke2-images-{}.linux-amd64.tar.zst", set.to_string());
     let (downloads, channels, program, core) = match rancher {
@@ -70,6 +80,7 @@ fn release(rancher: Rancher, cni: Cni) -> ReleaseRequest {
     if rancher == Rancher::Rke2 && cni != Cni::None {
         assets.insert(AssetRole::CniImages, images(&cni));
     }
+    assets.extend(ingress.map(|ingress| (AssetRole::IngressImages, images(&ingress))));
     ReleaseRequest { downloads, channels, checksums: "sha256sum-amd64.txt", assets }
 }
 
@@ -201,8 +212,38 @@ fn rke2_files(cis: bool) -> Vec<File> {
 
 #[cfg(test)]
 mod tests {
+    use nodekiln_profiles::ProfileSource;
+
     use super::*;
-    use crate::testing::software;
+    use crate::{Contents, testing::software};
+
+    #[test]
+    fn an_ingress_that_is_not_in_the_core_archive_is_baked_on_request() {
+        let archive = |rancher, version: &str, ingress| {
+            let folder = tempfile::TempDir::new().unwrap();
+            let (path, name) = (folder.path().join("node.toml"), Rancher::name(rancher));
+            let text = format!(
+                "extends = 'debian13-{name}-{version}'\nkubernetes.ingress_images = '{ingress}'"
+            );
+            std::fs::write(&path, text).unwrap();
+            let profile = ProfileSource::File(path).load().unwrap();
+            let mut assets = requirements(rancher, &profile)?.release.unwrap().assets;
+            let archive = assets.remove(&AssetRole::IngressImages);
+            assert_eq!(Contents::of_profile(&profile).has_ingress_archive, archive.is_some());
+            anyhow::Ok(archive)
+        };
+        for (version, apart, within) in
+            [("1.35", "traefik", "ingress-nginx"), ("1.36", "ingress-nginx", "traefik")]
+        {
+            assert_eq!(
+                archive(Rancher::Rke2, version, apart).unwrap().unwrap(),
+                format!("rke2-images-{apart}.linux-amd64.tar.zst")
+            );
+            assert_eq!(archive(Rancher::Rke2, version, within).unwrap(), None);
+        }
+        let error = archive(Rancher::K3s, "1.36", "traefik").unwrap_err();
+        assert!(error.to_string().contains("only RKE2 has a choice of ingress"), "{error}");
+    }
 
     #[test]
     fn files_of_each_image() {

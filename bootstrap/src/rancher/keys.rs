@@ -105,6 +105,9 @@ const DERIVED: [(&str, &str); 19] = [
     ("token-file", "`token`"),
 ];
 
+/// K3s's keys that move the port on which nodes join.
+pub(super) const JOIN_PORTS: [&str; 2] = ["https-listen-port", "supervisor-port"];
+
 pub(super) fn known(rancher: Rancher, role: Role) -> impl Iterator<Item = &'static str> {
     let lists = match (rancher, role) {
         (Rancher::K3s, Role::Server) => [K3S_ANY_ROLE, K3S_SERVER_ONLY],

@@ -1,10 +1,10 @@
 //! What servers apply when they start: the CNI's settings, kube-vip, the GPUs' and the add-ons.
 
 use anyhow::{Context, Result};
-use nodekiln_profiles::{Cni, Name, OciReference, addon::AddonSpec};
+use nodekiln_profiles::OciReference;
 use serde_json::{Value, json};
 
-use super::Rancher;
+use super::{Rancher, cni, helm};
 use crate::{
     Contents, Plan, Secret,
     cloud_init::{Payloads, WriteFile},
@@ -16,20 +16,18 @@ use crate::{
 /// Used where the profile bakes no kube-vip image.
 pub(super) const KUBE_VIP_IMAGE: &str = "ghcr.io/kube-vip/kube-vip:v0.8.9";
 
-/// K3s packages neither. An add-on of the same name replaces one, to take another version.
-const CALICO_VERSION: &str = "v3.29.3";
-const CILIUM_VERSION: &str = "1.17.3";
-
 /// Every server has them all, since servers do not share this folder.
 pub(super) fn files(rancher: Rancher, payloads: &Payloads) -> Result<Vec<WriteFile>> {
     let plan = payloads.plan;
+    let policy = helm::failure_policy(payloads.contents.kubernetes.version);
     let mut manifests = Vec::new();
-    if let Some(values) = rke2_cni_values(plan).filter(|_| rancher == Rancher::Rke2) {
+    if let Some(values) = cni::rke2_values(plan).filter(|_| rancher == Rancher::Rke2) {
+        // A config without a policy gets `reinstall`, which overrules the chart's own.
         let config = json!({
             "apiVersion": "helm.cattle.io/v1",
             "kind": "HelmChartConfig",
             "metadata": {"name": format!("rke2-{}", plan.cni), "namespace": "kube-system"},
-            "spec": {"valuesContent": yaml(&values)?},
+            "spec": {"failurePolicy": policy, "valuesContent": yaml(&values)?},
         });
         manifests.push(("cni".to_owned(), yaml(&config)?));
     }
@@ -41,7 +39,7 @@ pub(super) fn files(rancher: Rancher, payloads: &Payloads) -> Result<Vec<WriteFi
     manifests.extend(gpu::manifest(plan, has_class)?.map(|text| ("gpu".to_owned(), text)));
     let context = plan.addon_context();
     for addon in payloads.addons {
-        manifests.push((format!("addon-{}", addon.name), addon.manifest(&context)?));
+        manifests.push((format!("addon-{}", addon.name), addon.manifest(&context, policy)?));
     }
     // The prefix keeps clear of the packaged manifests' names. An add-on may hold a Secret.
     let file = |(name, text)| {
@@ -53,72 +51,8 @@ pub(super) fn files(rancher: Rancher, payloads: &Payloads) -> Result<Vec<WriteFi
     Ok(manifests.into_iter().map(file).collect())
 }
 
-/// Each CNI is told the cluster NIC, which it would otherwise guess from the default route.
-fn rke2_cni_values(plan: &Plan) -> Option<toml::Table> {
-    let interface = plan.cluster_network().interface();
-    match plan.cni {
-        Cni::Canal => Some(toml::toml! { flannel.iface = interface }),
-        Cni::Flannel => {
-            let interface = format!("--iface={interface}");
-            Some(toml::toml! { flannel.args = ["--ip-masq", "--kube-subnet-mgr", interface] })
-        }
-        Cni::Calico => Some(toml::toml! {
-            installation.calicoNetwork.nodeAddressAutodetectionV4.kubernetes = "NodeInternalIP"
-        }),
-        Cni::Cilium => Some(cilium_values(plan)),
-        Cni::Bridge | Cni::None => None,
-    }
-}
-
-pub(super) fn cni_chart(plan: &Plan) -> Option<(Name, AddonSpec)> {
-    let pods = plan.pod_cidr.to_string();
-    let (name, repo, chart, version, namespace, values) = match plan.cni {
-        Cni::Calico => {
-            let values = toml::toml! {
-                [installation.calicoNetwork]
-                containerIPForwarding = "Enabled"
-                nodeAddressAutodetectionV4.kubernetes = "NodeInternalIP"
-                ipPools = [{ cidr = pods, encapsulation = "VXLAN" }]
-            };
-            (
-                "calico",
-                "https://docs.tigera.io/calico/charts",
-                "tigera-operator",
-                CALICO_VERSION,
-                "tigera-operator",
-                values,
-            )
-        }
-        Cni::Cilium => {
-            let mut values = cilium_values(plan);
-            values.extend(toml::toml! { ipam.operator.clusterPoolIPv4PodCIDRList = [pods] });
-            ("cilium", "https://helm.cilium.io", "cilium", CILIUM_VERSION, "kube-system", values)
-        }
-        _ => return None,
-    };
-    Some((
-        Name::known(name),
-        AddonSpec::chart(repo, chart, version, Name::known(namespace), values, true),
-    ))
-}
-
-fn cilium_values(plan: &Plan) -> toml::Table {
-    let host = plan.addon_context().api_host;
-    let gateway_api = plan.spec.gateway_api.as_ref().is_some_and(|on| *on.get_ref());
-    // Two operators never share a node.
-    let operators = if plan.nodes().len() > 1 { 2 } else { 1 };
-    let port = i64::from(API_PORT);
-    toml::toml! {
-        kubeProxyReplacement = true
-        k8sServiceHost = host
-        k8sServicePort = port
-        gatewayAPI.enabled = gateway_api
-        operator.replicas = operators
-    }
-}
-
 pub(super) fn baked_kube_vip(contents: &Contents) -> Option<&OciReference> {
-    contents.images.iter().find(|image| image.name().rsplit('/').next() == Some("kube-vip"))
+    contents.image_called("kube-vip")
 }
 
 fn kube_vip(plan: &Plan, contents: &Contents) -> Result<String> {
@@ -132,9 +66,13 @@ fn kube_vip(plan: &Plan, contents: &Contents) -> Result<String> {
         ("vip_cidr", "32".into()),
         ("vip_subnet", "32".into()),
         ("vip_leaderelection", "true".into()),
+        // Before v1.1.0 a renewal has 3 s by default, and etcd takes 5 s to elect a leader.
+        ("vip_leaseduration", "15".into()),
+        ("vip_renewdeadline", "10".into()),
+        ("vip_retryperiod", "2".into()),
         ("cp_enable", "true".into()),
         ("cp_namespace", "kube-system".into()),
-        // It asks its own server, since the API's Service may work only once Cilium has this address.
+        // It asks its own server, since the API's Service works only once kube-proxy or Cilium does.
         ("KUBERNETES_SERVICE_HOST", "127.0.0.1".into()),
         ("KUBERNETES_SERVICE_PORT", API_PORT.to_string()),
     ];

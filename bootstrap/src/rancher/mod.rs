@@ -1,23 +1,30 @@
 //! K3s, and RKE2, which is built on K3s's code and so differs mostly in names.
 
 mod check;
+mod cni;
+mod cni_chart;
 mod config;
 mod expected;
 #[cfg(test)]
 mod fake_node;
+mod firewall;
+mod helm;
 mod image;
+mod ingress;
 mod keys;
 mod leave;
 mod manifests;
 mod node;
 mod rollback;
 mod selinux;
+mod settings;
+#[cfg(test)]
+mod tests;
 mod upgrade;
 
 use anyhow::{Context, Result};
 use nodekiln_profiles::{
-    ByteSize, Cni, KubernetesVersion, Minor, Name, Profile, Role,
-    addon::AddonSpec,
+    ByteSize, ClusterSpec, Cni, KubernetesVersion, Minor, Profile, Role,
     cluster::{Inputs, Taint, TaintEffect},
 };
 
@@ -26,13 +33,14 @@ use crate::{
     cloud_init::{NodeSetup, Payloads},
     distribution::Bootstrap,
     expected::{Expected, RoleLabels},
-    firewall::{self, Party, Protocol, Rule},
+    firewall::Rule,
     join_unit,
-    lifecycle::{API_PORT, Replacement, Step, Units},
+    lifecycle::{API_PORT, Reach, Replacement, Step, Units},
     pki::{Certified, Pki},
     plan::Check,
     recipe::{File, Recipe, Requirements, Versions},
 };
+pub use cni_chart::CniChart;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Rancher {
@@ -137,21 +145,11 @@ impl Bootstrap for Rancher {
     }
 
     fn firewall(&self, plan: &Plan) -> Vec<Rule> {
-        let (mut rules, port) = (firewall::rules(plan), self.join_port());
-        if port != API_PORT {
-            rules.push(Rule::new(
-                Party::Nodes,
-                Party::Servers,
-                Protocol::Tcp,
-                port..=port,
-                "joining",
-            ));
-        }
-        rules
+        firewall::rules(*self, plan)
     }
 
-    fn cni_addon(&self, plan: &Plan) -> Option<(Name, AddonSpec)> {
-        manifests::cni_chart(plan).filter(|_| *self == Self::K3s)
+    fn cni_chart(&self, plan: &Plan) -> Option<CniChart> {
+        CniChart::of(plan).filter(|_| *self == Self::K3s)
     }
 
     fn unbaked(&self, plan: &Plan, contents: &Contents) -> Vec<String> {
@@ -163,6 +161,9 @@ impl Bootstrap for Rancher {
                 "rke2-images-{0} (set `kubernetes.cni = \"{0}\"` in the profile)",
                 plan.cni
             ));
+        }
+        if *self == Self::Rke2 {
+            unbaked.extend(ingress::unbaked(plan, contents));
         }
         if plan.kube_vip && manifests::baked_kube_vip(contents).is_none() {
             unbaked.push(manifests::KUBE_VIP_IMAGE.to_owned());
@@ -203,12 +204,29 @@ impl Bootstrap for Rancher {
         expected::role_labels(plan, node)
     }
 
-    fn upgrade(&self, plan: &Plan, _: &Software, to: &Software) -> Result<Vec<Step>> {
-        Ok(upgrade::steps(*self, plan, to))
+    fn check_target(
+        &self,
+        spec: &ClusterSpec,
+        from: &Software,
+        to: &Software,
+        reach: Reach,
+    ) -> Result<()> {
+        if *self == Self::Rke2 {
+            ingress::check_release(spec, from, to)?;
+            if reach == Reach::Sealed {
+                ingress::check_image(spec, from, to)?;
+            }
+        }
+        Ok(())
     }
 
-    fn replacement(&self, plan: &Plan, _: &Software, to: &Software) -> Result<Replacement> {
-        Ok(Replacement { before: upgrade::prepare(*self, plan, to).into(), after: Vec::new() })
+    fn upgrade(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>> {
+        upgrade::steps(*self, plan, from, to)
+    }
+
+    fn replacement(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Replacement> {
+        let before = upgrade::prepare(*self, plan, from, to)?.into();
+        Ok(Replacement { before, after: Vec::new() })
     }
 
     fn rollback(&self, plan: &Plan, _: &Software, to: &Software) -> Result<Vec<Step>> {

@@ -6,7 +6,7 @@ mod tests;
 use anyhow::Result;
 use nodekiln_profiles::Role;
 
-use super::{Rancher, config};
+use super::{Rancher, ingress, settings::Settings};
 use crate::{Node, Plan, Software, backup, lifecycle::Step, text::quote};
 
 /// With this on, the path to restore is taken for the name of an object in the bucket.
@@ -14,24 +14,36 @@ const S3: &str = "etcd-s3";
 /// Some releases cannot restore a compressed snapshot by its full path.
 const COMPRESS: &str = "etcd-snapshot-compress";
 
-pub(super) fn back_up(rancher: Rancher, plan: &Plan, to: &Software) -> Step {
+/// It begins with the reasons to refuse the upgrade that only a node can see.
+pub(super) fn back_up(
+    rancher: Rancher,
+    plan: &Plan,
+    from: &Software,
+    to: &Software,
+) -> Result<Step> {
     let programs = format!(
         include_str!("files/check-templates.sh"),
         templates = rancher.data_path("agent/etc/containerd"),
     ) + &backup::keep_programs();
+    let ingress = match rancher {
+        Rancher::K3s => String::new(),
+        Rancher::Rke2 => ingress::check_inherited(plan, from, to)?,
+    };
     let files = |node: &Node| match node.role {
-        Role::Server => programs.clone() + &backup::keep_manifests(&manifests(rancher)),
+        Role::Server => {
+            format!("{ingress}{programs}{}", backup::keep_manifests(&manifests(rancher)))
+        }
         Role::Agent => programs.clone(),
     };
     let (name, off) = (rancher.name(), turn_off(plan, &[S3, COMPRESS]));
-    backup::step(plan, files, &format!("{name} etcd-snapshot save --name {}{off}\n", snapshot(to)))
+    let datastore = format!("{name} etcd-snapshot save --name {}{off}\n", snapshot(to));
+    Ok(backup::step(plan, files, &datastore))
 }
 
 /// The first server becomes etcd's only member, and the others join it anew.
 pub(super) fn steps(rancher: Rancher, plan: &Plan, to: &Software) -> Result<Vec<Step>> {
     let (name, first, db) = (rancher.name(), plan.first_server(), rancher.data_path("server/db"));
-    let folder = config::passed_through(plan, first, "etcd-snapshot-dir");
-    let folder = folder.and_then(toml::Value::as_str);
+    let folder = Settings::of_node(plan, first).text("etcd-snapshot-dir");
     let folder = folder.map_or(Ok(format!("{db}/snapshots")), quote)?;
     let find = format!("snapshot=$(ls -t {folder}/{}* | sed -n 1p)\n", snapshot(to));
     let start = |node: &Node| format!("systemctl start {}\n", rancher.unit(node.role));
@@ -83,8 +95,11 @@ fn floating_address(plan: &Plan) -> Option<String> {
 
 /// Flags that overrule those of `keys` that the first server's `config.yaml` has.
 fn turn_off(plan: &Plan, keys: &[&str]) -> String {
-    let is_set = |key: &&&str| config::passed_through(plan, plan.first_server(), key).is_some();
-    keys.iter().filter(is_set).map(|key| format!(" --{key}=false")).collect()
+    let settings = Settings::of_node(plan, plan.first_server());
+    keys.iter()
+        .filter(|key| settings.get(key).is_some())
+        .map(|key| format!(" --{key}=false"))
+        .collect()
 }
 
 fn manifests(rancher: Rancher) -> String {

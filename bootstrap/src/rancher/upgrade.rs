@@ -13,7 +13,12 @@ use crate::{
 
 /// Makes the backup, and gives every node the images of the add-ons, which the first new server
 /// updates everywhere.
-pub(super) fn prepare(rancher: Rancher, plan: &Plan, to: &Software) -> [Step; 2] {
+pub(super) fn prepare(
+    rancher: Rancher,
+    plan: &Plan,
+    from: &Software,
+    to: &Software,
+) -> Result<[Step; 2]> {
     let prefix = image_prefix(rancher);
     let load = format!(
         "rm -f {prefix}*\n{} {}\n\
@@ -22,15 +27,18 @@ pub(super) fn prepare(rancher: Rancher, plan: &Plan, to: &Software) -> [Step; 2]
         archives(rancher),
         rancher.ctr()
     );
-    [
-        rollback::back_up(rancher, plan, to),
-        Step::on_each("load images", plan.nodes(), |_| load.clone()),
-    ]
+    let backup = rollback::back_up(rancher, plan, from, to)?;
+    Ok([backup, Step::on_each("load images", plan.nodes(), |_| load.clone())])
 }
 
-pub(super) fn steps(rancher: Rancher, plan: &Plan, to: &Software) -> Vec<Step> {
+pub(super) fn steps(
+    rancher: Rancher,
+    plan: &Plan,
+    from: &Software,
+    to: &Software,
+) -> Result<Vec<Step>> {
     let (extract, images) = (extract(), archives(rancher));
-    let mut steps = Vec::from(prepare(rancher, plan, to));
+    let mut steps = Vec::from(prepare(rancher, plan, from, to)?);
     let upgrade = |node: &Node| {
         let unit = rancher.unit(node.role);
         let script = format!(
@@ -48,7 +56,7 @@ pub(super) fn steps(rancher: Rancher, plan: &Plan, to: &Software) -> Vec<Step> {
         steps.extend(upgrade(agent));
         steps.extend([Step::Uncordon(agent.name.clone()), Step::AwaitHealth]);
     }
-    steps
+    Ok(steps)
 }
 
 fn extract() -> String {

@@ -7,7 +7,7 @@ use futures_util::future::try_join_all;
 use nodekiln_apicheck::{GateOptions, Report, Table};
 use nodekiln_bootstrap::{
     Software,
-    lifecycle::{self, Step},
+    lifecycle::{self, Reach, Step},
 };
 use nodekiln_profiles::{Minor, Name};
 
@@ -60,6 +60,14 @@ impl Cluster {
         self.save()
     }
 
+    /// Refuses software that cannot run what this cluster has. An upgrade under way may always go on.
+    pub fn check_target(&self, to: &Software) -> Result<()> {
+        if self.state.upgrading.is_some() {
+            return Ok(());
+        }
+        lifecycle::check_target(self.plan.spec(), &self.state.software, to, Reach::Sealed)
+    }
+
     /// The upgrade that is under way, or else, if the gate lets it, a new one.
     pub(super) async fn begin(
         &self,
@@ -67,6 +75,7 @@ impl Cluster {
         replacing: Option<BTreeMap<Name, u16>>,
     ) -> Result<Upgrading> {
         let Some(begun) = self.state.upgrading.clone() else {
+            self.check_target(&target.software)?;
             self.pass_gate(target).await?;
             let (profile, software) = (target.profile.clone(), target.software.clone());
             return Ok(Upgrading { profile, software, steps_done: 0, replacing });

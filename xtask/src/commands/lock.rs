@@ -43,9 +43,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let path = match source.path() {
         Some(file) if ClusterFile::is_one(&Text::load(file)?) => {
             let fleet = FileArgs { file: file.to_owned(), env: args.env }.load(NeedsSecrets::No)?;
-            let (wanted, context) = (fleet.plan.addons(), fleet.plan.addon_context());
             ensure!(
-                !wanted.is_empty(),
+                !fleet.plan.addons().is_empty(),
                 "{source} has no add-ons to lock\nhint: for its image, run `nodekiln lock {}`",
                 fleet.profile
             );
@@ -55,11 +54,10 @@ pub(crate) fn run(args: Args) -> Result<()> {
                 "add-ons cannot be updated by name\nhint: change that one's version in {source}, or leave the name out"
             );
             if args.check {
-                addons::open(&wanted, &context, &fleet.file, &store, LockMode::Locked, &*progress)?;
+                addons::open(&fleet.plan, &fleet.file, &store, LockMode::Locked, &*progress)?;
             } else {
                 addons::lock(
-                    &wanted,
-                    &context,
+                    &fleet.plan,
                     &fleet.file,
                     &store,
                     update == Update::Everything,

@@ -3,9 +3,12 @@
 use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
-use nodekiln_bootstrap::lifecycle;
+use nodekiln_bootstrap::{
+    Software,
+    lifecycle::{self, Reach},
+};
 use nodekiln_harness::{Cluster, Home};
-use nodekiln_profiles::{ClusterFile, Minor, Name, ProfileSource, Role};
+use nodekiln_profiles::{ClusterFile, ClusterSpec, Minor, Name, ProfileSource, Role};
 
 use crate::{
     fleet::EnvArgs,
@@ -59,16 +62,19 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let software = profile::software(&locked)?;
     if args.emit_plans {
         // The controller itself would try a downgrade or skip a minor.
+        let check = |spec: &ClusterSpec, from: &Software| {
+            lifecycle::check_upgrade(from, &software)?;
+            lifecycle::check_target(spec, from, &software, Reach::Registries)
+        };
         match args.name.as_deref() {
             Some(path) if Path::new(path).is_file() => {
-                let from =
-                    ClusterFile::load(Path::new(path), args.env.env.as_deref())?.profile()?;
-                lifecycle::check_upgrade(&profile::software(&workshop.locked(&from)?)?, &software)?;
+                let file = ClusterFile::load(Path::new(path), args.env.env.as_deref())?;
+                check(&file.spec, &profile::software(&workshop.locked(&file.profile()?)?)?)?;
             }
-            Some(name) => lifecycle::check_upgrade(
-                super::inspect(&name.parse()?).await?.software(),
-                &software,
-            )?,
+            Some(name) => {
+                let cluster = super::inspect(&name.parse()?).await?;
+                check(cluster.plan().spec(), cluster.software())?;
+            }
             None => eprintln!(
                 "warning: with no cluster named, nothing checks that this is its next minor"
             ),
@@ -88,6 +94,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     for (locked, _) in &hops {
         let next = profile::software(locked)?;
         lifecycle::check_upgrade(&std::mem::replace(&mut from, next.clone()), &next)?;
+        cluster.check_target(&next)?;
     }
     args.lock.ensure_installed(&nodekiln_images::host_needs())?;
     for (locked, to) in hops {

@@ -1,0 +1,63 @@
+//! Reads back what a cluster file passes through to `config.yaml`, where other things follow from it.
+
+use nodekiln_profiles::{ClusterSpec, Role, Spanned, cluster::Pool};
+use toml::Value;
+
+use crate::{Node, Plan};
+
+/// The keys that some nodes get.
+#[derive(Clone, Copy)]
+pub(super) struct Settings<'a> {
+    spec: &'a ClusterSpec,
+    pool: Option<&'a Pool>,
+}
+
+impl<'a> Settings<'a> {
+    /// What all servers share.
+    pub(super) fn of_cluster(spec: &'a ClusterSpec) -> Self {
+        Self { spec, pool: None }
+    }
+
+    pub(super) fn of_pool(spec: &'a ClusterSpec, pool: &'a Pool) -> Self {
+        Self { spec, pool: Some(pool) }
+    }
+
+    pub(super) fn of_node(plan: &'a Plan, node: &Node) -> Self {
+        Self { spec: &plan.spec, pool: plan.spec.pools.get(&node.pool).map(Spanned::get_ref) }
+    }
+
+    /// A pool's own value wins, and `[config]` goes to servers only.
+    pub(super) fn entry(self, key: &str) -> Option<(&'a Spanned<String>, &'a Value)> {
+        let is_server = self.pool.is_none_or(|pool| pool.role == Role::Server);
+        let tables = [self.pool.map(|pool| &pool.config), is_server.then_some(&self.spec.config)];
+        tables.into_iter().flatten().flatten().find(|(known, _)| known.get_ref() == key)
+    }
+
+    pub(super) fn get(self, key: &str) -> Option<&'a Value> {
+        self.entry(key).map(|(_, value)| value)
+    }
+
+    pub(super) fn text(self, key: &str) -> Option<&'a str> {
+        self.get(key)?.as_str()
+    }
+
+    pub(super) fn is_on(self, key: &str) -> bool {
+        self.get(key).and_then(Value::as_bool) == Some(true) || self.text(key) == Some("true")
+    }
+
+    /// `None` if the key's value is no port.
+    pub(super) fn port_or(self, key: &str, default: u16) -> Option<u16> {
+        self.get(key).map_or(Some(default), port)
+    }
+}
+
+pub(super) fn port(value: &Value) -> Option<u16> {
+    match value {
+        Value::Integer(number) => (*number).try_into().ok(),
+        other => other.as_str()?.parse().ok(),
+    }
+}
+
+pub(super) fn is_disabled(spec: &ClusterSpec, component: &str) -> bool {
+    spec.disable.iter().any(|off| off.get_ref().trim() == component)
+}
