@@ -91,9 +91,18 @@ fn a_failed_compile_shows_the_first_error_and_both_versions() {
 #[ignore = "downloads packages"]
 fn debian_takes_one_version_from_repositories_in_nvidias_layout() {
     let project = Project::with_kept_store(&[]);
-    let proof = nvidia::build(&project, "deb", "extends = 'debian13-kubeadm-1.32'").unwrap();
+    let proof = nvidia::build(&project, "debian13", "extends = 'debian13-kubeadm-1.32'").unwrap();
     assert_eq!((&proof["driver"], &proof["has_runtime"]), (&json!("595.10.01"), &json!(true)));
     assert!(
         proof["matching_files"].as_array().unwrap().contains(&json!("/usr/bin/nv-fabricmanager"))
     );
+}
+
+/// The key matters on a host whose apt verifies with sqv.
+#[test]
+#[ignore = "downloads indexes"]
+fn debian12_locks_from_a_repository_whose_key_is_self_signed_with_sha1() {
+    let project = Project::with_kept_store(&[]);
+    nvidia::run(&project, "lock", "debian12", "extends = 'debian12-kubeadm-1.32'").unwrap();
+    assert!(project.read("gpu.lock").contains("nvidia-driver-cuda_595.10.01-1_amd64.deb"));
 }

@@ -14,10 +14,10 @@ pub(crate) fn make(arguments: &[&str], out: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Gives `profile` a `[gpu]` table that draws on repositories of `kind`, and builds it as `gpu.toml`.
-/// Returns the proof.
-pub(crate) fn build(project: &Project, kind: &str, profile: &str) -> Result<Value> {
-    make(&[kind], &project.path("nvidia"))?;
+/// Gives `profile` a `[gpu]` table that draws on the toolkit's repository and on the CUDA one for
+/// `system`, saves it as `gpu.toml`, and runs `command` on it. Returns what that prints as JSON.
+pub(crate) fn run(project: &Project, command: &str, system: &str, profile: &str) -> Result<Value> {
+    make(&[if system.starts_with("rhel") { "rpm" } else { "deb" }], &project.path("nvidia"))?;
     let url = serve_folder(project.path("nvidia"))?;
     let gpu = format!(
         "\n[gpu]\nmodel = 'h100'\nbranch = 595\nfabric_manager = true\ndevice_plugin_image = '{}/plugin:1'\n\
@@ -25,14 +25,22 @@ pub(crate) fn build(project: &Project, kind: &str, profile: &str) -> Result<Valu
         url.trim_start_matches("http://")
     );
     project.write("gpu.toml", &format!("{profile}{gpu}"));
-    let mut command = project.online_command("build gpu.toml --format raw --output json");
-    let output = command.env("NODEKILN_NVIDIA_MIRROR", format!("{url}/cuda")).output()?;
+    let mut command = project.online_command(&format!("{command} gpu.toml --output json"));
+    let output = command.env("NODEKILN_NVIDIA_MIRROR", format!("{url}/{system}")).output()?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let lock = project.read("gpu.lock");
-    ensure!(lock.contains("PGP PUBLIC KEY") && lock.contains("plugin:1"), "{lock}");
+    let (wanted, unwanted) = (
+        ["PGP PUBLIC KEY", "plugin:1", "1.20.0-1", "libnvidia-container1"],
+        ["name = \"dkms\"", "595.20", "610.10"],
+    );
     ensure!(
-        !lock.contains("name = \"dkms\"") && !lock.contains("595.20") && !lock.contains("610.10"),
+        wanted.iter().all(|it| lock.contains(it)) && !unwanted.iter().any(|it| lock.contains(it)),
         "{lock}"
     );
-    Ok(serde_json::from_slice::<Value>(&output.stdout)?["gpu"].take())
+    Ok(serde_json::from_slice(&output.stdout)?)
+}
+
+/// As [`run`] for `build`. Returns the proof.
+pub(crate) fn build(project: &Project, system: &str, profile: &str) -> Result<Value> {
+    Ok(run(project, "build --format raw", system, profile)?["gpu"].take())
 }

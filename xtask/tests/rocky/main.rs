@@ -4,7 +4,7 @@
 //! Debian 13 system under Rocky's names and paths (see `repository.py`), and K3s is a script. So
 //! this proves nothing about Rocky's own scriptlets, GRUB or policy.
 //!
-//! It needs `python3`, `gpg`, `rpmbuild`, `rpmsign`, `createrepo_c` and `debugfs`. It downloads
+//! It needs `python3`, `gcc`, `gpg`, `rpmbuild`, `rpmsign`, `createrepo_c` and `debugfs`. It downloads
 //! Debian's packages and boots a VM, so it runs only when asked for.
 
 #[path = "../common/mod.rs"]
@@ -34,6 +34,8 @@ getcap /usr/bin/capable
 echo kernel scriptlet: $(cat /etc/kernel-scriptlet)
 ls /boot /boot/loader/entries | sed \"s/$(uname -r)/VERSION/\"
 grep -o 'root=.*' /proc/cmdline | cmp - /etc/kernel/cmdline && echo later kernels: same arguments
+grep -o 'load_video=[a-z]*' /proc/cmdline
+mount -a; ls /boot/efi/EFI/BOOT | grep -i mmx64
 grep ^SELINUX= /etc/selinux/config
 stat -c '%C %n' /etc/shadow /usr/sbin/NetworkManager
 cat /etc/rancher/k3s/config.yaml.d/*
@@ -55,6 +57,7 @@ impl StandIn {
         let project = Project::with_kept_store(&[
             ("donor.toml", &donor),
             ("list.sh", LIST_FILES),
+            ("vlan.py", include_str!("vlan.py")),
             ("k3s", STAND_IN),
             ("images.tar", STAND_IN),
         ]);
@@ -74,7 +77,7 @@ impl StandIn {
         let Self { major, url, .. } = self;
         // Debian's kernel must be told to use SELinux, and its policy would stop cloud-init.
         format!(
-            "extends = 'rocky{major}-k3s-1.36'\npackages = []\n\
+            "extends = 'rocky{major}-k3s-1.36'\npackages = []\nscripts = ['vlan.py']\n\
              kernel_arguments = ['security=selinux', 'enforcing=0']\n{}\
              [repositories.rocky]\nurl = '{url}/pub/rocky'\nkey = 'site/rocky.asc'\n\
              [repositories.rancher]\nurl = '{url}/rancher'\nkey = 'site/rancher.gpg'\n\
@@ -188,7 +191,7 @@ fn rocky10_for_metal_reproduces() {
 #[ignore = "downloads packages"]
 fn rocky9_takes_a_gpu_driver_without_dkms() {
     let rocky = StandIn::new(9).unwrap();
-    let proof = nvidia::build(&rocky.project, "rpm", &rocky.profile()).unwrap();
+    let proof = nvidia::build(&rocky.project, "rhel9", &rocky.profile()).unwrap();
     assert_eq!(proof["driver"], "595.10.01");
     assert_eq!(proof["has_runtime"], true);
 }

@@ -54,6 +54,10 @@ echo ran >/etc/kernel-scriptlet
 """
 SPY = "#!/bin/sh\ntouch /boot/made-for-the-host\n"
 
+# How GRUB's modules for BIOS are compiled.
+GRUB_FLAGS = """-Os -m32 -mregparm=3 -mrtd -fno-pic -fno-stack-protector -fcf-protection=none
+    -fno-asynchronous-unwind-tables""".split()
+
 CHRONY_SCRIPT = "%pre -n chrony\nuseradd --system --user-group chrony\n"
 
 
@@ -78,6 +82,18 @@ def donor_files():
             folder = "%dir " if kind == "d" else ""
             files[path] = f"{folder}%attr({'-' if kind == 'l' else mode},{user},{group})"
     return files
+
+
+def cloud_config():
+    """The donor's, with the distribution and the order of renderers that Rocky's has."""
+    order = {
+        "9": "sysconfig, eni, netplan, network-manager, networkd",
+        "10": "eni, netplan, network-manager, sysconfig, networkd",
+    }[major]
+    lines = rf"\1distro: rocky\n\1network: {{renderers: [{order}]}}"
+    text, count = re.subn(r"(?m)^( +)distro: debian$", lines, (root / "etc/cloud/cloud.cfg").read_text())
+    assert count == 1, "the donor's cloud.cfg names no distribution"
+    return text
 
 
 def rearrange(files):
@@ -105,7 +121,12 @@ def rearrange(files):
     add(f"{units}/chronyd.service", "[Service]\nExecStart=sleep infinity\n[Install]\nWantedBy=multi-user.target\n")
     database = "/var/lib/rpm" if major == "9" else "/usr/lib/sysimage/rpm"
     add("/etc/rpm/macros.database", f"%_dbpath {database}\n")
-    add("/etc/cloud/cloud.cfg.d/99-stand-in.cfg", "system_info: {network: {renderers: [network-manager]}}\n")
+    add("/usr/lib/os-release", f'NAME="Rocky Linux"\nID="rocky"\nVERSION_ID="{major}.8"\n')
+    add("/etc/cloud/cloud.cfg", cloud_config())
+    # With this plugin there, cloud-init takes the sysconfig renderer to be usable.
+    add("/usr/lib64/NetworkManager/stand-in/libnm-settings-plugin-ifcfg-rh.so", "")
+    run("gcc", "-c", *GRUB_FLAGS, Path(__file__).with_name("blscfg.c"), "-o", out / "blscfg.mod")
+    add("/usr/lib/grub/i386-pc/blscfg.mod", out / "blscfg.mod")
     add("/usr/bin/capable", root / "usr/bin/true", "%caps(cap_net_raw=ep) %attr(750,root,chrony)")
 
 
