@@ -86,6 +86,24 @@ fn a_stale_lock_names_the_entry_and_the_command() {
 }
 
 #[test]
+fn an_earlier_nodekilns_lock_is_fresh_and_the_command_says_what_an_update_adds() {
+    let lock = include_str!("../../images/src/locked/fixture/debian13-rke2-1.36.lock");
+    let project =
+        Project::new(&[("node.toml", "extends = 'debian13-rke2-1.36'"), ("node.lock", lock)]);
+    let note = "note: the lock is from an earlier nodekiln, and \
+                `nodekiln lock node.toml --update` would add apparmor\n";
+    for line in ["lock node.toml --check", "lock node.toml"] {
+        let said = project.run(line);
+        assert!(said.starts_with("exit 0") && said.ends_with(note), "{said}");
+    }
+    assert_eq!(project.read("node.lock"), lock);
+    assert_eq!(
+        project.json("lock node.toml --check"),
+        serde_json::json!({"fresh": true, "update": {"adds": ["apparmor"], "drops": []}})
+    );
+}
+
+#[test]
 fn ci_never_accepts_a_snapshot() {
     let project = Project::new(&[]);
     assert_snapshot!(project.transcript(project.command("e2e --update-snapshots").env("CI", "true")), @r"

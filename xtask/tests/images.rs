@@ -131,3 +131,21 @@ fn a_release_is_signed_describes_its_image_and_can_be_verified() {
     ];
     assert_eq!(verdict["differing_files"], serde_json::json!([&ids[..], &["/etc/motd"]].concat()));
 }
+
+#[test]
+#[ignore = "downloads packages"]
+fn an_earlier_nodekilns_lock_builds_with_its_own_packages_and_a_signed_mok_manager() {
+    let project = Project::with_kept_store(&[
+        ("node.toml", "extends = 'debian13-kubeadm-1.31'"),
+        ("node.lock", include_str!("../../images/src/locked/fixture/debian13-kubeadm-1.31.lock")),
+    ]);
+    let built = project.json("build node.toml --locked --format raw");
+    let script = format!(
+        "disk={}; root() {{ PATH=$PATH:/sbin debugfs -R \"$1\" \"$disk?offset=134217728\" 2>/dev/null; }}
+        root 'cat /var/lib/dpkg/status' | grep -xE 'Package: (apparmor|containerd)'
+        mcopy -i \"$disk@@2M\" ::EFI/BOOT/mmx64.efi shipped
+        root 'cat /usr/lib/shim/mmx64.efi.signed' | cmp - shipped",
+        built["files"][0]["path"]
+    );
+    assert_eq!(shell(&project, &script), "exit 0\nPackage: containerd\n");
+}
