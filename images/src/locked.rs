@@ -171,7 +171,7 @@ fn lock_from(
         Update::Everything => (None, BTreeSet::new()),
     };
     let old = old_text.as_ref().map(|text| parse(text, source)).transpose()?;
-    let edition = edition(&source.load()?, old.as_ref());
+    let (edition, freed) = scope(&source.load()?, old.as_ref(), freed)?;
     let mut locked = resolve(mirrors, source, edition, old.as_ref(), &freed, store, progress)?;
     let path = lock_path(source, store);
     match old_text.filter(|_| path.exists() && old.as_ref() == Some(&locked.pins)) {
@@ -213,6 +213,19 @@ fn resolve(
 /// A lock keeps its edition for as long as it keeps its OS.
 fn edition(profile: &Profile, old: Option<&Pins>) -> Edition {
     old.filter(|old| old.release == profile.os).map_or(Edition::NEWEST, |old| old.edition)
+}
+
+/// The edition to lock in, and the pins among `named` that are to move. Naming a package that the
+/// newest edition adds takes that edition, and moves nothing for it.
+fn scope(
+    profile: &Profile,
+    old: Option<&Pins>,
+    named: BTreeSet<String>,
+) -> Result<(Edition, BTreeSet<String>)> {
+    let kept = edition(profile, old);
+    let Some(old) = old.filter(|_| !named.is_empty()) else { return Ok((kept, named)) };
+    let adds = Request::of(profile, kept)?.pending(old)?.adds;
+    Ok((if named.is_disjoint(&adds) { kept } else { Edition::NEWEST }, &named - &adds))
 }
 
 fn reference(source: &ProfileSource) -> String {

@@ -152,3 +152,14 @@ fn locking_moves_only_what_is_stale() {
     lock("kubernetes.version = '1.34'").unwrap_err();
     assert_eq!(fs::read_to_string(&path).unwrap(), base_lock());
 }
+
+#[test]
+fn naming_an_added_package_takes_the_new_edition_and_frees_no_other_pin() {
+    let (folder, store) = store();
+    let locked = open(&extend(&folder, ""), &store, LockMode::Locked, &Quiet).unwrap();
+    let set = |names: &[&str]| BTreeSet::from_iter(names.iter().map(|it| it.to_string()));
+    let scope = |names| scope(locked.profile(), Some(&locked.pins), set(names)).unwrap();
+    assert_eq!(scope(&["apparmor"]), (Edition::NEWEST, set(&[])));
+    assert_eq!(scope(&["apparmor", "openssl"]), (Edition::NEWEST, set(&["openssl"])));
+    assert_eq!(scope(&["openssl"]), (Edition::First, set(&["openssl"])));
+}
