@@ -30,6 +30,11 @@ pub(super) fn of_plan(plan: &Plan) -> Vec<Ingress> {
     running(&plan.spec, plan.images.cluster.kubernetes.version.minor())
 }
 
+/// Whether a cluster that was upgraded to this plan may run ingress-nginx in Traefik's place.
+pub(super) fn may_have_kept_nginx(plan: &Plan) -> bool {
+    stated(&plan.spec).is_none() && !settings::is_disabled(&plan.spec, "rke2-ingress-nginx")
+}
+
 fn running(spec: &ClusterSpec, founded_on: Option<Minor>) -> Vec<Ingress> {
     let mut chosen = stated(spec).unwrap_or_else(|| vec![packaged(founded_on)]);
     chosen.retain(|ingress| !settings::is_disabled(spec, &format!("rke2-{ingress}")));
