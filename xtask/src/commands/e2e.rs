@@ -110,7 +110,7 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
         let evidence = if is_single { out.clone() } else { out.join(own) };
         let boots_target = scenarios.iter().any(|it| it.boots_new_image());
         let (image, upgrade_to) =
-            bake(&workshop, &fleet.profile, to.as_ref(), boots_target, &evidence)?;
+            bake(&workshop, &fleet, to.as_ref(), boots_target, &evidence)?;
         let runner = Runner {
             home: home.clone(),
             snapshots: snapshots(&fleet.file, args.update_snapshots),
@@ -189,15 +189,18 @@ fn replay(accelerator: Accelerator) -> Result<String> {
 /// Bakes the image to boot and the bundle to upgrade with, and files their locks as evidence.
 fn bake(
     workshop: &Workshop,
-    from: &ProfileSource,
+    fleet: &Fleet,
     to: Option<&ProfileSource>,
     boots_target: bool,
     evidence: &Path,
 ) -> Result<(NodeImage, Option<UpgradeTarget>)> {
+    let from = &fleet.profile;
     let from_lock = workshop.locked(from)?;
     let to_lock = to.map(|to| workshop.locked(to)).transpose()?;
     if let Some(to_lock) = &to_lock {
-        lifecycle::check_upgrade(&profile::software(&from_lock)?, &profile::software(to_lock)?)?;
+        let (old, new) = (profile::software(&from_lock)?, profile::software(to_lock)?);
+        lifecycle::check_upgrade(&old, &new)?;
+        lifecycle::check_target(&fleet.file.spec, &old, &new, lifecycle::Reach::Sealed)?;
     }
     let file_lock =
         |name: &str, locked: &Locked| files::write(&evidence.join(name), locked.lock_text());
