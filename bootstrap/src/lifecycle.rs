@@ -28,7 +28,7 @@ pub enum Step {
     },
     Drain(Name),
     Uncordon(Name),
-    /// Waits until the node is Ready and its kubelet reports the target version.
+    /// Waits until the node is Ready and its kubelet and any API server report the target version.
     AwaitKubelet(Name),
     /// Waits until the whole cluster is healthy, so that the next disruption is the only one.
     AwaitHealth,

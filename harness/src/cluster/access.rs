@@ -15,7 +15,12 @@ use crate::{
 
 impl Cluster {
     pub fn kubeconfig(&self) -> Result<String> {
-        let port = self.ports(&self.api_server().name)?.api;
+        self.kubeconfig_of(&self.api_server().name)
+    }
+
+    /// One that leads to this server's own API server.
+    pub(super) fn kubeconfig_of(&self, server: &Name) -> Result<String> {
+        let port = self.ports(server)?.api;
         self.keys.secrets.kubeconfig(&self.plan, &format!("127.0.0.1:{port}"))
     }
 

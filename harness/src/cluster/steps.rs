@@ -36,7 +36,7 @@ impl Cluster {
             }
             Step::Uncordon(node) => self.set_schedulable(node, true).await?,
             Step::AwaitHealth => self.await_health().await?,
-            Step::AwaitKubelet(node) => self.await_kubelet(node, version).await?,
+            Step::AwaitKubelet(node) => self.await_version(node, version).await?,
             Step::PowerOff(node) => self.power_off(node).await?,
             Step::Forget { node, secret } => self.forget(node, secret.as_deref()).await?,
         }
@@ -59,15 +59,16 @@ impl Cluster {
         Ok(())
     }
 
-    async fn await_kubelet(&self, name: &Name, version: KubernetesVersion) -> Result<()> {
-        let wanted = version.to_string();
-        self.until(&format!("{name} to run {wanted}"), 2 * SHORT_DEADLINE, async || {
-            let nodes = api::nodes(self.api().await?).await?;
-            let reported = api::kubelet_version(check_node(name, &nodes)?);
-            if reported == wanted {
-                return Ok(());
+    async fn await_version(&self, name: &Name, version: KubernetesVersion) -> Result<()> {
+        let is_server = self.plan.servers().any(|server| server.name == *name);
+        self.until(&format!("{name} to run {version}"), 2 * SHORT_DEADLINE, async || {
+            let mut api_server = None;
+            if is_server {
+                let own = api::connect(&self.kubeconfig_of(name)?).await?;
+                api_server = Some(own.apiserver_version().await?.git_version);
             }
-            Err(Fault::pending(name, Log::Journal, format!("its kubelet reports {reported}")))
+            let nodes = api::nodes(self.api().await?).await?;
+            check_versions(name, &nodes, api_server.as_deref(), version)
         })
         .await
     }
@@ -97,5 +98,56 @@ impl Cluster {
         .await?;
         self.progress.note(&format!("{node} has left"));
         Ok(())
+    }
+}
+
+/// RKE2's new kubelet reports to the old API server before it has replaced that pod. Going on then
+/// would restart the next server's etcd while this one's is down.
+fn check_versions(
+    name: &Name,
+    nodes: &[Node],
+    api_server: Option<&str>,
+    wanted: KubernetesVersion,
+) -> Result<()> {
+    let kubelet = api::kubelet_version(check_node(name, nodes)?);
+    let parts = [("kubelet", kubelet)].into_iter().chain(api_server.map(|it| ("API server", it)));
+    for (part, reported) in parts {
+        if reported != wanted.to_string() {
+            let cause = format!("its {part} reports {reported}");
+            return Err(Fault::pending(name, Log::Journal, cause));
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::{NodeCondition, NodeStatus, NodeSystemInfo};
+
+    use super::*;
+
+    #[test]
+    fn a_server_is_upgraded_only_once_its_own_api_server_is() {
+        let (old, new) = ("v1.36.4+rke2r1", "v1.36.4+rke2r2");
+        let check = |kubelet: &str, api_server| {
+            let ready = NodeCondition {
+                type_: "Ready".into(),
+                status: "True".into(),
+                ..Default::default()
+            };
+            let info = NodeSystemInfo { kubelet_version: kubelet.into(), ..Default::default() };
+            let mut node = Node::default();
+            node.metadata.name = Some("a".into());
+            node.status = Some(NodeStatus {
+                conditions: Some(vec![ready]),
+                node_info: Some(info),
+                ..Default::default()
+            });
+            check_versions(&"a".parse().unwrap(), &[node], api_server, new.parse().unwrap())
+                .map_err(|error| error.to_string())
+        };
+        assert_eq!(check(old, None), Err(format!("its kubelet reports {old}")));
+        assert_eq!(check(new, Some(old)), Err(format!("its API server reports {old}")));
+        assert_eq!([check(new, Some(new)), check(new, None)], [Ok(()), Ok(())]);
     }
 }
