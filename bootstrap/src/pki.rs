@@ -4,7 +4,7 @@ use anyhow::Result;
 use nodekiln_profiles::Sha256Digest;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
-    Issuer, KeyPair, KeyUsagePurpose, PublicKeyData,
+    Issuer, KeyPair, KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, PublicKeyData,
 };
 use serde::{Deserialize, Serialize};
 use time::{Duration, OffsetDateTime};
@@ -15,7 +15,6 @@ use crate::Secret;
 const BACKDATING: Duration = Duration::days(30);
 const LIFETIME: Duration = Duration::days(3650);
 
-/// Keys are ECDSA P-256, which emulated guests handle far faster than RSA.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Pki {
     /// Signs clients' certificates. kubeadm has it sign servers' too.
@@ -41,13 +40,13 @@ impl Pki {
         let mut admin = parameters("nodekiln-admin", now);
         admin.distinguished_name.push(DnType::OrganizationName, "system:masters");
         admin.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         Ok(Self {
             cluster_ca,
             server_ca: authority("kubernetes-server-ca", now)?.0,
             etcd_ca: authority("etcd-ca", now)?.0,
             front_proxy_ca: authority("front-proxy-ca", now)?.0,
-            service_account_key: Secret::new(KeyPair::generate()?.serialize_pem()),
+            service_account_key: Secret::new(new_key()?.serialize_pem()),
             admin: Certified::new(&admin.signed_by(&key, &issuer)?, &key),
         })
     }
@@ -69,11 +68,17 @@ impl Certified {
     }
 }
 
+/// The API server verifies a client's certificate again for every request. Go does that many times
+/// faster on P-256, the curve of K3s's and RKE2's own keys, than on rcgen's default, P-384.
+fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?)
+}
+
 fn authority(name: &str, now: OffsetDateTime) -> Result<(Certified, Issuer<'static, KeyPair>)> {
     let mut authority = parameters(name, now);
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority.key_usages.push(KeyUsagePurpose::KeyCertSign);
-    let key = KeyPair::generate()?;
+    let key = new_key()?;
     Ok((Certified::new(&authority.self_signed(&key)?, &key), Issuer::new(authority, key)))
 }
 
@@ -85,4 +90,20 @@ fn parameters(common_name: &str, now: OffsetDateTime) -> CertificateParams {
     parameters.not_after = now + LIFETIME;
     parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     parameters
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_key_is_on_p256() {
+        let Pki { cluster_ca, server_ca, etcd_ca, front_proxy_ca, service_account_key, admin } =
+            Pki::generate(OffsetDateTime::UNIX_EPOCH + LIFETIME).unwrap();
+        let certified = [cluster_ca, server_ca, etcd_ca, front_proxy_ca, admin];
+        for key in certified.map(|it| it.key).iter().chain([&service_account_key]) {
+            let key = KeyPair::from_pem(key.expose()).unwrap();
+            assert_eq!(key.algorithm(), &PKCS_ECDSA_P256_SHA256);
+        }
+    }
 }
