@@ -93,6 +93,9 @@ impl Catalogue {
         let stem = path.file_stem().unwrap_or_default().display().to_string();
         let name: Name = (stem.parse())
             .map_err(|error| text.error(format!("{error}")).with_hint("rename the file"))?;
+        // A project may have had the name before a built-in scenario did.
+        let is_start = self.0.iter().any(|it| it.after.as_ref().is_some_and(|it| it.name == name));
+        self.0.retain(|known| known.name != name || known.path.is_some() || is_start);
         match self.named(&name) {
             Some(known) if known.path.as_ref() == Some(&path) => {}
             Some(_) => bail!(
@@ -265,6 +268,23 @@ mod tests {
             select(&["upgrade", "deploy", "deploy"]).unwrap(),
             "deploy upgrade<scale<deploy"
         );
+    }
+
+    #[test]
+    fn a_file_replaces_a_built_in_scenario_unless_another_starts_from_that() {
+        let folder = tempfile::tempdir().unwrap();
+        let built_in =
+            [("deploy", UP), ("first-boot", UP), ("scale", "after = 'deploy'\nsteps = []")];
+        let mut catalogue = Catalogue::parse(&built_in).unwrap();
+        let mut load = |name: &str| {
+            let path = folder.path().join(name);
+            fs_err::write(&path, UP).unwrap();
+            catalogue.load(&path)
+        };
+        assert!(load("deploy.toml").unwrap_err().to_string().contains("`deploy` already"));
+        load("first-boot.toml").unwrap();
+        let chosen = catalogue.select(&["first-boot"]).unwrap();
+        assert_eq!(Vec::from_iter(chosen.iter().map(|it| it.path.is_some())), [true]);
     }
 
     #[test]
