@@ -109,8 +109,7 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
         let own = format!("{}-{}", index + 1, fleet.profile.load()?.name);
         let evidence = if is_single { out.clone() } else { out.join(own) };
         let boots_target = scenarios.iter().any(|it| it.boots_new_image());
-        let (image, upgrade_to) =
-            bake(&workshop, &fleet, to.as_ref(), boots_target, &evidence)?;
+        let (image, upgrade_to) = bake(&workshop, &fleet, to.as_ref(), boots_target, &evidence)?;
         let runner = Runner {
             home: home.clone(),
             snapshots: snapshots(&fleet.file, args.update_snapshots),

@@ -194,7 +194,7 @@ fn the_ingress_follows_the_release_and_the_cluster_file() {
         Vec::from_iter(names.filter(|it| it.contains("traefik") || it.contains("nginx"))).join(" ")
     };
     let (nginx, both) =
-        ("rke2-ingress-nginx-controller", "rke2-ingress-nginx-controller rke2-traefik");
+        ("rke2-ingress-nginx-controller", "rke2-traefik rke2-ingress-nginx-controller");
     assert_eq!(wanted("debian13-rke2-1.35", PAIR), nginx);
     for (keys, names) in [
         ("", "rke2-traefik|rke2-ingress-nginx-controller"),
