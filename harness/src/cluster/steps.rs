@@ -101,7 +101,7 @@ impl Cluster {
     }
 }
 
-/// RKE2's new kubelet reports to the old API server before it has replaced that pod. Going on then
+/// RKE2's new kubelet may report to the old API server before it replaces that pod. Going on then
 /// would restart the next server's etcd while this one's is down.
 fn check_versions(
     name: &Name,
