@@ -159,7 +159,10 @@ impl Release {
         let agrees = |asset: &Asset| {
             self.stated.get(&role).is_none_or(|stated| stated.sha256 == asset.sha256)
         };
-        pins.assets.get(&role).filter(|asset| asset.name == self.name(role) && agrees(asset))
+        // The earliest release folders call their copy by its role alone.
+        let name = self.name(role);
+        let is_named = |asset: &Asset| name == asset.name || name == role.to_string();
+        pins.assets.get(&role).filter(|asset| is_named(asset) && agrees(asset))
     }
 
     /// A local file keeps its own name, whose ending says how it is compressed.
@@ -342,6 +345,25 @@ mod tests {
         assert_eq!(store_contents(&home), [""; 0]);
         let program = release.fetch(&pins, AssetRole::Program, &store, &Quiet).unwrap();
         assert_eq!(fs::read_to_string(program).unwrap(), "program");
+    }
+
+    #[test]
+    fn the_lock_of_a_local_file_is_fresh_for_a_release_folders_copy() {
+        let (mirror, folder) = (mirror(), tempfile::tempdir().unwrap());
+        let with = |path: &str| {
+            let (file, sha256) = (folder.path().join(path), Sha256Digest::of("own"));
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, "own").unwrap();
+            let line = format!("assets.images = {{ path = '{path}', sha256 = '{sha256}' }}");
+            release(&mirror, folder.path(), &line)
+        };
+        let pins = with("own.tar").resolve(None, folder.path()).unwrap();
+        let profile = ProfileSource::File(folder.path().join("node.toml")).load().unwrap();
+        let copies = profile.flatten().unwrap().files;
+        assert_eq!(copies[0].0, "assets/images/own.tar");
+        for copy in [&copies[0].0, "earliest/assets/images"] {
+            assert_eq!(with(copy).differences(Some(&pins)), [""; 0], "{copy}");
+        }
     }
 
     #[test]

@@ -4,7 +4,13 @@ use std::path::PathBuf;
 
 use toml::{Table, Value};
 
-use crate::{Profile, custom::FileContent, gpu::Gpu, profile::FORMAT};
+use crate::{
+    Kubernetes, Profile,
+    custom::{Custom, FileContent},
+    gpu::Gpu,
+    profile::FORMAT,
+    release::ReleaseSource,
+};
 
 /// A profile that stands on its own. Its addresses hold no password.
 #[derive(Debug)]
@@ -27,20 +33,39 @@ impl Profile {
             files.push((path.clone(), attachment));
             Value::from(path)
         };
-        let assets = self.release.assets.iter().map(|(role, asset)| {
-            let path =
-                asset.path.clone().map(|it| attach(format!("assets/{role}"), Attachment::Copy(it)));
+        // Every field is named, so that a new key cannot be left out of releases.
+        let Self {
+            name: _,
+            os,
+            platform,
+            selinux,
+            kernel,
+            kubernetes: Kubernetes { distribution, version, cni, cis },
+            gpu: own_gpu,
+            packages,
+            images,
+            release: ReleaseSource { mirror, assets, ingress },
+            repositories,
+            custom: Custom { files: node_files, units, sysctls, kernel_arguments, scripts },
+        } = self;
+        let assets = assets.iter().map(|(role, asset)| {
+            // The lock holds the file's name, whose ending says how it is compressed.
+            let path = asset.path.clone().map(|it| {
+                let name = it.file_name().unwrap_or_default().display();
+                attach(format!("assets/{role}/{name}"), Attachment::Copy(it))
+            });
             (role, table([("sha256", Some(word(asset.sha256))), ("path", path)]))
         });
         let kubernetes = table([
-            ("distribution", Some(word(self.kubernetes.distribution))),
-            ("version", Some(word(self.kubernetes.version))),
-            ("cni", self.kubernetes.cni.map(word)),
-            ("cis", self.kubernetes.cis.then_some(true.into())),
-            ("mirror", self.release.mirror.as_deref().map(public)),
+            ("distribution", Some(word(distribution))),
+            ("version", Some(word(version))),
+            ("cni", cni.map(word)),
+            ("cis", cis.then_some(true.into())),
+            ("ingress_images", ingress.map(word)),
+            ("mirror", mirror.as_deref().map(public)),
             ("assets", map(assets)),
         ]);
-        let repositories = map(self.repositories.iter().map(|(name, spec)| {
+        let repositories = map(repositories.iter().map(|(name, spec)| {
             let path = format!("keys/{name}.{}", spec.key.extension());
             let keys = [
                 ("url", Some(public(&spec.url))),
@@ -50,8 +75,7 @@ impl Profile {
             ];
             (name, table(keys))
         }));
-        let custom = &self.custom;
-        let node_files = map(custom.files.iter().map(|(path, file)| {
+        let node_files = map(node_files.iter().map(|(path, file)| {
             let content = match &file.content {
                 FileContent::Text(text) => ("text", Some(word(text))),
                 FileContent::Source(source) => (
@@ -61,29 +85,29 @@ impl Profile {
             };
             (path, table([content, ("mode", Some(word(file.mode)))]))
         }));
-        let scripts = list((1..).zip(&custom.scripts).map(|(number, script)| {
+        let scripts = list((1..).zip(scripts).map(|(number, script)| {
             attach(
                 format!("scripts/{number}/{}", script.name),
                 Attachment::Bytes(script.text.clone().into()),
             )
         }));
-        let gpu = self.gpu.as_ref().map(|it| gpu(it, &mut attach)).transpose()?;
+        let gpu = own_gpu.as_ref().map(|it| gpu(it, &mut attach)).transpose()?;
         let document = table([
             ("format", Some(FORMAT.into())),
-            ("os", Some(word(self.os))),
-            ("platform", Some(word(self.platform))),
-            ("selinux", Some(self.selinux.into())),
-            ("kernel", self.kernel.as_ref().map(word)),
-            ("packages", list(self.packages.iter().map(word))),
-            ("images", list(self.images.iter().map(word))),
-            ("kernel_arguments", list(custom.kernel_arguments.iter().map(word))),
+            ("os", Some(word(os))),
+            ("platform", Some(word(platform))),
+            ("selinux", Some((*selinux).into())),
+            ("kernel", kernel.as_ref().map(word)),
+            ("packages", list(packages.iter().map(word))),
+            ("images", list(images.iter().map(word))),
+            ("kernel_arguments", list(kernel_arguments.iter().map(word))),
             ("scripts", scripts),
             ("kubernetes", Some(kubernetes)),
             ("gpu", gpu),
             ("repositories", repositories),
             ("files", node_files),
-            ("units", map(custom.units.iter().map(|(unit, state)| (unit, word(state))))),
-            ("sysctls", map(custom.sysctls.iter().map(|(name, value)| (name, word(value))))),
+            ("units", map(units.iter().map(|(unit, state)| (unit, word(state))))),
+            ("sysctls", map(sysctls.iter().map(|(name, value)| (name, word(value))))),
         ]);
         Ok(Flat { toml: toml::to_string_pretty(&document)?, files })
     }

@@ -168,7 +168,8 @@ mod tests {
     }
 
     const KEY: &str = "-----BEGIN PGP PUBLIC KEY BLOCK-----\n\nAAAA\n";
-    const FULL: &str = "extends = 'debian13-k3s-1.36'
+    const FULL: &str = "extends = 'debian13-rke2-1.36'
+        kubernetes = { cni = 'cilium', cis = true, ingress_images = 'ingress-nginx' }
         platform = 'metal'
         kernel = '6.12.9'
         gpu = { model = 'H100', pci_id = ['20b0'], branch = 595, patches = ['set-up.sh'], toolkit = false }
