@@ -16,6 +16,16 @@ fn usage_errors_exit_1_and_help_exits_0() {
 }
 
 #[test]
+fn the_commands_for_a_checkout_are_not_listed_but_answer() {
+    let project = Project::new(&[]);
+    let help = project.run("--help");
+    let is_listed = |name| help.lines().any(|line| line.split_whitespace().next() == Some(name));
+    assert_eq!(["e2e", "test", "bench"].map(is_listed), [true, false, false]);
+    assert!(project.run("test --help").contains("--quick"));
+    assert!(project.run("bench --help").contains("mkosi"));
+}
+
+#[test]
 fn every_example_is_valid() {
     let examples = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../examples")).unwrap();
     let project = Project::new(&[]);

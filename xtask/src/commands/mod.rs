@@ -101,8 +101,10 @@ pub(crate) enum Command {
     /// Print a shell's completion script
     Completions(completions::Args),
     /// In a checkout: check format and lints, and run the tests
+    #[command(hide = true)]
     Test(test::Args),
     /// In a checkout: measure speed and memory, as ratios
+    #[command(hide = true)]
     Bench(bench::Args),
     /// Print a new version of one of the tables that `check-apis` carries
     #[command(subcommand, hide = true)]
