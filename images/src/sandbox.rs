@@ -213,11 +213,13 @@ mod tests {
 
     const LOG_VARIABLE: &str = "NODEKILN_TEST_SANDBOX_LOG";
 
-    /// A host that cannot make a sandbox must at least be told how to mend that.
+    /// A host that cannot make a sandbox must at least be told how to mend that. CI must have one.
     fn host_has_sandbox() -> bool {
         let Err(error) = check_sandbox() else { return true };
         assert!(error.to_string().contains("\nhint: "), "{error}");
-        eprintln!("not run: {error}");
+        assert!(env::var_os("CI").is_none(), "{error}");
+        // The test runner would hide what `eprintln!` says in a test that passes.
+        writeln!(std::io::stderr(), "not run: a test of the sandbox: {error}").unwrap();
         false
     }
 
