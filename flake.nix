@@ -71,6 +71,7 @@
           pkgs.kubernetes-helm
           pkgs.rustc
           pkgs.rustfmt
+          pkgs.shellcheck
         ];
       };
 

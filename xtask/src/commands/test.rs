@@ -29,9 +29,11 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let root = super::checkout()
         .context("`test` needs the source\nhint: run `cargo xtask test` in a checkout")?;
     let git = HostNeed::new("git", ["git"; 2], "makes test repositories");
-    args.lock.ensure_installed(&[host_packages::for_e2e(), vec![git]].concat())?;
+    let shellcheck = HostNeed::new("shellcheck", ["shellcheck", "ShellCheck"], "lints scripts");
+    args.lock.ensure_installed(&[host_packages::for_e2e(), vec![git, shellcheck]].concat())?;
     let mut checks = vec![
         "cargo fmt --all --check".to_owned(),
+        "grep -l '^#!.* bash$' .ci/run ci/* | xargs shellcheck".to_owned(),
         "cargo clippy --workspace --all-targets -- -D warnings".to_owned(),
         "cargo test --workspace --no-fail-fast".to_owned(),
     ];
