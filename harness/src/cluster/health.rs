@@ -8,7 +8,11 @@ use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
-use nodekiln_bootstrap::{expected::Expected, lifecycle};
+use nodekiln_bootstrap::{
+    Node as Planned, Plan,
+    expected::{Expected, Marks},
+    lifecycle,
+};
 use nodekiln_profiles::Name;
 
 use self::system::System;
@@ -23,9 +27,9 @@ const DEADLINE: Duration = Duration::from_secs(240);
 const CHART_BACK_OFF: Duration = Duration::from_secs(300);
 
 impl Cluster {
-    /// Waits until the API server is ready, every planned node is Ready with a kubelet that
-    /// answers, every chart is installed, and the pods of the distribution and the add-ons are rolled
-    /// out and ready. Fails if SELinux has denied anything.
+    /// Waits until the API server is ready, every planned node is Ready, labelled with its roles
+    /// and has a kubelet that answers, every chart is installed, and the pods of the distribution and
+    /// the add-ons are rolled out and ready. Fails if SELinux has denied anything.
     pub async fn await_health(&self) -> Result<()> {
         // A Node stays Ready for most of a minute after its kubelet stops, so systemd is asked first.
         let units = self.plan.nodes().iter().map(|node| self.check_kubelet_unit(node));
@@ -74,7 +78,7 @@ impl Cluster {
         }
     }
 
-    async fn check_kubelet_unit(&self, node: &nodekiln_bootstrap::Node) -> Result<()> {
+    async fn check_kubelet_unit(&self, node: &Planned) -> Result<()> {
         let unit = lifecycle::units(&self.state.software, node.role).kubelet;
         let output = self.try_run(&node.name, &format!("systemctl is-active {unit}")).await?;
         match output.text.trim() {
@@ -99,7 +103,7 @@ impl Cluster {
         })?;
         let nodes = api::nodes(client).await?;
         for planned in self.plan.nodes() {
-            check_node(&planned.name, &nodes)?;
+            check_roles(&self.plan, planned, check_node(&planned.name, &nodes)?)?;
         }
         System::read(client, expected).await?.check(&self.plan, expected, &nodes)?;
         for name in self.plan.nodes().iter().map(|node| &node.name) {
@@ -136,11 +140,39 @@ pub(super) fn check_node<'a>(name: &Name, nodes: &'a [Node]) -> Result<&'a Node>
     }
 }
 
+/// K3s and RKE2 label a server only once its controllers have started, which can be after it is Ready.
+pub(crate) fn check_roles(plan: &Plan, planned: &Planned, node: &Node) -> Result<()> {
+    let (name, required) = (&planned.name, Marks::of(plan, planned).roles.required);
+    match required.iter().find(|role| api::roles(node).all(|it| it != **role)) {
+        Some(missing) => {
+            let cause = format!("{name} lacks the label node-role.kubernetes.io/{missing}");
+            Err(Fault::pending(name, Log::Journal, cause))
+        }
+        None => Ok(()),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::{from_value, json};
 
     use super::*;
+    use crate::testing::clusters::{K3S, PAIR, node, plan_of};
+
+    #[test]
+    fn a_ready_server_is_not_healthy_before_it_has_its_role_labels() {
+        let plan = plan_of(K3S, PAIR);
+        let live = |it: &Planned| node(it.name.as_str(), it.role, "10.20.0.10", "v1.36.5+k3s1");
+        for planned in plan.nodes() {
+            check_roles(&plan, planned, &live(planned)).unwrap();
+        }
+        let mut early = live(plan.first_server());
+        early.labels_mut().remove("node-role.kubernetes.io/control-plane");
+        assert_eq!(
+            check_roles(&plan, plan.first_server(), &early).unwrap_err().to_string(),
+            "e2e-cp-1 lacks the label node-role.kubernetes.io/control-plane"
+        );
+    }
 
     #[test]
     fn only_an_enforced_denial_counts() {

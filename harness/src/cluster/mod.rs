@@ -34,6 +34,7 @@ pub use checkpoint::Checkpoint;
 pub use converge::Change;
 pub use folder::ClusterFolder;
 use folder::Lock;
+pub(crate) use health::check_roles;
 pub use holdings::held_files;
 use nodekiln_bootstrap::{Assignments, Node, Plan, Secrets, Software, SshKey, addons::Addon};
 use nodekiln_images::{Image, Progress};

@@ -19,6 +19,7 @@ use serde_json::Value;
 use super::{Live, finding, groups::PodGroup};
 use crate::{
     api::{self, PodExt},
+    cluster::check_roles,
     fault::{Fault, Log},
     scenario::{markers::Found, pods::NAMESPACE},
 };
@@ -99,9 +100,7 @@ fn node_state(live: &Live, plan: &Plan, planned: &Planned, number: usize) -> Res
     let mut roles = Vec::from_iter(api::roles(node));
     let is_server = roles.iter().any(|role| ["control-plane", "etcd"].contains(role));
     let role = if is_server { Role::Server } else { Role::Agent };
-    if let Some(missing) = marks.roles.required.iter().find(|role| !roles.contains(role)) {
-        bail!("{name} lacks the label node-role.kubernetes.io/{missing}");
-    }
+    check_roles(plan, planned, node)?;
     ensure!(role == planned.role, "{name} has the role {role}, and should have {}", planned.role);
     roles.retain(|it| !marks.roles.required.contains(it) && !marks.roles.optional.contains(it));
 
