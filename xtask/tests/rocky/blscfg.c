@@ -10,12 +10,24 @@ __attribute__((section(".modname"), used)) static const char name[] = "blscfg";
 __attribute__((section(".module_license"), used)) static const char terms[] = "LICENSE=GPLv3+";
 
 int grub_script_execute_sourcecode(const char *source);
+void *grub_register_command_prio(const char *name, int (*run)(void), const char *summary,
+                                 const char *description, int priority);
+void grub_loader_unset(void);
+
+/* The file's own `linux` line has loaded the kernel already. A second one would unload the first
+ * last of all, and with it the new arguments. */
+static int unload(void) {
+    grub_loader_unset();
+    return 0;
+}
 
 void grub_mod_init(void) {
+    grub_register_command_prio("unload", unload, "", "", 0);
     grub_script_execute_sourcecode(
         "function title { true; }\n"
         "function version { set release=$1; }\n"
         "function options {\n"
+        "    unload\n"
         "    linux /boot/vmlinuz-$release load_video=$outcome \"$@\"\n"
         "    initrd /boot/initramfs-$release.img\n"
         "}\n"
