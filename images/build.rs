@@ -4,10 +4,10 @@ use std::{error::Error, fs};
 
 use sha2::{Digest, Sha256};
 
-const SOURCES: [&str; 3] = ["../profiles/src", "../bootstrap/src", "../images/src"];
+const SOURCES: [&str; 4] = ["../profiles/src", "../bootstrap/src", "../store/src", "../images/src"];
 
 /// What is only for tests, by the name of its file or folder.
-const TESTS: [&str; 4] = ["fixture", "snapshots", "testing.rs", "tests.rs"];
+const TESTS: [&str; 5] = ["fixture", "snapshots", "testing", "testing.rs", "tests.rs"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     let is_source = |entry: &walkdir::DirEntry| {

@@ -4,10 +4,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use nodekiln_bootstrap::Plan;
-use nodekiln_images::HostNeed;
+use nodekiln_host::{Home, programs::HostNeed};
 use nodekiln_profiles::ByteSize;
 
-use crate::{Home, qemu};
+use crate::qemu;
 
 /// QEMU's own memory beside the guest's, most of it translated code.
 const MEMORY_OVERHEAD: ByteSize = ByteSize::mib(512);

@@ -6,8 +6,6 @@
 mod api;
 mod cluster;
 mod fault;
-pub mod files;
-mod home;
 pub mod host;
 mod qemu;
 pub mod report;
@@ -21,5 +19,4 @@ pub use cluster::{
     Blueprint, Change, Checkpoint, Cluster, ClusterFolder, NodeImage, NodeLog, Status,
     UpgradeTarget, held_files,
 };
-pub use home::Home;
 pub use qemu::{Accelerator, Aid};

@@ -20,11 +20,13 @@ use std::{
 };
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use lock_file::{Finder, Origin, Pin, Pins};
 use nodekiln_bootstrap::{
     Plan,
     addons::{Addon, Content, Context, Release},
     text::quote,
 };
+use nodekiln_host::Progress;
 use nodekiln_profiles::{
     ClusterFile, FileError, Name, OciReference, Sha256Digest,
     addon::{
@@ -32,10 +34,10 @@ use nodekiln_profiles::{
         template::{self, Piece, Variable},
     },
 };
-
-use crate::{LockMode, Progress, Store, store::Owner};
-use lock_file::{Finder, Origin, Pin, Pins};
+use nodekiln_store::{Owner, Store};
 use payload::Payload;
+
+use crate::LockMode;
 
 /// The add-ons as the lock pins them. A stale lock is an error in either mode.
 pub fn open(

@@ -43,15 +43,15 @@ pub use self::{
     image::{DiskFormat, Image},
     verify::{Verdict, verify},
 };
+use nodekiln_host::{Progress, parallel};
+use nodekiln_store::{Entry, Inputs, Store, Work, fetch, registry};
+
 use crate::{
-    Locked, Progress, Store, check_sandbox,
+    Locked, check_sandbox,
     family::{self, Family},
-    fetch, gpu,
-    mirrors::Mirrors,
-    parallel, registry,
+    gpu,
     release::Release,
     sandbox,
-    store::{Entry, Inputs, Work},
 };
 
 /// Part of every stage's key. Raise it when a change to Rust code alters what a stage writes.
@@ -66,7 +66,7 @@ pub fn build(
     format: DiskFormat,
     progress: &dyn Progress,
 ) -> Result<Image> {
-    let store = &store.for_lock(locked);
+    let store = &locked.in_store(store);
     Kiln::new(locked, store, progress)?.build(format)
 }
 
@@ -77,7 +77,7 @@ pub fn build_all(
     formats: &[DiskFormat],
     progress: &dyn Progress,
 ) -> Result<(Vec<Image>, Vec<StageRun>)> {
-    let store = &store.for_lock(locked);
+    let store = &locked.in_store(store);
     let kiln = Kiln::new(locked, store, progress)?;
     let images = formats.iter().map(|format| kiln.build(*format)).collect::<Result<_>>()?;
     Ok((images, kiln.runs.into_inner().unwrap_or_default()))
@@ -86,7 +86,7 @@ pub fn build_all(
 /// An uncompressed tar of what an in-place upgrade needs: `files/<path>` for each of the recipe's
 /// files, and `images/<id>.tar` for each OCI image.
 pub fn bundle(locked: &Locked, store: &Store, progress: &dyn Progress) -> Result<PathBuf> {
-    let store = &store.for_lock(locked);
+    let store = &locked.in_store(store);
     bundle::bake(&Kiln::new(locked, store, progress)?)
 }
 
@@ -98,7 +98,7 @@ pub fn check_payloads(
     progress: &dyn Progress,
 ) -> Result<()> {
     check_sandbox()?;
-    let store = &store.for_lock(locked);
+    let store = &locked.in_store(store);
     payloads::check(&Kiln::new(locked, store, progress)?, nodes)
 }
 
@@ -109,7 +109,7 @@ pub fn programs(
     store: &Store,
     progress: &dyn Progress,
 ) -> Result<Option<PathBuf>> {
-    let store = &store.for_lock(locked);
+    let store = &locked.in_store(store);
     content::conda_programs(&Kiln::new(locked, store, progress)?)
 }
 
@@ -177,7 +177,7 @@ impl<'a> Kiln<'a> {
         fetch::fetch(
             &missing,
             profile,
-            &Mirrors::of(self.locked.profile())?,
+            &crate::gpu::repositories::mirrors(self.locked.profile())?,
             self.store,
             self.progress,
         )

@@ -3,7 +3,6 @@
 mod apt;
 mod archive;
 mod file;
-mod host_sources;
 mod nvidia;
 pub(crate) mod packages;
 
@@ -18,7 +17,7 @@ use nodekiln_profiles::{
 };
 
 use self::apt::Apt;
-pub(crate) use self::{file::unpack, host_sources::host_mirrors};
+pub(crate) use self::file::unpack;
 use crate::{
     family::{Family, Index, Lookup, Resolver},
     gpu::{Driver, Needs, repositories::Specs},

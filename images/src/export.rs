@@ -1,46 +1,18 @@
-//! Carries a lock and all that it pins across an air gap, as one tar archive.
-//!
-//! The archive holds its manifest, then `files/<digest>` for each download, then the lock. It
-//! has no stage, so whoever imports it need trust only the lock.
+//! Gathers all that a lock pins, for an export.
 
-mod import;
+use std::{collections::BTreeSet, path::Path};
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    io::{BufWriter, Read},
-    os::unix::fs::PermissionsExt,
-    path::Path,
+use anyhow::{Context, Result};
+use nodekiln_bootstrap::recipe;
+use nodekiln_host::Progress;
+use nodekiln_profiles::Sha256Digest;
+use nodekiln_store::{
+    Store,
+    export::{Exported, pinned_files},
+    fetch, registry,
 };
 
-use anyhow::{Context, Result, anyhow};
-use fs_err as fs;
-use nodekiln_bootstrap::recipe;
-use nodekiln_profiles::{ProfileSource, Sha256Digest, lock::Pins};
-use serde::{Deserialize, Serialize};
-
-pub use self::import::{Imported, import};
-use crate::{Locked, Progress, Store, fetch, mirrors::Mirrors, registry, release::Release};
-
-const FORMAT: u32 = 1;
-const MANIFEST: &str = "nodekiln-export.json";
-const FILES: &str = "files/";
-const LOCK: &str = "profile.lock";
-
-#[derive(Debug, Serialize, Deserialize)]
-struct Manifest {
-    format: u32,
-    profile: String,
-    builtin: bool,
-    lock: Sha256Digest,
-    /// The size of each.
-    files: BTreeMap<Sha256Digest, u64>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Exported {
-    pub files: usize,
-    pub bytes: u64,
-}
+use crate::{Locked, release::Release};
 
 /// Fetches what the store lacks, and writes the archive whole or not at all.
 pub fn export(
@@ -49,31 +21,10 @@ pub fn export(
     out: &Path,
     progress: &dyn Progress,
 ) -> Result<Exported> {
-    let store = &store.for_lock(locked);
-    let folder = out.parent().filter(|it| *it != Path::new("")).unwrap_or(Path::new("."));
-    let unwritable = |error: anyhow::Error| {
-        anyhow!(
-            "cannot write {}: {error:#}\nhint: give --out a file in a folder that exists and has room",
-            out.display()
-        )
-    };
-    let file = (tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)))
-        .tempfile_in(folder)
-        .map_err(|error| unwritable(error.into()))?;
-    let size = |digest| Ok((digest, fs::metadata(store.file(digest))?.len()));
-    let manifest = Manifest {
-        format: FORMAT,
-        profile: locked.profile().name.clone(),
-        builtin: matches!(locked.source(), ProfileSource::Builtin(_)),
-        lock: Sha256Digest::of(locked.lock_text()),
-        files: gather(locked, store, progress)?.into_iter().map(size).collect::<Result<_>>()?,
-    };
-    let write = || {
-        manifest.write(file.as_file(), locked.lock_text(), store, progress)?;
-        file.as_file().sync_all()?;
-        anyhow::Ok(file.persist(out)?.metadata()?.len())
-    };
-    Ok(Exported { bytes: write().map_err(unwritable)?, files: manifest.files.len() })
+    let store = &locked.in_store(store);
+    let (profile, files) =
+        ((locked.source(), locked.profile()), || gather(locked, store, progress));
+    nodekiln_store::export::export(profile, locked.lock_text(), files, store, out, progress)
 }
 
 /// Brings every file that a build of the lock may read into the store.
@@ -85,7 +36,13 @@ fn gather(
     let (pins, profile) = (locked.pins(), locked.profile());
     let missing = fetch::missing(&pins.sets(), store);
     if !missing.is_empty() {
-        fetch::fetch(&missing, locked.reference(), &Mirrors::of(profile)?, store, progress)?;
+        fetch::fetch(
+            &missing,
+            locked.reference(),
+            &crate::gpu::repositories::mirrors(profile)?,
+            store,
+            progress,
+        )?;
     }
     if let Some(pinned) = &pins.kubernetes {
         let wanted = recipe::requirements(profile)?.release;
@@ -99,47 +56,4 @@ fn gather(
         files.extend(registry::fetch(&image.with_digest(*digest), store, progress)?);
     }
     Ok(files)
-}
-
-/// The files that the lock names itself. An OCI image's manifest names more.
-fn pinned_files(pins: &Pins) -> BTreeSet<Sha256Digest> {
-    let packages = pins.sets().into_iter().flat_map(|set| &set.packages);
-    let assets = pins.kubernetes.iter().flat_map(|release| release.assets.values());
-    (packages.map(|package| package.sha256))
-        .chain(assets.map(|asset| asset.sha256))
-        .chain(pins.images.values().copied())
-        .collect()
-}
-
-impl Manifest {
-    fn bytes(&self) -> u64 {
-        self.files.values().fold(0, |sum, size| sum.saturating_add(*size))
-    }
-
-    fn write(
-        &self,
-        file: &std::fs::File,
-        lock: &str,
-        store: &Store,
-        progress: &dyn Progress,
-    ) -> Result<()> {
-        let mut tar = tar::Builder::new(BufWriter::new(file));
-        let mut append = |name: &str, size: u64, data: &mut dyn Read| {
-            let mut header = tar::Header::new_gnu();
-            header.set_mode(0o644);
-            header.set_size(size);
-            tar.append_data(&mut header, name, data)
-        };
-        let json = serde_json::to_vec_pretty(self)?;
-        append(MANIFEST, json.len() as u64, &mut &json[..])?;
-        let (mut done, total) = (0, self.bytes());
-        for (digest, size) in &self.files {
-            progress.transfer("exporting", done, total);
-            append(&format!("{FILES}{digest}"), *size, &mut fs::File::open(store.file(*digest))?)?;
-            done += size;
-        }
-        append(LOCK, lock.len() as u64, &mut lock.as_bytes())?;
-        tar.into_inner()?.into_inner().map_err(|error| error.into_error())?;
-        Ok(())
-    }
 }

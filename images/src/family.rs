@@ -5,15 +5,16 @@ use std::{collections::BTreeSet, path::Path};
 use anyhow::Result;
 use jiff::Timestamp;
 use nodekiln_bootstrap::recipe::NodeComponent;
+use nodekiln_host::Progress;
 use nodekiln_profiles::{
     FileError, Os, Profile,
     lock::{Edition, Package, PackageSet},
 };
+use nodekiln_store::{Store, mirrors::Mirrors};
 
 use crate::{
-    Progress, Store, deb,
+    deb,
     gpu::{Driver, Needs, repositories::Specs},
-    mirrors::Mirrors,
     preference::Preference,
     rpm::Rpm,
     sandbox::Sandbox,

@@ -1,24 +1,19 @@
 //! Finds, checks and writes a profile's lock.
 
-use std::{
-    collections::BTreeSet,
-    fs::Permissions,
-    io::Write,
-    os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
-};
+use std::{collections::BTreeSet, path::PathBuf};
 
 use anyhow::{Context, Result, bail};
 use nodekiln_bootstrap::recipe::{self, Versions};
+use nodekiln_host::Progress;
 use nodekiln_profiles::{
-    Profile, ProfileSource,
+    Profile, ProfileSource, Sha256Digest,
     lock::{Architecture, Edition, Lock, Package, PackageSet, Pins},
     read::Text,
 };
+use nodekiln_store::{Owner, Store, locks, mirrors::Mirrors};
 
 use crate::{
-    Progress, Store, deb,
-    mirrors::Mirrors,
+    deb,
     resolve::{Pending, Request, Update},
 };
 
@@ -51,7 +46,7 @@ pub fn open(
 ) -> Result<Locked> {
     let profile = source.load()?;
     crate::check_profile(&profile)?;
-    let Some(text) = read(source, store)? else {
+    let Some(text) = locks::read(source, store)? else {
         return match mode {
             LockMode::CreateMissing => Ok(lock(source, store, &Update::Nothing, progress)?.0),
             LockMode::Locked => {
@@ -81,7 +76,7 @@ pub fn lock(
     update: &Update,
     progress: &dyn Progress,
 ) -> Result<(Locked, PathBuf)> {
-    lock_from(&Mirrors::of(&source.load()?)?, source, store, update, progress)
+    lock_from(&crate::gpu::repositories::mirrors(&source.load()?)?, source, store, update, progress)
 }
 
 /// Resolves the profile afresh, in the edition of its lock, and writes no lock.
@@ -91,9 +86,17 @@ pub fn relock_scratch(
     progress: &dyn Progress,
 ) -> Result<Locked> {
     let profile = source.load()?;
-    let own = read(source, store)?.map(|text| parse(&text, source)).transpose()?;
+    let own = locks::read(source, store)?.map(|text| parse(&text, source)).transpose()?;
     let edition = edition(&profile, own.as_ref());
-    resolve(&Mirrors::of(&profile)?, source, edition, None, &BTreeSet::new(), store, progress)
+    resolve(
+        &crate::gpu::repositories::mirrors(&profile)?,
+        source,
+        edition,
+        None,
+        &BTreeSet::new(),
+        store,
+        progress,
+    )
 }
 
 impl Locked {
@@ -136,6 +139,12 @@ impl Locked {
         &self.text
     }
 
+    /// `store`, recording that this lock needs what is used through it.
+    pub(crate) fn in_store(&self, store: &Store) -> Store {
+        let lock = Sha256Digest::of(&self.text);
+        store.for_owner(Owner::of(&self.source), Some(lock), &self.profile)
+    }
+
     pub(crate) fn pins(&self) -> &Pins {
         &self.pins
     }
@@ -166,18 +175,18 @@ fn lock_from(
     progress: &dyn Progress,
 ) -> Result<(Locked, PathBuf)> {
     let (old_text, freed) = match update {
-        Update::Nothing => (read(source, store)?, BTreeSet::new()),
-        Update::Only(names) => (read(source, store)?, names.clone()),
+        Update::Nothing => (locks::read(source, store)?, BTreeSet::new()),
+        Update::Only(names) => (locks::read(source, store)?, names.clone()),
         Update::Everything => (None, BTreeSet::new()),
     };
     let old = old_text.as_ref().map(|text| parse(text, source)).transpose()?;
     let (edition, freed) = scope(&source.load()?, old.as_ref(), freed)?;
     let mut locked = resolve(mirrors, source, edition, old.as_ref(), &freed, store, progress)?;
-    let path = lock_path(source, store);
+    let path = locks::lock_path(source, store);
     match old_text.filter(|_| path.exists() && old.as_ref() == Some(&locked.pins)) {
         Some(text) => locked.text = text.as_str().to_owned(),
         None => {
-            write(&path, &locked.text)
+            locks::write(&path, &locked.text)
                 .with_context(|| format!("cannot write {}", path.display()))?;
             progress.note(&format!("locked {source} in {}", path.display()));
         }
@@ -233,25 +242,6 @@ fn reference(source: &ProfileSource) -> String {
     shlex::try_quote(&name).map_or_else(|_| name.clone(), |quoted| quoted.into_owned())
 }
 
-fn lock_path(source: &ProfileSource, store: &Store) -> PathBuf {
-    match source {
-        ProfileSource::Builtin(builtin) => store.builtin_lock(builtin.name),
-        ProfileSource::File(path) => path.with_extension("lock"),
-    }
-}
-
-/// A built-in profile's lock in the store wins over the embedded one.
-pub(crate) fn read(source: &ProfileSource, store: &Store) -> Result<Option<Text>> {
-    let path = lock_path(source, store);
-    Ok(match source {
-        _ if path.exists() => Some(Text::load(&path)?),
-        ProfileSource::Builtin(builtin) => {
-            builtin.lock.map(|text| Text::new(format!("{}.lock", builtin.name), text))
-        }
-        ProfileSource::File(_) => None,
-    })
-}
-
 fn parse(text: &Text, source: &ProfileSource) -> Result<Pins> {
     let relock = format!("restore the lock, or run `nodekiln lock {} --update`", reference(source));
     let mut lock = Lock::parse(text).map_err(|error| match error.hint {
@@ -260,14 +250,6 @@ fn parse(text: &Text, source: &ProfileSource) -> Result<Pins> {
     })?;
     let missing = || text.error(format!("nothing is locked for {ARCHITECTURE}")).with_hint(&relock);
     Ok(lock.arch.remove(&ARCHITECTURE).ok_or_else(missing)?)
-}
-
-pub(crate) fn write(path: &Path, text: &str) -> Result<()> {
-    let mut file = (tempfile::Builder::new().permissions(Permissions::from_mode(0o666)))
-        .tempfile_in(path.parent().unwrap_or(Path::new(".")))?;
-    file.write_all(text.as_bytes())?;
-    file.persist(path)?;
-    Ok(())
 }
 
 #[cfg(test)]

@@ -7,10 +7,11 @@ use std::{
 
 use anyhow::Result;
 use nodekiln_bootstrap::recipe;
+use nodekiln_host::MIB;
 use nodekiln_profiles::lock::PackageSet;
 use serde::Serialize;
 
-use crate::{Locked, MIB, Manifest, family};
+use crate::{Locked, Manifest, family};
 
 /// Displays as Markdown.
 #[derive(Debug, Serialize)]

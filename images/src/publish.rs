@@ -19,10 +19,10 @@ use serde::{Deserialize, Serialize};
 
 use self::maker::Maker;
 pub use self::maker::OtherMaker;
-use crate::{
-    DiskFormat, GpuProof, HostNeed, Locked, Progress, Store, build_all, command,
-    digest::sha256_of_file,
-};
+use nodekiln_host::{Progress, command, programs::HostNeed};
+use nodekiln_store::{Store, digest::sha256_of_file};
+
+use crate::{DiskFormat, GpuProof, Locked, build_all};
 
 const FORMAT: u32 = 1;
 const MANIFEST: &str = "release.json";

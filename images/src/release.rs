@@ -10,19 +10,19 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fs_err as fs;
 use nodekiln_bootstrap::recipe::ReleaseRequest;
+use nodekiln_host::{MIB, Progress, with_hint};
 use nodekiln_profiles::{
     Distribution, KubernetesVersion, Profile, Sha256Digest, VersionRequest,
     lock::{Asset, ReleasePins},
     release::{AssetRole, StatedAsset},
 };
-use serde::Deserialize;
-
-use crate::{
-    MIB, Progress, Store,
+use nodekiln_store::{
+    Store,
     digest::sha256_of_file,
-    http::{Client, Download, with_hint},
+    http::{Client, Download},
     url::Url,
 };
+use serde::Deserialize;
 
 /// A release states no sizes, so these only stop a server that never ends.
 const LARGEST_LIST: u64 = 4 * MIB;

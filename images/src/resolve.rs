@@ -14,13 +14,14 @@ use nodekiln_profiles::{
 };
 
 pub use self::freshness::Pending;
+use nodekiln_host::Progress;
+use nodekiln_store::{Store, mirrors::Mirrors, registry};
+
 use crate::{
-    Progress, Store, conda, deb,
+    conda, deb,
     family::{self, Lookup},
     gpu::repositories::{self, Keys},
     hold,
-    mirrors::Mirrors,
-    registry,
     release::Release,
     system::{Answer, System},
 };

@@ -16,13 +16,13 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fs_err as fs;
+use nodekiln_host::{
+    command,
+    programs::{HostNeed, MOUNT, NEWUIDMAP, SETPRIV, UNSHARE},
+};
+use nodekiln_store::Work;
 
 use self::id_maps::IdMaps;
-use crate::{
-    command,
-    host::{HostNeed, MOUNT, SETPRIV, UNSHARE},
-    store::Work,
-};
 
 /// Folders that the tools tree must have.
 pub(crate) const MOUNT_POINTS: [&str; 6] = ["dev", "in", "out", "proc", "tmp", "work"];
@@ -52,6 +52,15 @@ pub(crate) struct Sandbox {
     out: PathBuf,
     variables: Vec<String>,
     secret: Vec<u8>,
+}
+
+/// What this user needs on the host to bake. Making a lock also takes apt.
+pub fn host_needs() -> Vec<HostNeed> {
+    let mut needs = vec![UNSHARE, SETPRIV, MOUNT];
+    if !rustix::process::geteuid().is_root() {
+        needs.push(NEWUIDMAP);
+    }
+    needs
 }
 
 /// Fails, with the fix, on a host where this user cannot bake.

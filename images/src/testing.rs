@@ -1,147 +1,13 @@
-//! Fixtures: a loopback mirror, scratch stores, and packages.
+//! Fixtures: the store's, and packages of each kind.
 
-use std::{
-    collections::BTreeMap,
-    io::{BufRead, BufReader, Write},
-    net::TcpListener,
-    sync::{Arc, Mutex},
-    thread,
-    time::Instant,
-};
+#[path = "../../store/src/testing.rs"]
+mod shared;
 
-use nodekiln_profiles::{
-    Sha256Digest,
-    lock::{Package, PackageVersion, Repository},
-};
-use tempfile::TempDir;
+use std::io::Write;
 
-use crate::{Progress, Store, http::Clock, mirrors::Mirrors, url::Url};
+use nodekiln_profiles::Sha256Digest;
 
-pub(crate) struct Quiet;
-
-impl Progress for Quiet {
-    fn note(&self, _: &str) {}
-    fn activity(&self, _: &str) {}
-}
-
-/// Stands still, and skips to the end of any sleep.
-pub(crate) struct SkippingClock(Mutex<Instant>);
-
-impl SkippingClock {
-    /// Takes over from `clock`, for as long as the tests run.
-    pub(crate) fn after(clock: &dyn Clock) -> &'static Self {
-        Box::leak(Box::new(Self(Mutex::new(clock.now()))))
-    }
-}
-
-impl Clock for SkippingClock {
-    fn now(&self) -> Instant {
-        *self.0.lock().unwrap()
-    }
-
-    fn sleep_until(&self, time: Instant) {
-        let mut now = self.0.lock().unwrap();
-        *now = time.max(*now);
-    }
-}
-
-#[derive(Clone)]
-pub(crate) enum Reply {
-    Body(Vec<u8>),
-    /// Promises the whole body, and hangs up half way.
-    Cut(Vec<u8>),
-    Status(u16),
-    /// Status 429, with these seconds in `Retry-After`.
-    Limited(u32),
-    /// Closes the connection without a word, as a firewall may.
-    HangUp,
-}
-
-/// Answers each path with its replies in turn, repeating the last, and other paths with 404.
-pub(crate) struct Mirror {
-    pub(crate) url: String,
-    requests: Arc<Mutex<Vec<String>>>,
-}
-
-impl Mirror {
-    pub(crate) fn serve<const N: usize>(paths: [(&str, Vec<Reply>); N]) -> Self {
-        let mut paths = BTreeMap::from(paths.map(|(path, replies)| (format!("/{path}"), replies)));
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let url = format!("http://{}", listener.local_addr().unwrap());
-        let requests = Arc::new(Mutex::new(Vec::new()));
-        let log = Arc::clone(&requests);
-        thread::spawn(move || {
-            for mut stream in listener.incoming().flatten() {
-                let lines = BufReader::new(&stream).lines().map_while(Result::ok);
-                let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-                let Some(path) = head.first().and_then(|line| line.split(' ').nth(1)) else {
-                    continue;
-                };
-                log.lock().unwrap().push(path.to_owned());
-                let reply = match paths.get_mut(path) {
-                    Some(replies) if replies.len() > 1 => replies.remove(0),
-                    Some(replies) => replies[0].clone(),
-                    None => Reply::Status(404),
-                };
-                let (status, length, body) = match &reply {
-                    Reply::Body(body) => (200, body.len(), &body[..]),
-                    Reply::Cut(body) => (200, body.len(), &body[..body.len() / 2]),
-                    Reply::Status(status) => (*status, 0, &[][..]),
-                    Reply::Limited(_) => (429, 0, &[][..]),
-                    Reply::HangUp => continue,
-                };
-                let wait = match reply {
-                    Reply::Limited(seconds) => format!("Retry-After: {seconds}\r\n"),
-                    _ => String::new(),
-                };
-                let head = format!(
-                    "HTTP/1.1 {status} Reply\r\n{wait}Content-Length: {length}\r\n\
-                     Connection: close\r\n\r\n"
-                );
-                // The client may have left, which is its right.
-                let _ = stream.write_all(&[head.as_bytes(), body].concat());
-            }
-        });
-        Self { url, requests }
-    }
-
-    /// Every repository is served here, so no test can fall back to a default address.
-    pub(crate) fn mirrors(&self) -> Mirrors {
-        BTreeMap::from(Repository::STOCK.map(|repository| (repository, Url::new(&self.url)))).into()
-    }
-
-    pub(crate) fn requests(&self) -> Vec<String> {
-        self.requests.lock().unwrap().clone()
-    }
-}
-
-pub(crate) fn store() -> (TempDir, Store) {
-    let folder = tempfile::tempdir().unwrap();
-    let store = Store::open(folder.path()).unwrap();
-    (folder, store)
-}
-
-/// What the store holds that is, or might pass for, a download or a stage.
-pub(crate) fn store_contents(folder: &TempDir) -> Vec<String> {
-    let list = |part: &'static str| {
-        let entries = std::fs::read_dir(folder.path().join("v1").join(part)).unwrap();
-        entries.map(move |entry| format!("{part}/{}", entry.unwrap().file_name().display()))
-    };
-    ["files", "stages", "work"].into_iter().flat_map(list).collect()
-}
-
-/// The pin of `bytes`, named after `path`.
-pub(crate) fn package(path: &str, bytes: &[u8]) -> Package {
-    Package {
-        name: path.to_owned(),
-        version: PackageVersion("1.0".into()),
-        repository: Repository::Debian,
-        path: path.parse().unwrap(),
-        size: bytes.len() as u64,
-        sha256: Sha256Digest::of(bytes),
-        bootstrap: false,
-    }
-}
+pub(crate) use self::shared::*;
 
 /// A tar archive in which each file holds its own path.
 pub(crate) fn tar_of<'a>(paths: impl IntoIterator<Item = &'a str>) -> Vec<u8> {
@@ -197,18 +63,4 @@ pub(crate) fn repodata_of(files: &[&str]) -> String {
         });
     }
     index.to_string()
-}
-
-/// Each member of a tar archive, by path: its mode, and its bytes or link target.
-pub(crate) fn members(tar: &[u8]) -> BTreeMap<String, (u32, Vec<u8>)> {
-    let mut archive = tar::Archive::new(tar);
-    let member = |entry: std::io::Result<tar::Entry<_>>| {
-        let mut entry = entry.unwrap();
-        let header = entry.header().clone();
-        assert_eq!([header.uid(), header.gid(), header.mtime()].map(Result::unwrap), [0; 3]);
-        let mut bytes = entry.link_name_bytes().unwrap_or_default().into_owned();
-        std::io::copy(&mut entry, &mut bytes).unwrap();
-        (entry.path().unwrap().display().to_string(), (header.mode().unwrap(), bytes))
-    };
-    archive.entries().unwrap().map(member).collect()
 }

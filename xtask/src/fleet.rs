@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, path::PathBuf, time::SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use nodekiln_bootstrap::{Assignments, Contents, Plan, Secrets, addons::Addon};
-use nodekiln_harness::{Blueprint, Home, NodeImage, files};
+use nodekiln_harness::{Blueprint, NodeImage};
+use nodekiln_host::{Home, files};
 use nodekiln_profiles::{
     ClusterFile, FileError, FileErrors, Name, ProfileSource,
     cluster::{ByPool, Inputs},
@@ -139,7 +140,7 @@ impl Fleet {
     pub(crate) fn commit(&self, home: &Home) -> Result<Secrets> {
         let assignments =
             self.file.companion(ASSIGNMENTS).context("the cluster file has no path")?;
-        let path = home.secrets(&self.plan.name);
+        let path = home.secrets(self.plan.name.as_str());
         let mut secrets = if path.exists() {
             files::load_json(&path, SECRETS_FORMAT)?
         } else {

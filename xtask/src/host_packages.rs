@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use nodekiln_bootstrap::text::quote;
-use nodekiln_images::{HostNeed, PackageManager};
+use nodekiln_host::programs::{HostNeed, PackageManager};
 
 use crate::prompt;
 

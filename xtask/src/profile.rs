@@ -4,11 +4,11 @@ use std::{env, path::Path, sync::Arc};
 
 use anyhow::Result;
 use nodekiln_bootstrap::{Contents, Software};
-use nodekiln_harness::{Home, NodeImage, UpgradeTarget};
-use nodekiln_images::{
-    DiskFormat, DroppedFile, HostNeed, Image, LockMode, Locked, Manifest, Progress, Store,
-};
+use nodekiln_harness::{NodeImage, UpgradeTarget};
+use nodekiln_host::{Home, Progress, programs::HostNeed};
+use nodekiln_images::{DiskFormat, Image, LockMode, Locked, Manifest};
 use nodekiln_profiles::ProfileSource;
+use nodekiln_store::{Store, fetch::DroppedFile};
 
 use crate::host_packages;
 

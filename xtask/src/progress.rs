@@ -9,7 +9,7 @@ use std::{
 };
 
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle, WeakProgressBar};
-use nodekiln_images::Progress;
+use nodekiln_host::Progress;
 
 /// Well inside the silence after which CI systems end a job.
 const HEARTBEAT: Duration = Duration::from_secs(30);

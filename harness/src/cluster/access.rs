@@ -3,13 +3,13 @@
 use std::{process::Command, rc::Rc};
 
 use anyhow::Result;
+use nodekiln_host::files;
 use nodekiln_profiles::Name;
 
 use super::Cluster;
 use crate::{
     api,
     fault::{Fault, Log},
-    files,
     ssh::{Output, Ssh},
 };
 

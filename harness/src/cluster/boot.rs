@@ -10,13 +10,13 @@ use nodekiln_bootstrap::{
     lifecycle, seed_disk,
     text::quote,
 };
+use nodekiln_host::files;
 use nodekiln_profiles::Name;
 use serde::Deserialize;
 
 use super::{Cluster, Keys, State, power::disks};
 use crate::{
     fault::{Fault, Log},
-    files,
     qemu::{self, CONTROL_ADDRESS, CONTROL_MAC, Start},
 };
 

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use futures_util::future::{join_all, try_join_all};
 use jiff::Timestamp;
 use nodekiln_bootstrap::Node;
-use nodekiln_images::Progress;
+use nodekiln_host::{Progress, files};
 use nodekiln_profiles::{ByteSize, Name, Sha256Digest};
 use serde::{Deserialize, Serialize};
 
@@ -23,7 +23,7 @@ use super::{
 use crate::{
     Accelerator, Aid, api,
     fault::{Fault, Log},
-    files, host,
+    host,
     qemu::{self, Machine, Ports, Start},
     supervisor::Supervisor,
 };
@@ -213,7 +213,7 @@ impl Cluster {
     async fn copy_disks(&self, from: &Path, to: &Path) -> Result<()> {
         let of_node = |node| disks(from, node).into_iter().zip(disks(to, node));
         let pairs = self.state.ports.keys().flat_map(of_node).filter(|(from, _)| from.exists());
-        try_join_all(pairs.map(async |(from, to)| files::copy_disk(&from, &to).await)).await?;
+        try_join_all(pairs.map(async |(from, to)| qemu::copy_disk(&from, &to).await)).await?;
         Ok(())
     }
 

@@ -9,12 +9,13 @@ use anyhow::Result;
 use futures_util::future::join_all;
 use k8s_openapi::api::core::v1::Event;
 use kube::{Api, ResourceExt, api::ListParams};
+use nodekiln_host::files;
 
 use super::Cluster;
 use crate::{
     api::{self, PodExt},
     fault::{Fault, Log},
-    files, host,
+    host,
     report::{Excerpt, Failure},
 };
 

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nodekiln_bootstrap::{Node, SshKey};
+use nodekiln_host::files;
 
 use super::{Cluster, boot::payload_of, power::disks};
 use crate::{
     fault::{Fault, Log},
-    files,
     qemu::{self, BareMachine, Hardware, SeedDrive},
     ssh::Ssh,
 };

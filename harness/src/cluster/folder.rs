@@ -8,14 +8,14 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use nodekiln_host::{
+    Home,
+    files::{self, remove_if_there},
+};
 use nodekiln_profiles::Name;
 
 use super::Checkpoint;
-use crate::{
-    Home,
-    files::{self, remove_if_there},
-    supervisor::Supervisor,
-};
+use crate::supervisor::Supervisor;
 
 const LOCK: &str = "lock";
 const CHECKPOINTS: &str = "checkpoints";

@@ -8,9 +8,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
+use nodekiln_host::{Home, files::list};
 use serde_json::Value;
-
-use crate::{Home, files::list};
 
 const QCOW2_MAGIC: [u8; 4] = *b"QFI\xfb";
 /// The format's own limit.

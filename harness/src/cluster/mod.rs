@@ -37,7 +37,8 @@ use folder::Lock;
 pub(crate) use health::check_roles;
 pub use holdings::held_files;
 use nodekiln_bootstrap::{Assignments, Node, Plan, Secrets, Software, SshKey, addons::Addon};
-use nodekiln_images::{Image, Progress};
+use nodekiln_host::Progress;
+use nodekiln_images::Image;
 use nodekiln_profiles::{
     ClusterFile, Name, Role,
     cluster::{ByPool, Inputs},
@@ -48,8 +49,10 @@ pub use status::{NodeLog, Status};
 pub(crate) use upgrade::GateRefusal;
 pub use upgrade::UpgradeTarget;
 
+use nodekiln_host::Home;
+
 use crate::{
-    Accelerator, Home,
+    Accelerator,
     fault::Log,
     qemu::{Ports, Qmp},
     ssh::Ssh,

@@ -116,7 +116,7 @@ impl Cluster {
         self.save()?;
         disks(&self.folder.path, node)[..2]
             .iter()
-            .try_for_each(|it| crate::files::remove_if_there(it))
+            .try_for_each(|it| nodekiln_host::files::remove_if_there(it))
     }
 
     /// Keeps these nodes from the rest. With none, the network is whole again.

@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::{Result, bail};
 use nodekiln_bootstrap::{Assignments, Plan, Secrets, Software, SshKey, addons::Addon};
+use nodekiln_host::files;
 use nodekiln_images::Image;
 use nodekiln_profiles::{
     ClusterFile, Name,
@@ -15,11 +16,7 @@ use nodekiln_profiles::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Accelerator,
-    files::{self},
-    qemu::Ports,
-};
+use crate::{Accelerator, qemu::Ports};
 
 const FORMAT: u32 = 1;
 

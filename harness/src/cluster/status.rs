@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use kube::ResourceExt;
-use nodekiln_images::Progress;
+use nodekiln_host::{Progress, files};
 use nodekiln_profiles::{Name, Role, keyword_enum};
 use serde::Serialize;
 use tokio::time::timeout;
@@ -18,7 +18,6 @@ use super::{
 use crate::{
     api,
     fault::Log,
-    files,
     supervisor::{Process, Supervisor},
 };
 

@@ -7,13 +7,13 @@ use futures_util::future::try_join_all;
 use k8s_openapi::api::core::v1::{Node, Pod, Secret};
 use kube::{Api, ResourceExt, api::DeleteParams};
 use nodekiln_bootstrap::lifecycle::{BUNDLE_VARIABLE, Step};
+use nodekiln_host::files;
 use nodekiln_profiles::{KubernetesVersion, Name};
 
 use super::{Cluster, bundle, health::check_node};
 use crate::{
     api::{self, PodExt, SYSTEM_NAMESPACE},
     fault::{Fault, Log},
-    files,
 };
 
 pub(super) const SHORT_DEADLINE: Duration = Duration::from_secs(120);

@@ -3,12 +3,12 @@
 use std::{cell::RefCell, convert::Infallible, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
+use nodekiln_host::files::read_log;
 use tokio::time::sleep;
 
 use super::Cluster;
 use crate::{
     fault::{Fault, Log},
-    files::read_log,
     supervisor::Process,
 };
 

@@ -4,7 +4,8 @@ use std::{net::Ipv4Addr, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use nodekiln_bootstrap::{Network, Node, cloud_init::DATA_DISK_SERIAL};
-use nodekiln_images::{HostNeed, Image};
+use nodekiln_host::programs::HostNeed;
+use nodekiln_images::Image;
 use nodekiln_profiles::keyword_enum;
 use serde::{Deserialize, Serialize};
 

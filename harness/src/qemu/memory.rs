@@ -5,13 +5,13 @@
 use std::{io, os::unix::net, path::Path};
 
 use anyhow::{Context, Result};
+use nodekiln_host::files;
 use tokio::{
     net::{UnixListener, UnixStream},
     task::spawn_blocking,
 };
 
 use super::Qmp;
-use crate::files;
 
 pub(crate) async fn save_memory(qmp: &mut Qmp, socket: &Path, file: &Path) -> Result<()> {
     files::write_private(file, "")?;

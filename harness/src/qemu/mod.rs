@@ -16,7 +16,8 @@ use anyhow::{Context, Result, ensure};
 pub(crate) use bare::{BareMachine, Hardware, SeedDrive, write_seed_cd};
 pub(crate) use machine::{CONTROL_ADDRESS, CONTROL_MAC, Machine, Ports, Start};
 pub(crate) use memory::{load_memory, save_memory};
-use nodekiln_images::{HostNeed, Image};
+use nodekiln_host::programs::HostNeed;
+use nodekiln_images::Image;
 use nodekiln_profiles::ByteSize;
 pub(crate) use qmp::Qmp;
 pub(crate) use vfio::check_vfio;
@@ -49,5 +50,15 @@ pub(crate) async fn create_overlay(image: &Image, size: ByteSize, path: &Path) -
         .with_context(|| format!("cannot run {IMAGE_PROGRAM}"))?;
     let stderr = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "cannot create {}: {}", path.display(), stderr.trim());
+    Ok(())
+}
+
+/// Copies a disk for the owner's eyes only, and keeps its holes.
+pub(crate) async fn copy_disk(from: &Path, to: &Path) -> Result<()> {
+    nodekiln_host::files::write_private(to, "")?;
+    let mut cp = tokio::process::Command::new("cp");
+    let output = cp.args(["--reflink=auto", "--"]).args([from, to]).kill_on_drop(true).output();
+    let output = output.await.context("cannot run cp")?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
     Ok(())
 }

@@ -3,10 +3,10 @@
 use std::{fmt, path::Path};
 
 use anyhow::Result;
+use nodekiln_host::files;
 use serde::{Serialize, Serializer};
 
 use super::{FORMAT, Report, html::Page};
-use crate::files;
 
 #[derive(Debug, Default)]
 pub struct Matrix {

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nodekiln_images::Progress;
+use nodekiln_host::Progress;
 use serde::Serialize;
 
 #[derive(Debug, Clone, Serialize)]

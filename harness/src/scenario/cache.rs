@@ -4,12 +4,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
+use nodekiln_host::{Home, files};
 use nodekiln_profiles::Sha256Digest;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Runner, Scenario, steps::Memory};
-use crate::{Checkpoint, Cluster, Home, files, qemu};
+use crate::{Checkpoint, Cluster, qemu};
 
 const FORMAT: u32 = 1;
 const NOTE: &str = "scenario.json";

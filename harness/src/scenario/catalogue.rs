@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use nodekiln_images::HostNeed;
+use nodekiln_host::programs::HostNeed;
 use nodekiln_profiles::{
     Name, Spanned,
     read::{self, Text},

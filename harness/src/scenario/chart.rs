@@ -1,10 +1,10 @@
 //! Installs a chart with the host's `helm`.
 
 use anyhow::{Result, ensure};
-use nodekiln_images::HostNeed;
+use nodekiln_host::{files, programs::HostNeed};
 
 use super::{objects::DEFAULT_NAMESPACE, pods::DEADLINE, step::Chart};
-use crate::{Cluster, files};
+use crate::Cluster;
 
 pub(super) const HELM: HostNeed =
     HostNeed::new("helm", ["helm"; 2], "installs a scenario's charts");

@@ -10,6 +10,7 @@ use kube::{
     discovery::{Scope, pinned_kind},
 };
 use nodekiln_bootstrap::text::yaml;
+use nodekiln_host::files;
 use nodekiln_profiles::{Name, read::Text};
 use serde_json::{Value, json};
 
@@ -17,7 +18,7 @@ use super::{
     pods::DEADLINE,
     step::{Selection, Wait},
 };
-use crate::{Cluster, api, files};
+use crate::{Cluster, api};
 
 pub(super) const DEFAULT_NAMESPACE: &str = "default";
 

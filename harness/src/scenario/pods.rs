@@ -1,11 +1,7 @@
 //! The pods that steps run, in a namespace of their own.
 
-use crate::{
-    Cluster,
-    api::{self, PodExt},
-    fault::{Fault, Log},
-    files,
-};
+use std::time::Duration;
+
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
@@ -13,9 +9,15 @@ use kube::{
     api::{DeleteParams, LogParams},
 };
 use nodekiln_bootstrap::recipe::TOOLBOX_IMAGE;
+use nodekiln_host::files;
 use nodekiln_profiles::Name;
 use serde_json::{Value, json};
-use std::time::Duration;
+
+use crate::{
+    Cluster,
+    api::{self, PodExt},
+    fault::{Fault, Log},
+};
 
 pub(super) const NAMESPACE: &str = "nodekiln-e2e";
 pub(super) const DEADLINE: Duration = Duration::from_secs(120);

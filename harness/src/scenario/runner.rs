@@ -4,12 +4,12 @@ use std::{path::PathBuf, pin::Pin, rc::Rc, sync::Arc};
 
 use anyhow::Result;
 use nodekiln_bootstrap::{Assignments, Contents, Plan};
-use nodekiln_images::Progress;
+use nodekiln_host::{Home, Progress};
 use nodekiln_profiles::{ByteSize, ClusterFile, Name, cluster::ByPool};
 
 use super::{Scenario, Snapshots, chart::HELM, nodes, session::Session, step::Step};
 use crate::{
-    Accelerator, Blueprint, Home, UpgradeTarget,
+    Accelerator, Blueprint, UpgradeTarget,
     report::{Report, Timeline},
 };
 

@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, pin::Pin, rc::Rc, sync::Arc};
 
 use anyhow::{Result, anyhow};
+use nodekiln_host::files;
 use nodekiln_profiles::Name;
 
 use super::{
@@ -11,7 +12,7 @@ use super::{
     steps::{Memory, Story},
 };
 use crate::{
-    Cluster, ClusterFolder, files,
+    Cluster, ClusterFolder,
     report::{Failure, Matrix, Outcome, Report, ScenarioReport, StepReport, Timeline},
 };
 

@@ -3,13 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use nodekiln_host::files::{self, remove_if_there};
 use nodekiln_profiles::{Distribution, Name, read::Text};
 use similar::TextDiff;
 
-use crate::{
-    files::{self, remove_if_there},
-    report::Failure,
-};
+use crate::report::Failure;
 
 /// The folder of the snapshots that hold for every distribution.
 const SHARED: &str = "shared";

@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use nodekiln_bootstrap::{Node, lifecycle};
+use nodekiln_host::files;
 use nodekiln_profiles::{Name, Role};
 use serde::{Deserialize, Serialize};
 
@@ -25,7 +26,6 @@ use super::{
 use crate::{
     Cluster, UpgradeTarget,
     fault::{Fault, Log},
-    files,
     report::{Excerpt, Outcome},
     supervisor,
 };

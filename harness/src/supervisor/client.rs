@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail};
+use nodekiln_host::files::read_log;
 use nodekiln_profiles::Name;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -17,7 +18,6 @@ use tokio::{
 };
 
 use super::{COMMAND, Request, SOCKET, Status, is_running};
-use crate::files::read_log;
 
 /// The supervisor does nothing slow, but shares a host that the guests keep busy.
 const PATIENCE: Duration = Duration::from_secs(60);

@@ -9,16 +9,14 @@ use anyhow::{Context, Result, ensure};
 use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 use fs_err as fs;
 use nodekiln_bootstrap::addons::read_yaml;
+use nodekiln_host::MIB;
 use nodekiln_profiles::{Sha256Digest, read::Text};
+use nodekiln_store::archive::{Archive, Data};
 use serde::{Deserialize, de::DeserializeOwned};
 
 use super::{
     folder::{self, Files, has_extension},
     helm_ignore::HelmIgnore,
-};
-use crate::{
-    MIB,
-    archive::{Archive, Data},
 };
 
 /// Helm's own limit.

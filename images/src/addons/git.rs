@@ -7,9 +7,10 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use fs_err as fs;
+use nodekiln_host::{Progress, command};
+use nodekiln_store::{Entry, Store, network, url::Url};
 
 use super::{folder, mirror};
-use crate::{Progress, Store, command, network, store::Entry, url::Url};
 
 /// Set when we run inside a git hook, and then about the user's own repository.
 const INHERITED: [&str; 4] =

@@ -10,11 +10,11 @@ use std::{
 use anyhow::{Result, anyhow};
 use fs_err as fs;
 use nodekiln_bootstrap::{addons::read_yaml, text};
+use nodekiln_host::command;
 use nodekiln_profiles::Name;
 use serde_json::Value;
 
 use super::chart::Chart;
-use crate::command;
 
 pub(super) fn find() -> Option<PathBuf> {
     let is_program = |it: std::fs::Metadata| it.is_file() && it.permissions().mode() & 0o111 != 0;

@@ -14,8 +14,6 @@ use nodekiln_profiles::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::locked;
-
 const FORMAT: u32 = 1;
 const HEADER: &str = "# Written by `nodekiln lock`. Commit it with the cluster file.\n";
 
@@ -88,6 +86,6 @@ pub(super) fn read(path: &Path, command: &str) -> Result<Option<Pins>> {
 
 pub(super) fn write(path: &Path, addons: Pins) -> Result<()> {
     let text = toml::to_string_pretty(&LockFile { format: FORMAT, addons })?;
-    locked::write(path, &format!("{HEADER}{text}"))
+    nodekiln_store::locks::write(path, &format!("{HEADER}{text}"))
         .with_context(|| format!("cannot write {}", path.display()))
 }

@@ -12,17 +12,18 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use fs_err as fs;
 use nodekiln_bootstrap::addons::read_yaml;
+use nodekiln_host::{MIB, Progress, with_hint};
 use nodekiln_profiles::{OciReference, Sha256Digest, read::closest};
-use serde::Deserialize;
-
-use super::mirror;
-use crate::{
-    MIB, Progress, Store,
+use nodekiln_store::{
+    Store,
     digest::sha256_of_file,
-    http::{Client, Download, with_hint},
+    http::{Client, Download},
     registry,
     url::Url,
 };
+use serde::Deserialize;
+
+use super::mirror;
 
 /// Several times the largest public index.
 const LARGEST_FILE: u64 = 256 * MIB;

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use nodekiln_store::archive::Data;
 
 use super::{Kiln, content, oci, unpacked_size};
-use crate::archive::Data;
 
 const ARCHIVE: &str = "bundle.tar";
 

@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use fs_err as fs;
+use nodekiln_store::{
+    Entry, Inputs,
+    archive::{Archive, Data, Member},
+};
 
 use super::{Kiln, oci, os, script, tools};
-use crate::{
-    archive::{Archive, Data, Member},
-    bolt::{self, Bucket, Item},
-    store::{Entry, Inputs},
-};
+use crate::bolt::{self, Bucket, Item};
 
 const SCRIPT: &str = include_str!("containerd.sh");
 const LAYERS: [&str; 2] = ["containerd.tar", "containerd-metadata.tar"];

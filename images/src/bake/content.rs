@@ -4,15 +4,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nodekiln_bootstrap::recipe::{Content, File};
-
+use nodekiln_host::parallel;
 use nodekiln_profiles::release::AssetRole;
+use nodekiln_store::{
+    Entry, Work,
+    archive::{Archive, Data, Member},
+};
 
 use super::{Kiln, oci, tools};
-use crate::{
-    archive::{Archive, Data, Member},
-    conda, libraries, parallel, release,
-    store::{Entry, Work},
-};
+use crate::{conda, libraries, release};
 
 /// The entries that `files` are read from. With `files` themselves, they fix every byte.
 pub(super) fn entries(kiln: &Kiln, files: &[File]) -> Result<Vec<Entry>> {

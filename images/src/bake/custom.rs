@@ -9,14 +9,14 @@ use nodekiln_profiles::{
     custom::{FileContent, UnitState},
     gpu::Gpu,
 };
-
-use super::Kiln;
-use crate::{
+use nodekiln_store::{
+    Inputs,
     archive::{Archive, Data, Member},
     digest::sha256_of_file,
-    sandbox::Sandbox,
-    store::Inputs,
 };
+
+use super::Kiln;
+use crate::sandbox::Sandbox;
 
 /// Sorts after the distribution's own settings, and so wins.
 const SYSCTLS: &str = "/etc/sysctl.d/99-profile.conf";

@@ -4,15 +4,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use fs_err as fs;
+use nodekiln_host::parallel;
 use nodekiln_profiles::Sha256Digest;
+use nodekiln_store::Entry;
 
 use super::{Kiln, containerd, content, custom, modules, os, tools};
 use crate::{
     gpu::{self, proof},
-    mirrors::Mirrors,
-    parallel,
     sandbox::Sandbox,
-    store::Entry,
 };
 
 pub(super) const HYGIENE: &str = include_str!("hygiene.sh");
@@ -108,7 +107,10 @@ fn describe_host(kiln: &Kiln, sandbox: &Sandbox) -> Result<()> {
         fs::write(path, String::from_iter(lines.iter().map(|it| format!("{it}\n"))))
     };
     let profile = kiln.locked.profile();
-    lines(&sandbox.input("mirrors")?, &Mirrors::of(profile)?.private_addresses(profile))?;
+    lines(
+        &sandbox.input("mirrors")?,
+        &crate::gpu::repositories::mirrors(profile)?.private_addresses(profile),
+    )?;
     let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let is_own = !name.is_empty() && !name.starts_with("localhost");
     Ok(lines(&sandbox.input("host-name")?, is_own.then_some(name).as_slice())?)

@@ -4,12 +4,8 @@ use std::path::Path;
 
 use anyhow::Result;
 use fs_err as fs;
+use nodekiln_store::{Entry, Inputs, Store};
 use serde::Serialize;
-
-use crate::{
-    Store,
-    store::{Entry, Inputs},
-};
 
 /// A stage's inputs are recorded beside its log, under this ending.
 const RECORD: &str = "inputs";

@@ -4,17 +4,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use fs_err as fs;
+use nodekiln_host::parallel;
 use nodekiln_profiles::{Profile, Sha256Digest, keyword_enum};
+use nodekiln_store::{Entry, Inputs, digest::sha256_of_file};
 use serde::{Deserialize, Serialize};
 
 use super::{Kiln, disk, script, tools};
-use crate::{
-    GpuProof,
-    digest::sha256_of_file,
-    parallel,
-    sandbox::Sandbox,
-    store::{Entry, Inputs},
-};
+use crate::{GpuProof, sandbox::Sandbox};
 
 const SCRIPT: &str = include_str!("convert.sh");
 const MANIFEST: &str = "image.json";

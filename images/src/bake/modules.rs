@@ -8,13 +8,10 @@ use nodekiln_profiles::{
     gpu::{Gpu, Signing},
     lock::PackageSet,
 };
+use nodekiln_store::{Entry, Inputs, Work, digest::sha256_of_file};
 
 use super::{Kiln, tools, unpacked_size};
-use crate::{
-    digest::sha256_of_file,
-    sandbox::Sandbox,
-    store::{Entry, Inputs, Work},
-};
+use crate::sandbox::Sandbox;
 
 const LAYER: &str = "modules.tar";
 const COMPILE: &str = include_str!("modules/compile.sh");

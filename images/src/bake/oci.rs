@@ -4,13 +4,15 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use nodekiln_bootstrap::recipe::{OciImage, pulled_id};
+use nodekiln_host::parallel;
+use nodekiln_store::{
+    Entry,
+    archive::{Archive, Data, Member},
+    oci, registry,
+};
 
 use super::{Kiln, content, tools};
-use crate::{
-    archive::{Archive, Data, Member},
-    libraries, oci, parallel, registry,
-    store::Entry,
-};
+use crate::libraries;
 
 const ARCHIVE: &str = "image.tar";
 

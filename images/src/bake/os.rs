@@ -5,12 +5,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use fs_err as fs;
 use nodekiln_profiles::lock::{Package, PackageSet};
+use nodekiln_store::{Entry, Inputs, Work};
 
 use super::{Kiln, tools, unpacked_size};
-use crate::{
-    sandbox::Sandbox,
-    store::{Entry, Inputs, Work},
-};
+use crate::sandbox::Sandbox;
 
 const INIT: &str = include_str!("init.sh");
 const EPOCH_FILE: &str = "epoch";

@@ -196,13 +196,14 @@ fn a_collection_keeps_a_bake_and_an_export_repeats_it_offline() {
     drop(store);
 
     let store = Store::open(folder.path()).unwrap().offline(true);
-    let collection = crate::collect_garbage(&store, &[], false, || Ok(Vec::new())).unwrap();
+    let collection =
+        nodekiln_store::gc::collect_garbage(&store, &[], false, || Ok(Vec::new())).unwrap();
     assert_eq!(collection.sweep.removed.len(), 0);
     let archive = folder.path().join("export.tar");
     crate::export(&locked, &store, &archive, &Quiet).unwrap();
 
     let far = Store::open(folder.path().join("far")).unwrap().offline(true);
-    crate::import(&archive, &far, &Quiet).unwrap();
+    nodekiln_store::export::import(&archive, &far, &Quiet).unwrap();
     let again = bundle(&builtin(OLD, &far), &far, &Quiet).unwrap();
     assert!(fs::read(again).unwrap() == fs::read(baked).unwrap());
 }

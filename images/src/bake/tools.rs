@@ -4,14 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use fs_err as fs;
+use nodekiln_host::parallel;
 use nodekiln_profiles::lock::PackageSet;
+use nodekiln_store::{Entry, Inputs, Store, Work};
 
 use super::{Kiln, unpacked_size};
-use crate::{
-    Store, deb, parallel,
-    sandbox::MOUNT_POINTS,
-    store::{Entry, Inputs, Work},
-};
+use crate::{deb, sandbox::MOUNT_POINTS};
 
 pub(super) fn entry(kiln: &Kiln) -> Result<Entry> {
     entry_of(&kiln.locked.pins().tools)

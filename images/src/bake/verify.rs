@@ -7,11 +7,13 @@ use std::{
 
 use anyhow::{Context, Result};
 use fs_err as fs;
+use nodekiln_host::Progress;
 use nodekiln_profiles::Sha256Digest;
+use nodekiln_store::{Store, digest::sha256_of_file};
 use serde::Serialize;
 
 use super::{DiskFormat, Kiln, build, script, tools};
-use crate::{Locked, OtherMaker, Progress, Store, digest::sha256_of_file, sandbox::Sandbox};
+use crate::{Locked, OtherMaker, sandbox::Sandbox};
 
 const SCRIPT: &str = include_str!("compare.sh");
 

@@ -6,19 +6,18 @@ use anyhow::{Context, Result, bail};
 use fs_err as fs;
 use jiff::Timestamp;
 use nodekiln_bootstrap::recipe::CondaRequest;
+use nodekiln_host::{MIB, Progress};
 use nodekiln_profiles::{
     KubernetesVersion, Sha256Digest, VersionRequest,
     lock::{Package, PackageVersion, Repository},
 };
-use rattler_conda_types::Version;
-use serde::Deserialize;
-use serde_json::value::RawValue;
-
-use crate::{
-    MIB, Progress,
+use nodekiln_store::{
     http::{Client, Download},
     mirrors::{self, Mirrors},
 };
+use rattler_conda_types::Version;
+use serde::Deserialize;
+use serde_json::value::RawValue;
 
 const SUBDIR: &str = "linux-64";
 

@@ -11,18 +11,18 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use fs_err as fs;
 use jiff::Timestamp;
+use nodekiln_host::{
+    command,
+    programs::{APT_CONFIG, APT_GET},
+};
 use nodekiln_profiles::lock::{Package, PackageVersion, Repository};
+use nodekiln_store::{mirrors::Mirrors, network, url::Url};
 use percent_encoding::percent_decode_str;
 
 use super::archive::Source;
 use crate::{
-    command,
     family::{Index, Resolver, SEQUOIA_POLICY},
-    host::{APT_CONFIG, APT_GET},
-    mirrors::Mirrors,
-    network,
     preference::Preference,
-    url::Url,
 };
 
 /// How the host reaches its mirrors, and how old an index it takes from them.

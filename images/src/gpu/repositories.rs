@@ -6,19 +6,20 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail};
 use fs_err as fs;
+use nodekiln_host::MIB;
 use nodekiln_profiles::{
     Name, Os, Profile,
     gpu::DriverSource,
     lock::Repository,
     repository::{RepositorySpec, SigningKey},
 };
-
-use crate::{
-    MIB,
-    family::{self, Lookup},
-    http::{self, Client, Download},
-    mirrors,
+use nodekiln_store::{
+    http::{Client, Download},
+    mirrors::{self, Mirrors},
+    url::Url,
 };
+
+use crate::family::{self, Lookup};
 
 const CUDA: &str = "https://developer.download.nvidia.com/compute/cuda/repos";
 const TOOLKIT: &str = "https://nvidia.github.io/libnvidia-container/stable";
@@ -52,6 +53,17 @@ pub(crate) fn of(profile: &Profile, keys: &Keys) -> Specs {
     specs
 }
 
+/// Where those and the stock ones are served from.
+pub(crate) fn mirrors(profile: &Profile) -> Result<Mirrors> {
+    let own = of(profile, &Keys::new()).into_iter();
+    Mirrors::of(own.map(|(name, spec)| (name, Url::new(&spec.url))).collect())
+}
+
+/// Where `repository` is served from now, without any password.
+pub fn mirror_of(profile: &Profile, repository: &Repository) -> Result<String> {
+    Ok(mirrors(profile)?.root(repository, jiff::Timestamp::now())?.to_string())
+}
+
 /// The CUDA repository's key is taken from it once, and from then on the lock holds it.
 pub(crate) fn pin_keys(profile: &Profile, old: Option<&Keys>, lookup: &Lookup) -> Result<Keys> {
     let Some((_, file)) = cuda(profile) else { return Ok(Keys::new()) };
@@ -66,7 +78,7 @@ pub(crate) fn pin_keys(profile: &Profile, old: Option<&Keys>, lookup: &Lookup) -
         mirrors::setting(&repository)
     );
     let download = Client::new().download(&url, &path, MIB, |_| {});
-    if let Download::Absent = download.map_err(|error| http::with_hint(error, &hint))? {
+    if let Download::Absent = download.map_err(|error| nodekiln_host::with_hint(error, &hint))? {
         bail!("{url} does not exist\nhint: {hint}");
     }
     let key = fs::read_to_string(&path).ok().filter(|text| text.contains("PGP PUBLIC KEY BLOCK"));

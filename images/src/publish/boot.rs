@@ -5,10 +5,11 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use fs_err as fs;
 use nodekiln_profiles::{Profile, Sha256Digest};
+use nodekiln_store::digest::sha256_of_file;
 use serde::{Deserialize, Serialize};
 
 use super::Manifest;
-use crate::{DiskFormat, Image, digest::sha256_of_file};
+use crate::{DiskFormat, Image};
 
 /// Copies of the disk's own kernel and initramfs.
 #[derive(Debug, Serialize, Deserialize)]

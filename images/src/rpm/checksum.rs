@@ -13,14 +13,14 @@ use nodekiln_profiles::{
     Sha256Digest,
     lock::{Repository, RepositoryPath},
 };
+use nodekiln_store::{
+    http::{Client, Download},
+    mirrors,
+};
 use ring::digest::{Context, SHA512};
 use serde::Deserialize;
 
-use crate::{
-    family::Lookup,
-    http::{self, Client, Download},
-    mirrors,
-};
+use crate::family::Lookup;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -65,7 +65,8 @@ impl<'a> Pinner<'a> {
         let (url, work) = (mirrors.root(repository, now)?.join(path.as_str()), store.work("pin")?);
         let hint = format!("try again, or set {} to another mirror", mirrors::setting(repository));
         let download = Client::new().reporting_to(progress).download(&url, &work.out(), size, drop);
-        let Download::Saved { sha256, .. } = download.map_err(|it| http::with_hint(it, &hint))?
+        let Download::Saved { sha256, .. } =
+            download.map_err(|it| nodekiln_host::with_hint(it, &hint))?
         else {
             bail!("{url} is in its repository's index, and does not exist\nhint: {hint}");
         };

@@ -7,10 +7,12 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use fs_err as fs;
+use nodekiln_host::parallel;
 use nodekiln_profiles::{
     Profile,
     lock::{Package, PackageSet, PackageVersion, Repository},
 };
+use nodekiln_store::{Entry, Work, fetch};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -23,12 +25,9 @@ use super::{
 use crate::{
     bake::tools,
     family::{Index, Lookup, Resolver},
-    fetch,
     gpu::repositories::Specs,
-    parallel,
     preference::Preference,
     sandbox::Sandbox,
-    store::{Entry, Work},
 };
 
 const CONNECTIONS: usize = 4;

@@ -4,15 +4,15 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
 use fs_err as fs;
+use nodekiln_host::MIB;
 use nodekiln_profiles::lock::{Repository, RepositoryPath};
-
-use super::sources::Source;
-use crate::{
-    MIB,
-    family::Lookup,
-    http::{self, Client, Download},
+use nodekiln_store::{
+    http::{Client, Download},
     mirrors,
 };
+
+use super::sources::Source;
+use crate::family::Lookup;
 
 const CONTENTS: &str = "repodata/repomd.xml";
 const SIGNATURE: &str = "repodata/repomd.xml.asc";
@@ -34,7 +34,7 @@ pub(super) fn download(source: &Source, folder: &Path, lookup: &Lookup) -> Resul
         let (url, path) = (root.join(&source.path(file)), folder.join(file));
         fs::create_dir_all(path.parent().unwrap_or(folder))?;
         let download = client.download(&url, &path, limit, |_| {});
-        match download.map_err(|error| http::with_hint(error, &hint))? {
+        match download.map_err(|error| nodekiln_host::with_hint(error, &hint))? {
             Download::Absent => bail!("{url} does not exist\nhint: {hint}"),
             Download::Saved { size, .. } if size > limit => {
                 bail!("{url} is too long for an index\nhint: {hint}")

@@ -2,12 +2,11 @@
 
 use anyhow::{Context, Result};
 use fs_err as fs;
-use rustix::process::{getegid, geteuid};
-
-use crate::{
+use nodekiln_host::{
     command,
-    host::{NEWGIDMAP, NEWUIDMAP},
+    programs::{NEWGIDMAP, NEWUIDMAP},
 };
+use rustix::process::{getegid, geteuid};
 
 const IDS: u32 = 65_536;
 

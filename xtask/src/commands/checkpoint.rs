@@ -1,7 +1,8 @@
 //! `checkpoint`: saves the memory and disks of a whole cluster.
 
 use anyhow::Result;
-use nodekiln_harness::{Cluster, ClusterFolder, Home};
+use nodekiln_harness::{Cluster, ClusterFolder};
+use nodekiln_host::Home;
 use nodekiln_profiles::Name;
 
 #[derive(clap::Args)]

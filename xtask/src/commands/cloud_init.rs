@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::Result;
 use nodekiln_bootstrap::{Node, cloud_init::Payloads, lifecycle::API_PORT, platform, seed_disk};
-use nodekiln_harness::{Home, files};
+use nodekiln_host::{Home, files};
 use serde_json::json;
 
 use crate::{

@@ -1,7 +1,8 @@
 //! `destroy`: ends a cluster and deletes it.
 
 use anyhow::{Result, ensure};
-use nodekiln_harness::{ClusterFolder, Home};
+use nodekiln_harness::ClusterFolder;
+use nodekiln_host::Home;
 use nodekiln_profiles::Name;
 
 use crate::prompt;

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use nodekiln_harness::Home;
+use nodekiln_host::Home;
 use nodekiln_images::Manifest;
 
 use crate::{

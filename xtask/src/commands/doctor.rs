@@ -5,10 +5,11 @@ use std::process::ExitCode;
 use anyhow::Result;
 use nodekiln_bootstrap::text::quote;
 use nodekiln_harness::{
-    Accelerator, Home,
+    Accelerator,
     host::{self, Resources},
     scenario::{self, Catalogue},
 };
+use nodekiln_host::Home;
 use serde::Serialize;
 use serde_json::json;
 

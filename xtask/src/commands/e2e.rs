@@ -13,11 +13,12 @@ use anyhow::{Result, ensure};
 use choice::{Choice, Row};
 use nodekiln_bootstrap::{lifecycle, text::quote};
 use nodekiln_harness::{
-    Accelerator, Home, NodeImage, UpgradeTarget, files,
+    Accelerator, NodeImage, UpgradeTarget,
     host::Resources,
     report::Matrix,
     scenario::{self, Runner, Scenario, Snapshots},
 };
+use nodekiln_host::{Home, files};
 use nodekiln_images::Locked;
 use nodekiln_profiles::{ClusterFile, ProfileSource, read::Text};
 use tokio::signal::unix::{SignalKind, signal};

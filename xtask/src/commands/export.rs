@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use nodekiln_harness::Home;
+use nodekiln_host::Home;
 use serde_json::json;
 
 use crate::{

@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 use indicatif::HumanBytes;
-use nodekiln_harness::{Home, files, scenario::cached_checkpoints};
-use nodekiln_images::{Garbage, Store};
+use nodekiln_harness::scenario::cached_checkpoints;
+use nodekiln_host::{Home, files};
+use nodekiln_store::{Garbage, Store};
 
 use crate::output::Output;
 
@@ -24,7 +25,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let home = Home::from_env()?;
     let (store, held) = (Store::open(home.store())?, || nodekiln_harness::held_files(&home));
     let mut collection =
-        nodekiln_images::collect_garbage(&store, &args.forget, args.dry_run, held)?;
+        nodekiln_store::gc::collect_garbage(&store, &args.forget, args.dry_run, held)?;
     let sweep = &mut collection.sweep;
     for (path, bytes) in cached_checkpoints(&home)? {
         if !args.dry_run {

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use nodekiln_harness::Home;
-use nodekiln_images::Imported;
+use nodekiln_host::Home;
+use nodekiln_store::export::Imported;
 
 use crate::{output::Output, profile, progress};
 
@@ -20,7 +20,7 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> Result<()> {
     let progress = progress::start();
     let store = profile::store(&Home::from_env()?, &progress)?;
-    let imported = nodekiln_images::import(&args.file, &store, &*progress)?;
+    let imported = nodekiln_store::export::import(&args.file, &store, &*progress)?;
     drop(progress);
     let Imported { profile, builtin, files, added, lock } = &imported;
     let lock = match lock {

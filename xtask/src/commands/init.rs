@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use nodekiln_harness::files;
+use nodekiln_host::files;
 
 use super::schema::Kind;
 

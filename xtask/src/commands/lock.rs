@@ -1,7 +1,7 @@
 //! `lock`: pins every file that a profile needs.
 
 use anyhow::{Context, Result, ensure};
-use nodekiln_harness::Home;
+use nodekiln_host::Home;
 use nodekiln_images::{LockMode, Update, addons};
 use nodekiln_profiles::{ClusterFile, read::Text};
 use serde_json::json;

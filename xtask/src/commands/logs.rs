@@ -1,7 +1,8 @@
 //! `logs`: prints a log of a node.
 
 use anyhow::Result;
-use nodekiln_harness::{ClusterFolder, Home, NodeLog};
+use nodekiln_harness::{ClusterFolder, NodeLog};
+use nodekiln_host::Home;
 use nodekiln_profiles::Name;
 
 #[derive(clap::Args)]

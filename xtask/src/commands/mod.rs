@@ -35,8 +35,8 @@ mod verify;
 use std::{path::PathBuf, process::ExitCode, sync::Arc};
 
 use anyhow::{Result, bail, ensure};
-use nodekiln_harness::{Cluster, ClusterFolder, Home, supervisor};
-use nodekiln_images::Progress;
+use nodekiln_harness::{Cluster, ClusterFolder, supervisor};
+use nodekiln_host::{Home, Progress};
 use nodekiln_profiles::Name;
 use serde_json::json;
 

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use nodekiln_bootstrap::{Plan, firewall::Rule};
-use nodekiln_harness::{Cluster, ClusterFolder, Home};
+use nodekiln_harness::{Cluster, ClusterFolder};
+use nodekiln_host::Home;
 use serde::Serialize;
 
 use crate::{

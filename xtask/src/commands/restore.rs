@@ -1,7 +1,8 @@
 //! `restore`: takes a cluster, running or not, back to a checkpoint.
 
 use anyhow::{Context, Result, ensure};
-use nodekiln_harness::{Cluster, ClusterFolder, Home};
+use nodekiln_harness::{Cluster, ClusterFolder};
+use nodekiln_host::Home;
 use nodekiln_profiles::{Name, read};
 
 #[derive(clap::Args)]

@@ -3,7 +3,8 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use nodekiln_harness::{ClusterFolder, Home, Status};
+use nodekiln_harness::{ClusterFolder, Status};
+use nodekiln_host::Home;
 use nodekiln_profiles::Name;
 use serde_json::json;
 

@@ -8,8 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-
-use nodekiln_images::HostNeed;
+use nodekiln_host::programs::HostNeed;
 
 use crate::{host_packages, profile::LockArgs};
 

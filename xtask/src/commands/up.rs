@@ -1,7 +1,8 @@
 //! `up`: boots a cluster in QEMU and leaves it running, or brings one into line with its file.
 
 use anyhow::{Result, ensure};
-use nodekiln_harness::{Accelerator, Change, Cluster, ClusterFolder, Home, host::Resources};
+use nodekiln_harness::{Accelerator, Change, Cluster, ClusterFolder, host::Resources};
+use nodekiln_host::Home;
 use nodekiln_profiles::Name;
 
 use crate::{

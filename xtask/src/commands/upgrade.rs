@@ -7,7 +7,8 @@ use nodekiln_bootstrap::{
     Software,
     lifecycle::{self, Reach},
 };
-use nodekiln_harness::{Cluster, Home};
+use nodekiln_harness::Cluster;
+use nodekiln_host::Home;
 use nodekiln_profiles::{ClusterFile, ClusterSpec, Minor, Name, ProfileSource, Role};
 
 use crate::{

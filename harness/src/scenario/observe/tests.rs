@@ -168,7 +168,7 @@ fn a_project_with_only_detailed_snapshots_passes_with_the_same_bytes() {
         let text = detailed::describe(&case.live).unwrap();
         assert_eq!(as_file(name, &text), accepted(&relative));
 
-        crate::files::write(&project.path().join(&relative), accepted(&relative)).unwrap();
+        nodekiln_host::files::write(&project.path().join(&relative), accepted(&relative)).unwrap();
         let (distribution, name) = (case.plan.distribution, name.parse().unwrap());
         assert_eq!(snapshots.forms(distribution, &name).unwrap(), [Form::Detailed]);
         let texts = [(Form::Detailed, text)];

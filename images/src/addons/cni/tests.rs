@@ -3,13 +3,14 @@ use std::path::PathBuf;
 use fs_err as fs;
 use nodekiln_bootstrap::{Assignments, Contents, addons::FailurePolicy};
 use nodekiln_profiles::{ClusterFile, ProfileSource};
+use nodekiln_store::Store;
 use tempfile::TempDir;
 
 use super::*;
 use crate::{
-    LockMode, Store,
+    LockMode,
     addons::{self, Addon, chart::Chart},
-    registry::test_server::{Notes, Server},
+    testing::registry::{Notes, Server},
 };
 
 const CLUSTER: &str = "name = 'edge'

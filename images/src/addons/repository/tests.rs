@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::*;
 use crate::{
-    registry::test_server::Server,
+    testing::registry::Server,
     testing::{Quiet, store},
 };
 
@@ -17,7 +17,7 @@ fn fetch_linked(link: &str, digest: Sha256Digest) -> Result<String> {
     for tag in ["1.0.0_a", "other"] {
         registry.put(&format!("/v2/charts/web/manifests/{tag}"), manifest.clone());
     }
-    let pinned = registry.push("/v2/charts/web/manifests", crate::oci::MANIFEST, manifest);
+    let pinned = registry.push("/v2/charts/web/manifests", nodekiln_store::oci::MANIFEST, manifest);
     let link = link.replace("DIGEST", pinned["digest"].as_str().unwrap_or_default());
     let urls = [format!("oci://{}/{link}", registry.address)];
     let release = json!({ "version": "1.0.0+a", "urls": urls, "digest": digest });

@@ -3,7 +3,7 @@
 use std::{io::Write, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
-use nodekiln_harness::files;
+use nodekiln_host::files;
 use nodekiln_profiles::Builtin;
 
 use super::{Comparison, NEXT_PROFILE, PROFILE, Scratch};

@@ -1,7 +1,7 @@
 //! The time to a cluster under emulation, beside that of an image with none of our tuning.
 
 use anyhow::Result;
-use nodekiln_harness::files;
+use nodekiln_host::files;
 
 use super::{Comparison, PROFILE, Scratch};
 

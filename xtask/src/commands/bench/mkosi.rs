@@ -3,8 +3,8 @@
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use nodekiln_harness::files;
-use nodekiln_images::{HostNeed, Locked, mirror_of};
+use nodekiln_host::{files, programs::HostNeed};
+use nodekiln_images::{Locked, mirror_of};
 use nodekiln_profiles::{
     lock::{Lock, Repository},
     read::Text,

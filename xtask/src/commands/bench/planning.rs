@@ -1,7 +1,7 @@
 //! How `plan` and `cloud-init` grow with the number of nodes.
 
 use anyhow::Result;
-use nodekiln_harness::files;
+use nodekiln_host::files;
 
 use super::{Comparison, Scratch};
 

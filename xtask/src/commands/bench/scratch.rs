@@ -7,8 +7,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use nodekiln_harness::{Home, files};
-use nodekiln_images::{Locked, Store};
+use nodekiln_host::{Home, files};
+use nodekiln_images::Locked;
+use nodekiln_store::Store;
 
 use crate::profile::{LockArgs, Workshop};
 

@@ -3,10 +3,8 @@
 use std::{num::NonZeroU16, path::Path, rc::Rc};
 
 use anyhow::Result;
-use nodekiln_harness::{
-    files,
-    scenario::{Catalogue, Scenario, Shard},
-};
+use nodekiln_harness::scenario::{Catalogue, Scenario, Shard};
+use nodekiln_host::files;
 use serde_json::json;
 
 use crate::{

@@ -1,0 +1,132 @@
+//! Writes files whole or not at all, and reads back the JSON ones.
+
+use std::{
+    fs::Permissions,
+    io::{ErrorKind, Write},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    str::FromStr,
+};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+/// A JSON file's content beside its format version.
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    #[serde(flatten)]
+    content: T,
+}
+
+pub fn write(path: &Path, bytes: impl AsRef<[u8]>) -> Result<()> {
+    write_with_mode(path, bytes.as_ref(), 0o644)
+}
+
+/// As [`write`], for the owner's eyes only from the first byte.
+pub fn write_private(path: &Path, bytes: impl AsRef<[u8]>) -> Result<()> {
+    write_with_mode(path, bytes.as_ref(), 0o600)
+}
+
+pub fn write_script(path: &Path, text: String) -> Result<()> {
+    write_with_mode(path, text.as_bytes(), 0o755)
+}
+
+pub fn save_json(path: &Path, format: u32, content: &impl Serialize) -> Result<()> {
+    write_private(path, serde_json::to_vec_pretty(&Versioned { format, content })?)
+}
+
+pub fn load_json<T: DeserializeOwned>(path: &Path, newest: u32) -> Result<T> {
+    #[derive(Deserialize)]
+    struct Header {
+        format: u32,
+    }
+
+    let bytes = fs_err::read(path)?;
+    let damaged = || format!("{} is damaged", path.display());
+    let Header { format } = serde_json::from_slice(&bytes).with_context(damaged)?;
+    ensure!(
+        format <= newest,
+        "{} has format {format}; the newest this nodekiln reads is {newest}\nhint: upgrade nodekiln",
+        path.display()
+    );
+    Ok(serde_json::from_slice::<Versioned<T>>(&bytes).with_context(damaged)?.content)
+}
+
+pub fn remove_if_there(path: &Path) -> Result<()> {
+    let is_folder = path.is_dir() && !path.is_symlink();
+    match if is_folder { fs_err::remove_dir_all(path) } else { fs_err::remove_file(path) } {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+/// The entries of `folder` in order. It may be absent, or go at any time.
+pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut paths: Vec<PathBuf> = match fs_err::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+        entries => entries?.map(|entry| Ok(entry?.path())).collect::<Result<_>>()?,
+    };
+    paths.sort();
+    Ok(paths)
+}
+
+/// The entries of `folder` that are called by a valid name.
+pub fn names_in<Name: FromStr>(folder: &Path) -> Result<Vec<Name>> {
+    Ok(list(folder)?.iter().filter_map(|path| path.file_name()?.to_str()?.parse().ok()).collect())
+}
+
+/// The last `count` lines of `text` that are not blank.
+pub fn tail(text: &str, count: usize) -> String {
+    let lines: Vec<&str> =
+        text.lines().map(str::trim_end).filter(|line| !line.is_empty()).collect();
+    lines[lines.len().saturating_sub(count)..].join("\n")
+}
+
+/// A log's text, which is empty until its writer has started.
+pub fn read_log(path: &Path) -> String {
+    String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into_owned()
+}
+
+fn write_with_mode(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
+    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+    fs_err::create_dir_all(folder)?;
+    let write = || -> std::io::Result<()> {
+        let permissions = Permissions::from_mode(mode);
+        let mut file = tempfile::Builder::new().permissions(permissions).tempfile_in(folder)?;
+        // A seed disk is nearly all zeros at its end, which so become a hole.
+        let zeros = bytes.rchunks_exact(4096).take_while(|block| *block == [0; 4096]).count();
+        file.write_all(&bytes[..bytes.len() - zeros * 4096])?;
+        file.as_file().set_len(bytes.len() as u64)?;
+        file.persist(path)?;
+        Ok(())
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+
+    #[test]
+    fn zeros_at_the_end_read_back() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, bytes) = (folder.path().join("seed"), [&[0, 1][..], &[0; 10_000]].concat());
+        write(&path, &bytes).unwrap();
+        assert_eq!(std::fs::read(path).unwrap(), bytes);
+    }
+
+    #[test]
+    fn json_is_private_and_a_newer_format_is_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("new/state.json");
+        let content = BTreeMap::from([("nodes".to_owned(), 3)]);
+        save_json(&path, 2, &content).unwrap();
+        assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+        assert_eq!(load_json::<BTreeMap<String, u8>>(&path, 2).unwrap(), content);
+        let error = load_json::<BTreeMap<String, u8>>(&path, 1).unwrap_err().to_string();
+        assert!(error.contains("has format 2"), "{error}");
+    }
+}

@@ -1,0 +1,13 @@
+//! This machine: its settings, folders, files and programs, and where progress goes.
+
+pub mod command;
+pub mod files;
+mod hint;
+mod home;
+pub mod parallel;
+pub mod programs;
+mod progress;
+
+pub use hint::with_hint;
+pub use home::Home;
+pub use progress::{MIB, Progress};

@@ -1,0 +1,15 @@
+//! How libraries say what they are doing.
+
+pub const MIB: u64 = 1 << 20;
+
+/// Where a library reports. It prints nothing itself.
+pub trait Progress: Send + Sync {
+    /// A line worth keeping.
+    fn note(&self, line: &str);
+    /// What is going on now, replacing the last activity. May be called often.
+    fn activity(&self, what: &str);
+    /// An activity that has moved `done` of `total` bytes.
+    fn transfer(&self, what: &str, done: u64, total: u64) {
+        self.activity(&format!("{what} ({} of {} MiB)", done / MIB, total.div_ceil(MIB)));
+    }
+}

@@ -1,0 +1,122 @@
+//! Carries a lock and all that it pins across an air gap, as one tar archive.
+//!
+//! The archive holds its manifest, then `files/<digest>` for each download, then the lock. It
+//! has no stage, so whoever imports it need trust only the lock.
+
+mod import;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io::{BufWriter, Read},
+    os::unix::fs::PermissionsExt,
+    path::Path,
+};
+
+use anyhow::{Result, anyhow};
+use fs_err as fs;
+use nodekiln_profiles::{Profile, ProfileSource, Sha256Digest, lock::Pins};
+use serde::{Deserialize, Serialize};
+
+pub use self::import::{Imported, import};
+use nodekiln_host::Progress;
+
+use crate::Store;
+
+const FORMAT: u32 = 1;
+const MANIFEST: &str = "nodekiln-export.json";
+const FILES: &str = "files/";
+const LOCK: &str = "profile.lock";
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Manifest {
+    format: u32,
+    profile: String,
+    builtin: bool,
+    lock: Sha256Digest,
+    /// The size of each.
+    files: BTreeMap<Sha256Digest, u64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Exported {
+    pub files: usize,
+    pub bytes: u64,
+}
+
+/// Writes the archive whole or not at all. `gather` brings the lock's files into the store.
+pub fn export(
+    (source, profile): (&ProfileSource, &Profile),
+    lock: &str,
+    gather: impl FnOnce() -> Result<BTreeSet<Sha256Digest>>,
+    store: &Store,
+    out: &Path,
+    progress: &dyn Progress,
+) -> Result<Exported> {
+    let folder = out.parent().filter(|it| *it != Path::new("")).unwrap_or(Path::new("."));
+    let unwritable = |error: anyhow::Error| {
+        anyhow!(
+            "cannot write {}: {error:#}\nhint: give --out a file in a folder that exists and has room",
+            out.display()
+        )
+    };
+    let file = (tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)))
+        .tempfile_in(folder)
+        .map_err(|error| unwritable(error.into()))?;
+    let size = |digest| Ok((digest, fs::metadata(store.file(digest))?.len()));
+    let manifest = Manifest {
+        format: FORMAT,
+        profile: profile.name.clone(),
+        builtin: matches!(source, ProfileSource::Builtin(_)),
+        lock: Sha256Digest::of(lock),
+        files: gather()?.into_iter().map(size).collect::<Result<_>>()?,
+    };
+    let write = || {
+        manifest.write(file.as_file(), lock, store, progress)?;
+        file.as_file().sync_all()?;
+        anyhow::Ok(file.persist(out)?.metadata()?.len())
+    };
+    Ok(Exported { bytes: write().map_err(unwritable)?, files: manifest.files.len() })
+}
+
+/// The files that the lock names itself. An OCI image's manifest names more.
+pub fn pinned_files(pins: &Pins) -> BTreeSet<Sha256Digest> {
+    let packages = pins.sets().into_iter().flat_map(|set| &set.packages);
+    let assets = pins.kubernetes.iter().flat_map(|release| release.assets.values());
+    (packages.map(|package| package.sha256))
+        .chain(assets.map(|asset| asset.sha256))
+        .chain(pins.images.values().copied())
+        .collect()
+}
+
+impl Manifest {
+    fn bytes(&self) -> u64 {
+        self.files.values().fold(0, |sum, size| sum.saturating_add(*size))
+    }
+
+    fn write(
+        &self,
+        file: &std::fs::File,
+        lock: &str,
+        store: &Store,
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        let mut tar = tar::Builder::new(BufWriter::new(file));
+        let mut append = |name: &str, size: u64, data: &mut dyn Read| {
+            let mut header = tar::Header::new_gnu();
+            header.set_mode(0o644);
+            header.set_size(size);
+            tar.append_data(&mut header, name, data)
+        };
+        let json = serde_json::to_vec_pretty(self)?;
+        append(MANIFEST, json.len() as u64, &mut &json[..])?;
+        let (mut done, total) = (0, self.bytes());
+        for (digest, size) in &self.files {
+            progress.transfer("exporting", done, total);
+            append(&format!("{FILES}{digest}"), *size, &mut fs::File::open(store.file(*digest))?)?;
+            done += size;
+        }
+        append(LOCK, lock.len() as u64, &mut lock.as_bytes())?;
+        tar.into_inner()?.into_inner().map_err(|error| error.into_error())?;
+        Ok(())
+    }
+}

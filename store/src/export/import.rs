@@ -1,0 +1,168 @@
+//! Reads an export into the store. A member's name is only ever compared, never used as a path.
+
+use std::{
+    io::{self, BufReader, Read, Write},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use fs_err as fs;
+use nodekiln_host::{MIB, Progress, with_hint};
+use nodekiln_profiles::{Builtin, ProfileSource, Sha256Digest, lock::Lock, read::Text};
+use serde::{Deserialize, Serialize};
+
+use super::{FILES, FORMAT, LOCK, MANIFEST, Manifest, pinned_files};
+use crate::{Owner, Store, digest::Sha256};
+
+/// Far more than a manifest or a lock takes.
+const LARGEST_TEXT: u64 = 64 * MIB;
+
+#[derive(Debug, Serialize)]
+pub struct Imported {
+    pub profile: String,
+    /// Whether the profile is one of this nodekiln's own, and so ready to build.
+    pub builtin: bool,
+    pub files: usize,
+    /// How many of them the store lacked.
+    pub added: usize,
+    /// Where the lock was put. `None` if the built-in profile has that lock already.
+    pub lock: Option<PathBuf>,
+}
+
+/// The files that are whole stay in the store even if the archive is then found faulty. The lock
+/// is put in place only if all of it is sound.
+pub fn import(archive: &Path, store: &Store, progress: &dyn Progress) -> Result<Imported> {
+    let file = fs::File::open(archive)
+        .map_err(|error| with_hint(error.into(), "give the file that `nodekiln export` wrote"))?;
+    let (manifest, lock, added) = unpack(file, store, progress)
+        .map_err(|error| with_hint(error, "copy it again, or make it anew with `nodekiln export`"))
+        .with_context(|| format!("cannot import {}", archive.display()))?;
+    let builtin = Builtin::named(&manifest.profile).filter(|_| manifest.builtin);
+    let lock = match builtin {
+        Some(builtin) => install(builtin, &lock, store, progress)?,
+        None => {
+            let path = store.imported_lock(&manifest.profile);
+            crate::locks::write(&path, lock.as_str())?;
+            store.for_owner(Owner::lock(&path), None, &());
+            Some(path)
+        }
+    };
+    let Manifest { profile, files, .. } = manifest;
+    Ok(Imported { profile, builtin: builtin.is_some(), files: files.len(), added, lock })
+}
+
+fn unpack(
+    file: fs::File,
+    store: &Store,
+    progress: &dyn Progress,
+) -> Result<(Manifest, Text, usize)> {
+    let mut tar = tar::Archive::new(BufReader::new(file));
+    let mut members = tar.entries()?.raw(true);
+    let first = members.next().and_then(Result::ok);
+    let first = first.filter(|member| *member.path_bytes() == *MANIFEST.as_bytes());
+    let manifest = read_manifest(first.context("it is not a nodekiln export")?)?;
+    let lacking = manifest.files.iter().filter(|(digest, _)| !store.file(**digest).exists());
+    store.require_space(lacking.fold(0, |sum, (_, size)| size.saturating_add(sum)), "it")?;
+
+    let (mut awaited, mut lock, mut added) = (manifest.files.clone(), None, 0);
+    let (mut done, total) = (0, manifest.bytes());
+    for member in members {
+        let mut member = member.context("it is cut short or damaged")?;
+        let name = String::from_utf8_lossy(&member.path_bytes()).escape_debug().to_string();
+        ensure!(member.header().entry_type().is_file(), "its member `{name}` is not a plain file");
+        if name == LOCK && lock.is_none() {
+            let (size, mut bytes) = (member.size().min(LARGEST_TEXT), Vec::new());
+            copy_checked(&mut member, &mut bytes, &name, size, manifest.lock)?;
+            lock = Some(Text::new(LOCK, str::from_utf8(&bytes).context("its lock is not text")?));
+            continue;
+        }
+        let digest = name.strip_prefix(FILES).and_then(|digest| digest.parse().ok());
+        let (digest, size) = (digest.and_then(|digest| awaited.remove_entry(&digest)))
+            .with_context(|| format!("its member `{name}` does not belong in it"))?;
+        progress.transfer("importing", done, total);
+        let mut is_new = false;
+        store.add_file(digest, |path| {
+            is_new = true;
+            copy_checked(&mut member, fs::File::create(path)?, &name, size, digest)
+        })?;
+        if !is_new {
+            copy_checked(&mut member, io::sink(), &name, size, digest)?;
+        }
+        (done, added) = (size.saturating_add(done), added + usize::from(is_new));
+    }
+    if let Some(digest) = awaited.keys().next() {
+        bail!("it is cut short: {FILES}{digest} is missing");
+    }
+    let lock = lock.context("it is cut short: the lock is missing")?;
+    let mut pinned = Lock::parse(&lock)?.arch.into_values().flat_map(|pins| pinned_files(&pins));
+    if let Some(digest) = pinned.find(|digest| !manifest.files.contains_key(digest)) {
+        bail!("its lock pins {digest}, which it does not hold");
+    }
+    Ok((manifest, lock, added))
+}
+
+fn read_manifest(member: impl Read) -> Result<Manifest> {
+    #[derive(Deserialize)]
+    struct Header {
+        format: u32,
+    }
+
+    let mut json = Vec::new();
+    member.take(LARGEST_TEXT).read_to_end(&mut json)?;
+    let damaged = |error| anyhow!("{MANIFEST} is cut short or damaged: {error}");
+    let Header { format } = serde_json::from_slice(&json).map_err(damaged)?;
+    ensure!(
+        format <= FORMAT,
+        "it has format {format}; the newest this nodekiln reads is {FORMAT}\nhint: upgrade nodekiln"
+    );
+    let manifest: Manifest = serde_json::from_slice(&json).map_err(damaged)?;
+    let name = &manifest.profile;
+    ensure!(
+        !name.is_empty() && !name.contains(|c: char| c == '/' || c.is_control()),
+        "{name:?} is not a profile's name"
+    );
+    Ok(manifest)
+}
+
+fn copy_checked(
+    from: impl Read,
+    mut to: impl Write,
+    name: &str,
+    size: u64,
+    digest: Sha256Digest,
+) -> Result<()> {
+    let mut from = from.take(size.saturating_add(1));
+    let (mut hasher, mut copied, mut buffer) = (Sha256::default(), 0, vec![0; 1 << 16]);
+    while let count @ 1.. = from.read(&mut buffer)? {
+        to.write_all(&buffer[..count])?;
+        hasher.update(&buffer[..count]);
+        copied += count as u64;
+    }
+    ensure!(copied >= size, "it is cut short: {name} ends after {copied} of {size} bytes");
+    let found = Sha256Digest::from(hasher);
+    ensure!(found == digest, "{name} is damaged: it has SHA-256 {found}");
+    Ok(())
+}
+
+/// Makes `lock` the built-in profile's. A different one in the store is set aside.
+fn install(
+    builtin: &'static Builtin,
+    lock: &Text,
+    store: &Store,
+    progress: &dyn Progress,
+) -> Result<Option<PathBuf>> {
+    let (source, path) = (ProfileSource::Builtin(builtin), store.builtin_lock(builtin.name));
+    store.for_owner(Owner::of(&source), Some(Sha256Digest::of(lock.as_str())), &());
+    if crate::locks::read(&source, store)
+        .is_ok_and(|it| it.is_some_and(|it| it.as_str() == lock.as_str()))
+    {
+        return Ok(None);
+    }
+    if path.exists() {
+        let aside = path.with_extension("lock.replaced");
+        fs::copy(&path, &aside)?;
+        progress.note(&format!("the earlier lock of {source} is now {}", aside.display()));
+    }
+    crate::locks::write(&path, lock.as_str())?;
+    Ok(Some(path))
+}

@@ -1,0 +1,40 @@
+//! Where a profile's lock is kept.
+
+use std::{
+    fs::Permissions,
+    io::Write,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+use nodekiln_profiles::{ProfileSource, read::Text};
+
+use crate::Store;
+
+pub fn lock_path(source: &ProfileSource, store: &Store) -> PathBuf {
+    match source {
+        ProfileSource::Builtin(builtin) => store.builtin_lock(builtin.name),
+        ProfileSource::File(path) => path.with_extension("lock"),
+    }
+}
+
+/// A built-in profile's lock in the store wins over the embedded one.
+pub fn read(source: &ProfileSource, store: &Store) -> Result<Option<Text>> {
+    let path = lock_path(source, store);
+    Ok(match source {
+        _ if path.exists() => Some(Text::load(&path)?),
+        ProfileSource::Builtin(builtin) => {
+            builtin.lock.map(|text| Text::new(format!("{}.lock", builtin.name), text))
+        }
+        ProfileSource::File(_) => None,
+    })
+}
+
+pub fn write(path: &Path, text: &str) -> Result<()> {
+    let mut file = (tempfile::Builder::new().permissions(Permissions::from_mode(0o666)))
+        .tempfile_in(path.parent().unwrap_or(Path::new(".")))?;
+    file.write_all(text.as_bytes())?;
+    file.persist(path)?;
+    Ok(())
+}

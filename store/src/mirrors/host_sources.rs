@@ -1,0 +1,93 @@
+//! Finds the Debian mirrors that the host's apt uses.
+
+use std::process::Command;
+
+use fs_err as fs;
+use nodekiln_host::{command, programs::APT_GET};
+use nodekiln_profiles::lock::Repository;
+
+use crate::{mirrors::Addresses, url::Url};
+
+/// Empty unless the host is Debian or built on its archive.
+pub(super) fn host_mirrors() -> Addresses {
+    APT_GET.command().map(|mut apt| ask(&mut apt)).unwrap_or_default()
+}
+
+/// An apt that fails has none. That of a host with no dpkg, such as NixOS, always does.
+fn ask(apt: &mut Command) -> Addresses {
+    apt.args(["indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)"]);
+    let targets = command::output(apt.args(["Identifier: Packages", "Component: main"]));
+    from_targets(&targets.unwrap_or_default())
+}
+
+/// Other vendors name their suites and folders after Debian's too, so a source counts only if its
+/// folder has Debian's name, and those that also carry Debian's `-updates` suite come first.
+fn from_targets(targets: &str) -> Addresses {
+    let sources: Vec<(&str, Url)> = (targets.lines().filter_map(|line| line.split_once(' ')))
+        .filter_map(|(suite, uri)| Some((suite, http_root(uri)?)))
+        .collect();
+    let find = |folder: &str, suite_suffix: &str| {
+        let mut sources = sources.iter().filter(|(suite, _)| suite.ends_with(suite_suffix));
+        sources.find(|(_, url)| url.to_string().ends_with(folder)).map(|(_, url)| url.clone())
+    };
+    let security = find("/debian-security", "-security");
+    let main = find("/debian", "-updates").or_else(|| security.as_ref().and(find("/debian", "")));
+    let found = [(Repository::Debian, main), (Repository::DebianSecurity, security)];
+    found.into_iter().filter_map(|(repository, url)| Some((repository, url?))).collect()
+}
+
+/// Debian's cloud images keep their mirrors in a list that the source points to.
+fn http_root(uri: &str) -> Option<Url> {
+    let Some(list) = uri.strip_prefix("mirror+file:") else {
+        return Some(Url::new(uri)).filter(Url::is_http);
+    };
+    let list = fs::read_to_string(list.trim_end_matches('/')).ok()?;
+    list.lines().filter_map(|line| line.split_whitespace().next()).map(Url::new).find(Url::is_http)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn found(targets: &str) -> Vec<String> {
+        from_targets(targets).values().map(Url::to_string).collect()
+    }
+
+    #[test]
+    fn debian_is_told_from_other_vendors() {
+        let debian = "trixie http://vendor.test/debian/\n\
+                  trixie-security http://security.test/debian-security/\n\
+                  trixie http://main.test/debian/\n\
+                  trixie-updates http://main.test/debian/\n";
+        assert_eq!(
+            found(debian),
+            ["http://main.test/debian", "http://security.test/debian-security"]
+        );
+        let ubuntu = "noble-updates http://main.test/ubuntu/\nstable http://vendor.test/debian/\n";
+        assert_eq!(found(ubuntu), [""; 0]);
+    }
+
+    #[test]
+    fn an_apt_with_no_packaging_system_has_no_mirrors() {
+        let folder = tempfile::tempdir().unwrap();
+        let config = folder.path().join("test.conf");
+        let source = "deb http://main.test/debian trixie-updates main\n";
+        fs::write(folder.path().join("sources.list"), source).unwrap();
+        let ask_with = |setting: &str| {
+            let own = ["Etc", "State", "Cache"]
+                .map(|key| format!("Dir::{key} \"{}\";\n", folder.path().display()));
+            fs::write(&config, own.concat() + setting).unwrap();
+            ask(APT_GET.command().unwrap().env("APT_CONFIG", &config))
+        };
+        assert_eq!(ask_with("")[&Repository::Debian], Url::new("http://main.test/debian"));
+        assert_eq!(ask_with("APT::System \"absent\";\n"), Addresses::new());
+    }
+
+    #[test]
+    fn a_mirror_list_gives_its_first_address() {
+        let list = tempfile::NamedTempFile::new().unwrap();
+        fs::write(list.path(), "# nearest first\nhttp://near.test/debian\tpriority:1\n").unwrap();
+        let targets = format!("trixie-updates mirror+file:{}/", list.path().display());
+        assert_eq!(found(&targets), ["http://near.test/debian"]);
+    }
+}

@@ -1,0 +1,87 @@
+//! The host's settings for reaching servers, as the programs that fetch for us need them.
+
+use std::{
+    env,
+    ffi::OsString,
+    fmt::Write,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Result, anyhow, ensure};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use fs_err as fs;
+use ureq::tls::{Certificate, PemItem, parse_pem};
+
+const CA_SETTING: &str = "NODEKILN_CA_FILE";
+const PEM_LINE_BYTES: usize = 48;
+
+/// A file of certificate authorities to trust beside the host's.
+pub fn ca_file() -> Option<PathBuf> {
+    env::var_os(CA_SETTING).filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
+/// The host's certificate authorities, and those in `file`.
+pub fn authorities(file: &Path) -> Result<Vec<Certificate<'static>>> {
+    let read = || -> Result<Vec<_>> {
+        let mut extra = Vec::new();
+        for item in parse_pem(&fs::read(file)?) {
+            if let PemItem::Certificate(certificate) = item? {
+                extra.push(certificate);
+            }
+        }
+        ensure!(!extra.is_empty(), "{} holds no certificate", file.display());
+        Ok(extra)
+    };
+    let extra = read().map_err(|error| {
+        anyhow!("{CA_SETTING}: {error:#}\nhint: set it to a file of certificates in PEM form")
+    })?;
+    let host = rustls_native_certs::load_native_certs().certs;
+    Ok(host.iter().map(|der| Certificate::from_der(der).to_owned()).chain(extra).collect())
+}
+
+/// If there are extra authorities, a file in `folder` that holds them with the host's. Programs
+/// take one file, in place of the host's.
+pub fn ca_bundle(folder: &Path) -> Result<Option<PathBuf>> {
+    let Some(file) = ca_file() else { return Ok(None) };
+    let bundle = folder.join("authorities.pem");
+    fs::write(&bundle, pem(&authorities(&file)?)?)?;
+    Ok(Some(bundle))
+}
+
+/// The proxy variables that are set only in upper case, in the lower case that apt and git read.
+pub fn proxy_variables() -> impl Iterator<Item = (&'static str, OsString)> {
+    let unset = ["http_proxy", "https_proxy", "no_proxy"].into_iter();
+    let unset = unset.filter(|name| env::var_os(name).is_none());
+    unset.filter_map(|name| Some((name, env::var_os(name.to_ascii_uppercase())?)))
+}
+
+fn pem(certificates: &[Certificate]) -> Result<String> {
+    let mut text = String::new();
+    for certificate in certificates {
+        writeln!(text, "-----BEGIN CERTIFICATE-----")?;
+        for line in certificate.der().chunks(PEM_LINE_BYTES) {
+            writeln!(text, "{}", BASE64_STANDARD.encode(line))?;
+        }
+        writeln!(text, "-----END CERTIFICATE-----")?;
+    }
+    Ok(text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bundle_adds_to_the_hosts_authorities_and_a_bad_file_is_explained() {
+        let folder = tempfile::tempdir().unwrap();
+        let (file, der) = (folder.path().join("ca.pem"), [7; 100]);
+        fs::write(&file, pem(&[Certificate::from_der(&der)]).unwrap()).unwrap();
+        let all = authorities(&file).unwrap();
+        assert_eq!(all.len(), rustls_native_certs::load_native_certs().certs.len() + 1);
+        assert_eq!(all.last().unwrap().der(), der);
+
+        fs::write(&file, "not PEM").unwrap();
+        let error = authorities(&file).unwrap_err().to_string();
+        assert!(error.contains("ca.pem holds no certificate\nhint: set it"), "{error}");
+    }
+}

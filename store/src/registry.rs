@@ -1,0 +1,177 @@
+//! Pulls OCI images from registries, into archives that K3s and RKE2 import.
+
+mod endpoint;
+mod manifest;
+mod session;
+#[cfg(test)]
+mod tests;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use endpoint::Mirrors;
+use fs_err as fs;
+use manifest::{Descriptor, Manifest, Platform};
+use nodekiln_host::{MIB, Progress};
+use nodekiln_profiles::{OciReference, Sha256Digest};
+use serde_json::json;
+use session::{LARGEST_MANIFEST, Session};
+
+use crate::{
+    Entry, Store,
+    archive::{Archive, Data},
+    oci,
+};
+
+/// Part of an archive's key in the store. Raise it when the archive's bytes change.
+const ARCHIVE_LAYOUT: u32 = 1;
+const HELM_CHART: &str = "application/vnd.cncf.helm.chart.content.v1.tar+gzip";
+
+/// The digest that the image's tag stands for today, or the one that it already has. For an image
+/// of several platforms that is the digest of their index, as pods give it.
+pub fn resolve(
+    image: &OciReference,
+    store: &Store,
+    progress: &dyn Progress,
+) -> Result<Sha256Digest> {
+    progress.activity(&format!("looking up {image}"));
+    (Session::new(image, &Mirrors::of_host()?, store).reporting_to(progress).resolve())
+        .with_context(|| format!("cannot look up {image}"))
+}
+
+/// The image for linux/amd64, as a `.tar` file whose name no other image shares.
+pub fn pull(image: &OciReference, store: &Store, progress: &dyn Progress) -> Result<PathBuf> {
+    pull_from(&Mirrors::of_host()?, image, store, progress)
+}
+
+/// The `.tgz` file of a Helm chart that is kept in a registry.
+pub fn pull_chart(chart: &OciReference, store: &Store, progress: &dyn Progress) -> Result<PathBuf> {
+    let mut session = Session::new(chart, &Mirrors::of_host()?, store).reporting_to(progress);
+    let digest = session.resolve()?;
+    let manifest = Manifest::read(&session.manifest(digest)?)?;
+    let layer = manifest.layers.iter().find(|layer| layer.media_type == HELM_CHART);
+    session.blob(layer.with_context(|| format!("{chart} is not a Helm chart"))?, drop)
+}
+
+/// Brings the downloads that [`pull`] reads into the store, and lists them.
+pub fn fetch(
+    image: &OciReference,
+    store: &Store,
+    progress: &dyn Progress,
+) -> Result<Vec<Sha256Digest>> {
+    let mut session = Session::new(image, &Mirrors::of_host()?, store).reporting_to(progress);
+    let digest = session.resolve()?;
+    let blobs = download(&mut session, image, digest, store, progress)
+        .with_context(|| format!("cannot pull {image}"))?;
+    let blobs = blobs.config_and_layers.iter().chain([&blobs.manifest]);
+    Ok(blobs.map(|blob| blob.digest).chain([digest]).collect())
+}
+
+/// `digest` and, if that is of a manifest or an index in the store, all that it leads to.
+pub fn reachable(digest: Sha256Digest, store: &Store) -> Vec<Sha256Digest> {
+    let listed = |digest| {
+        let path = store.peek(digest);
+        let is_small = path.metadata().is_ok_and(|stats| stats.len() <= LARGEST_MANIFEST);
+        let manifest = is_small.then(|| Manifest::read(&path).ok()).flatten();
+        (manifest.into_iter())
+            .flat_map(|it| it.manifests.into_iter().chain(it.config).chain(it.layers))
+            .map(|descriptor| descriptor.digest)
+    };
+    listed(digest).flat_map(|entry| listed(entry).chain([entry])).chain([digest]).collect()
+}
+
+fn pull_from(
+    mirrors: &Mirrors,
+    image: &OciReference,
+    store: &Store,
+    progress: &dyn Progress,
+) -> Result<PathBuf> {
+    let digest = image.digest().with_context(|| {
+        format!("{image} has no digest\nhint: add `@sha256:…`, or run `nodekiln lock`")
+    })?;
+    let entry = Entry::new("oci", &(ARCHIVE_LAYOUT, image))?;
+    let base = image.name().rsplit('/').next().unwrap_or_default();
+    let name = format!("{base}-{:.12}.tar", entry.key());
+    let folder = store.stage(&entry, |work| {
+        let mut session = Session::new(image, mirrors, store).reporting_to(progress);
+        let blobs = download(&mut session, image, digest, store, progress)?;
+        write_archive(image, digest, &blobs, store, &work.out().join(&name))
+    });
+    Ok(folder.with_context(|| format!("cannot pull {image}"))?.join(name))
+}
+
+/// The blobs of one platform's image, all of them in the store.
+struct Blobs {
+    manifest: Descriptor,
+    config_and_layers: Vec<Descriptor>,
+}
+
+fn download(
+    session: &mut Session,
+    image: &OciReference,
+    mut digest: Sha256Digest,
+    store: &Store,
+    progress: &dyn Progress,
+) -> Result<Blobs> {
+    let mut manifest = Manifest::read(&session.manifest(digest)?)?;
+    if !manifest.manifests.is_empty() {
+        digest = manifest.choose_platform()?;
+        manifest = Manifest::read(&session.manifest(digest)?)?;
+    }
+    let config = manifest.config.clone().context("its manifest is not that of an image")?;
+    let platform: Platform = serde_json::from_slice(&fs::read(session.blob(&config, drop)?)?)
+        .context("it is not a container image")?;
+    ensure!(platform.is_ours(), "it is built for {platform}, and nodes are linux/amd64");
+
+    let total = manifest.layers.iter().map(|layer| layer.size).fold(0, u64::saturating_add);
+    let lacking = manifest.layers.iter().filter(|layer| !store.has_file(layer.digest));
+    let lacking = lacking.map(|layer| layer.size).fold(0, u64::saturating_add);
+    store.require_space(total.saturating_add(lacking), "the image with its archive")?;
+    let (what, mut done) = (format!("pulling {}", image.name()), 0_u64);
+    for layer in &manifest.layers {
+        session.blob(layer, |size| progress.transfer(&what, done.saturating_add(size), total))?;
+        done = done.saturating_add(layer.size);
+    }
+    if lacking > 0 {
+        progress.note(&format!("pulled {image} ({} MiB)", total.div_ceil(MIB)));
+    }
+    let size = fs::metadata(store.file(digest))?.len();
+    Ok(Blobs {
+        manifest: Descriptor::new(manifest.media_type(), digest, size),
+        config_and_layers: [config].into_iter().chain(manifest.layers).collect(),
+    })
+}
+
+/// Writes an OCI layout that gives the image one name for its tag and one for `pinned`, since
+/// containerd finds an image for a pod by name alone.
+///
+/// Both names point at the platform's manifest, even when `pinned` is the digest of an index. K3s
+/// imports with "all platforms", which asks for the blobs of every entry in an index.
+fn write_archive(
+    image: &OciReference,
+    pinned: Sha256Digest,
+    blobs: &Blobs,
+    store: &Store,
+    path: &Path,
+) -> Result<()> {
+    let mut archive = Archive::default();
+    for blob in blobs.config_and_layers.iter().chain([&blobs.manifest]) {
+        archive.add_file(
+            &format!("blobs/sha256/{}", blob.digest),
+            Data::File(store.file(blob.digest)),
+        )?;
+    }
+    let repository = format!("{}/{}", image.registry(), image.name());
+    let by_tag = image.tag().map(|tag| format!("{repository}:{tag}"));
+    let names = by_tag.into_iter().chain([format!("{repository}@sha256:{pinned}")]);
+    let manifests = names.map(|name| {
+        json!({
+            "mediaType": blobs.manifest.media_type,
+            "digest": format!("sha256:{}", blobs.manifest.digest),
+            "size": blobs.manifest.size,
+            "platform": { "architecture": "amd64", "os": "linux" },
+            "annotations": { "io.containerd.image.name": name },
+        })
+    });
+    oci::finish(archive, manifests.collect(), path)
+}
