@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use crate::{Minor, Row, Table, migration};
+use crate::{Minor, Row, Status, Table, migration};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Finding {
@@ -26,13 +26,6 @@ pub struct Finding {
     /// What must change in the object besides its `apiVersion`.
     pub changes: Vec<String>,
     pub evidence: Evidence,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Status {
-    Deprecated,
-    Removed,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -134,15 +127,6 @@ impl Evidence {
             Self::Metric | Self::TemplateBranch => true,
             _ => false,
         }
-    }
-}
-
-impl fmt::Display for Status {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Deprecated => "deprecated",
-            Self::Removed => "removed",
-        })
     }
 }
 

@@ -13,7 +13,6 @@ mod ignore;
 mod live;
 mod manifest;
 mod migration;
-mod minor;
 mod output;
 #[cfg(test)]
 mod properties;
@@ -27,11 +26,11 @@ mod yaml;
 
 pub use components::Refusals;
 pub use files::{FileOptions, STDIN, scan_paths};
-pub use finding::{Evidence, Finding, Status};
+pub use finding::{Evidence, Finding};
 pub use fix::Fixes;
 pub use ignore::Ignores;
 pub use live::{GateOptions, connect, gate};
-pub use minor::{Minor, ParseMinorError};
+pub use nodekiln_profiles::Minor;
 pub use output::Format;
 pub use report::{Check, Hazard, Ignored, Outcome, Report, Scanned, Unchecked};
-pub use table::{Gvk, Role, Row, Table};
+pub use table::{Gvk, Role, Row, Status, Table};

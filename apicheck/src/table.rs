@@ -4,7 +4,7 @@ use std::{collections::HashMap, fmt, str::FromStr};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::{Minor, Status};
+use crate::Minor;
 
 const FORMAT_LINE: &str = "# format: 1";
 const NEWEST_PREFIX: &str = "# newest release: ";
@@ -259,6 +259,24 @@ fn split_api_version(api_version: &str) -> (&str, &str) {
 
 pub(crate) fn join_api_version(group: &str, version: &str) -> String {
     if group.is_empty() { version.to_owned() } else { format!("{group}/{version}") }
+}
+
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Deprecated,
+    Removed,
+}
+
+impl std::fmt::Display for Status {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Deprecated => "deprecated",
+            Self::Removed => "removed",
+        })
+    }
 }
 
 #[cfg(test)]

@@ -11,7 +11,6 @@ use nodekiln_profiles::{Name, OciReference, addon::AddonSpec};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-pub use crate::rancher::CniChart;
 use crate::text;
 pub use context::Context;
 pub use manifest::{Manifest, read_yaml};

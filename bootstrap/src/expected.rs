@@ -9,7 +9,6 @@ use serde_json::Value;
 use crate::{
     Node, Plan,
     addons::{Addon, Content},
-    distribution,
 };
 
 pub const SYSTEM_NAMESPACE: &str = "kube-system";
@@ -79,22 +78,21 @@ pub struct Marks {
 }
 
 impl Expected {
-    pub fn of(plan: &Plan, addons: &[Addon]) -> Result<Self> {
-        let mut expected = distribution::of(plan.distribution).expected(plan);
+    pub(crate) fn with_addons(mut self, plan: &Plan, addons: &[Addon]) -> Result<Self> {
         let context = plan.addon_context();
         for addon in addons {
             match &addon.content {
                 Content::Chart(release) => {
-                    expected.add_chart(addon.name.as_str(), release.namespace().as_str());
+                    self.add_chart(addon.name.as_str(), release.namespace().as_str());
                 }
                 Content::Manifests(files) => {
                     for file in files {
-                        file.objects(&context)?.iter().for_each(|it| expected.add_object(it));
+                        file.objects(&context)?.iter().for_each(|it| self.add_object(it));
                     }
                 }
             }
         }
-        Ok(expected)
+        Ok(self)
     }
 
     /// These pods, with no chart and no other namespace.
@@ -169,12 +167,12 @@ impl ExpectedPods {
 }
 
 impl Marks {
-    pub fn of(plan: &Plan, node: &Node) -> Self {
+    pub(crate) fn with_roles(plan: &Plan, node: &Node, roles: RoleLabels) -> Self {
         let pool = plan.spec.pools.get(&node.pool).map(|pool| pool.get_ref());
         let labels = pool.iter().flat_map(|pool| pool.labels.keys());
         let is_implied = |taint: &&Taint| pool.is_none_or(|pool| !pool.taints.contains(taint));
         Self {
-            roles: distribution::of(plan.distribution).role_labels(plan, node),
+            roles,
             stated_labels: labels.map(|key| key.get_ref().clone()).collect(),
             implied_taints: node.taints.iter().filter(is_implied).cloned().collect(),
         }

@@ -2,30 +2,24 @@
 //! the commands of an upgrade. Nothing here touches a file or the network.
 
 pub mod addons;
-mod backup;
-pub mod cloud_init;
-mod common_image;
 mod distribution;
+pub mod emit;
 pub mod expected;
 pub mod firewall;
 pub mod gpu;
-mod join_unit;
-mod kubeadm;
-pub mod lifecycle;
-mod netplan;
-mod pki;
+pub mod operations;
+pub mod payload;
 mod plan;
-pub mod platform;
-mod rancher;
 pub mod recipe;
 mod secrets;
-mod seed;
 mod software;
+pub mod step;
 #[cfg(test)]
 mod testing;
 pub mod text;
 
-pub use plan::{Assignments, Network, Nic, Node, Plan};
+pub use distribution::{CniChart, recipe, requirements};
+pub use payload::seed_disk;
+pub use plan::{API_PORT, Assignments, Network, Nic, Node, Plan};
 pub use secrets::{Secret, Secrets, SshKey};
-pub use seed::seed_disk;
 pub use software::{Contents, Software};

@@ -1,40 +1,18 @@
-//! What goes into a node image. [`requirements`] says what to lock, and [`recipe`] what to do
-//! with the locked files.
+//! What goes into a node image: what to lock, and what to do with the locked files.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use nodekiln_profiles::{
-    KubernetesVersion, OciReference, Profile, VersionRequest, lock::ReleasePins, release::AssetRole,
+    KubernetesVersion, OciReference, VersionRequest, lock::ReleasePins, release::AssetRole,
 };
 use serde::{Deserialize, Serialize};
-
-use crate::{Software, distribution, gpu};
 
 /// The made-up registry that baked OCI images are named under, so that none passes for upstream's.
 pub const IMAGE_REPOSITORY: &str = "localhost/nodekiln";
 
 /// A BusyBox image on every node, for probes and for debugging without a registry.
 pub const TOOLBOX_IMAGE: &str = "localhost/nodekiln/toolbox:1";
-
-/// Fails for a Kubernetes version that the distribution's module does not support.
-pub fn requirements(profile: &Profile) -> Result<Requirements> {
-    crate::common_image::check_cni(profile)?;
-    distribution::of(profile.kubernetes.distribution).requirements(profile)
-}
-
-pub fn recipe(profile: &Profile, versions: &Versions) -> Result<Recipe> {
-    let software = Software::new(profile, versions.clone())?;
-    let distribution = distribution::of(software.distribution);
-    let mut recipe = distribution.recipe(&software)?;
-    if let Some(setup) = &software.gpu {
-        gpu::extend_recipe(&mut recipe, setup);
-    }
-    if profile.selinux {
-        recipe.files.extend(distribution.selinux_files());
-    }
-    Ok(recipe)
-}
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Requirements {

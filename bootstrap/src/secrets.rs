@@ -1,5 +1,7 @@
 //! A cluster's identity. The host makes and keeps it, and it reaches nodes through cloud-init.
 
+pub(crate) mod pki;
+
 use std::{collections::BTreeMap, fmt, time::SystemTime};
 
 use anyhow::{Context, Result};
@@ -13,10 +15,13 @@ use russh::keys::{
     ssh_key::{LineEnding, private::Ed25519Keypair},
 };
 use serde::{Deserialize, Serialize};
-
 use serde_json::json;
 
-use crate::{Plan, distribution, pki::Pki, text::yaml};
+use crate::{
+    Plan,
+    secrets::pki::{Certified, Pki},
+    text::yaml,
+};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Secrets {
@@ -85,10 +90,13 @@ impl Secrets {
         self.host_keys.get(node).with_context(|| format!("{node} has no SSH host key"))
     }
 
-    /// An administrator's kubeconfig for the API at `authority`, a host and port.
-    pub fn kubeconfig(&self, plan: &Plan, authority: &str) -> Result<String> {
+    pub(crate) fn kubeconfig_trusting(
+        &self,
+        ca: &Certified,
+        plan: &Plan,
+        authority: &str,
+    ) -> Result<String> {
         let (name, admin) = (&plan.name, &self.pki.admin);
-        let ca = distribution::of(plan.distribution).serving_ca(&self.pki);
         yaml(&json!({
             "apiVersion": "v1",
             "kind": "Config",

@@ -1,16 +1,12 @@
 //! The Kubernetes software in a node's image.
 
-use anyhow::Result;
 use nodekiln_profiles::{
-    Cni, Distribution, Kubernetes, KubernetesVersion, OciReference, Profile, VersionRequest,
-    gpu::GpuSetup, release::AssetRole,
+    Cni, Distribution, Kubernetes, KubernetesVersion, OciReference, VersionRequest, gpu::GpuSetup,
+    release::AssetRole,
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    distribution,
-    recipe::{self, Versions},
-};
+use crate::recipe::Versions;
 
 /// All that planning needs to know of a locked profile.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,13 +31,6 @@ pub struct Contents {
 }
 
 impl Software {
-    pub fn new(profile: &Profile, versions: Versions) -> Result<Self> {
-        let Kubernetes { distribution, cni, cis, .. } = profile.kubernetes;
-        let kubernetes = distribution::of(distribution).kubernetes_version(&versions)?;
-        let gpu = profile.gpu.as_ref().map(|gpu| gpu.setup());
-        Ok(Self { distribution, kubernetes, gpu, cni, cis, versions })
-    }
-
     pub fn contents(&self) -> Contents {
         let Self { distribution, kubernetes, cni, cis, .. } = *self;
         Contents {
@@ -61,23 +50,6 @@ impl Software {
 }
 
 impl Contents {
-    /// Whether [`Self::of_profile`] is too little to make payloads from.
-    pub fn needs_lock(profile: &Profile) -> bool {
-        distribution::of(profile.kubernetes.distribution).payloads_name_versions()
-    }
-
-    pub fn of_profile(profile: &Profile) -> Self {
-        let release = recipe::requirements(profile).ok().and_then(|needs| needs.release);
-        Self {
-            kubernetes: profile.kubernetes,
-            gpu: profile.gpu.as_ref().map(|gpu| gpu.setup()),
-            images: profile.baked_images().into_iter().collect(),
-            has_ingress_archive: release
-                .is_some_and(|release| release.assets.contains_key(&AssetRole::IngressImages)),
-            software: None,
-        }
-    }
-
     /// The same, now that the exact release is known.
     pub fn at(mut self, release: KubernetesVersion) -> Self {
         self.kubernetes.version = VersionRequest::Exact(release);

@@ -12,7 +12,7 @@ use nodekiln_profiles::{
 
 use crate::{
     Assignments, Contents, Plan, Secrets, Software,
-    cloud_init::{Payload, Payloads},
+    payload::{Payload, Payloads},
     recipe::Versions,
 };
 

@@ -9,55 +9,43 @@
 //! Each stage's module has `entry`, which names its output from the lock alone, and `bake`, which
 //! makes it and whatever it needs. So a finished image is found without touching the other stages.
 
+mod bolt;
 mod bundle;
+mod compare;
 mod containerd;
 mod content;
 mod custom;
 mod disk;
 mod explain;
 mod image;
+mod libraries;
 mod modules;
 mod oci;
 mod os;
 mod payloads;
-pub(crate) mod tools;
-mod verify;
+mod tools;
 
 use std::{path::PathBuf, sync::Mutex, time::Instant};
 
 use anyhow::{Context, Result};
-use nodekiln_bootstrap::{
-    cloud_init::Payload,
-    recipe::{self, Recipe},
-};
+use nodekiln_bootstrap::{payload::Payload, recipe::Recipe};
 use nodekiln_profiles::{
     Name,
     lock::{PackageSet, ReleasePins},
     release::AssetRole,
 };
-use serde::Serialize;
 
-pub(crate) use self::{custom::additions, disk::uuid, image::Installed};
+use crate::stage::{entry, entry_of, script, unpacked_size};
+
+pub(crate) use self::{compare::compare, custom::additions, disk::uuid, image::Installed};
 pub use self::{
     explain::StageRun,
     image::{DiskFormat, Image},
-    verify::{Verdict, verify},
 };
 use nodekiln_host::{Progress, parallel};
 use nodekiln_store::{Entry, Inputs, Store, Work, fetch, registry};
 
-use crate::{
-    Locked, check_sandbox,
-    family::{self, Family},
-    gpu,
-    release::Release,
-    sandbox,
-};
-
-/// Part of every stage's key. Raise it when a change to Rust code alters what a stage writes.
-/// The stages' own scripts are hashed. `sandbox/enter.sh`, Rocky's embedded keys and the layout of
-/// pulled images are not, so raise it for those too.
-const REVISION: u32 = 2;
+use crate::{Locked, check_sandbox, lock::kubernetes::Release, os::Family, sandbox};
 
 /// Bakes the node image, or finds it in the store.
 pub fn build(
@@ -126,7 +114,7 @@ struct Kiln<'a> {
 
 impl<'a> Kiln<'a> {
     fn new(locked: &'a Locked, store: &'a Store, progress: &'a dyn Progress) -> Result<Self> {
-        let recipe = recipe::recipe(locked.profile(), &locked.versions()?)?;
+        let recipe = nodekiln_bootstrap::recipe(locked.profile(), &locked.versions()?)?;
         let additions = additions(locked.profile())?;
         Ok(Self { locked, recipe, additions, runs: Mutex::default(), store, progress })
     }
@@ -154,12 +142,13 @@ impl<'a> Kiln<'a> {
     }
 
     fn family(&self) -> &'static dyn Family {
-        family::of(self.locked.profile().os)
+        crate::os::family(self.locked.profile().os)
     }
 
     /// Gives the family's scripts what they read beside packages.
     fn prepare(&self, sandbox: &mut sandbox::Sandbox) -> Result<()> {
-        let repositories = gpu::repositories::of(self.locked.profile(), &self.locked.pins().keys);
+        let repositories =
+            crate::os::repositories::of(self.locked.profile(), &self.locked.pins().keys);
         self.family().prepare(&repositories, sandbox)
     }
 
@@ -177,7 +166,7 @@ impl<'a> Kiln<'a> {
         fetch::fetch(
             &missing,
             profile,
-            &crate::gpu::repositories::mirrors(self.locked.profile())?,
+            &crate::os::repositories::mirrors(self.locked.profile())?,
             self.store,
             self.progress,
         )
@@ -198,8 +187,9 @@ impl<'a> Kiln<'a> {
 
     fn asset(&self, role: AssetRole) -> Result<PathBuf> {
         let profile = self.locked.profile();
-        let wanted =
-            recipe::requirements(profile)?.release.context("the profile has no release")?;
+        let wanted = nodekiln_bootstrap::requirements(profile)?
+            .release
+            .context("the profile has no release")?;
         Release::new(profile, wanted).fetch(self.release_pins()?, role, self.store, self.progress)
     }
 
@@ -225,25 +215,6 @@ impl<'a> Kiln<'a> {
             Ok(())
         })
     }
-}
-
-fn entry(kind: &str, inputs: impl Serialize) -> Result<Entry> {
-    Entry::new(kind, &(REVISION, inputs))
-}
-
-/// As [`entry`], for a stage whose runs can be explained.
-fn entry_of(kind: &str, inputs: Inputs) -> Result<Entry> {
-    Entry::of(kind, inputs.with("nodekiln's revision", REVISION)?)
-}
-
-/// A whole script for the sandbox.
-pub(crate) fn script(parts: &[&str]) -> String {
-    [&[sandbox::PRELUDE], parts].concat().join("\n")
-}
-
-/// An upper estimate of what the set takes once unpacked.
-fn unpacked_size(set: &PackageSet) -> u64 {
-    set.packages.iter().map(|package| package.size.saturating_mul(5)).fold(0, u64::saturating_add)
 }
 
 #[cfg(test)]

@@ -34,7 +34,7 @@ pub struct AddonSpec {
     /// Where a chart is installed, by default `default`. It is created if missing.
     pub namespace: Option<Name>,
     /// A chart's values. TOML has no null, so a default can be replaced but not removed.
-    #[schemars(with = "BTreeMap<String, crate::schema::Anything>")]
+    #[schemars(with = "BTreeMap<String, crate::Anything>")]
     pub values: toml::Table,
     /// Labels that the cluster's `labels` must all match. Without it, the add-on is always
     /// installed.

@@ -203,3 +203,9 @@ impl fmt::Display for Mode {
 }
 
 crate::serde_as_string!(Mode);
+
+pub(crate) fn is_package_name(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && !name.ends_with('-')
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "+-._".contains(c))
+}

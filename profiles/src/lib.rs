@@ -11,6 +11,7 @@ mod digest;
 pub mod flat;
 pub mod gpu;
 pub mod lock;
+mod minor;
 mod name;
 mod oci_reference;
 mod profile;
@@ -29,16 +30,17 @@ mod version;
 pub use builtin::Builtin;
 pub use cluster::{ClusterFile, ClusterSpec, Role};
 pub use digest::Sha256Digest;
+pub use minor::Minor;
 pub use name::Name;
 pub use oci_reference::OciReference;
-pub use profile::{Cni, Distribution, KernelVersion, Kubernetes, Os, Platform, Profile};
+pub use profile::{Cni, KernelVersion, Kubernetes, Os, Platform, Profile};
 pub use read::{FileError, FileErrors};
 #[doc(hidden)]
 pub use schemars;
 pub use size::ByteSize;
 pub use source::{ProfileSource, UnknownProfile};
 pub use spanned::Spanned;
-pub use version::{Channel, KubernetesVersion, Minor, VersionRequest};
+pub use version::{Channel, Distribution, KubernetesVersion, VersionRequest};
 
 /// A value that is not of the form its type needs. The message says what would be.
 #[derive(Debug, thiserror::Error)]
@@ -151,3 +153,24 @@ macro_rules! checked_string {
         $crate::serde_as_string!($name);
     };
 }
+
+/// Gives a type that is read by hand its schema.
+#[macro_export]
+macro_rules! schema {
+    ($type:ty, $schema:tt) => {
+        impl $crate::schemars::JsonSchema for $type {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($type).into()
+            }
+
+            fn json_schema(_: &mut $crate::schemars::SchemaGenerator) -> $crate::schemars::Schema {
+                $crate::schemars::json_schema!($schema)
+            }
+        }
+    };
+}
+
+/// Stands for any TOML value in a schema.
+struct Anything;
+
+schema!(Anything, {});

@@ -9,8 +9,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    FileError, OciReference, Spanned, VersionRequest, checked_string,
-    custom::{Custom, CustomLayer, FileLayer, KernelArgument, NodePath, UnitName, UnitState},
+    Distribution, FileError, OciReference, Spanned, VersionRequest, checked_string,
+    custom::{
+        Custom, CustomLayer, FileLayer, KernelArgument, NodePath, UnitName, UnitState,
+        is_package_name,
+    },
     gpu::{Gpu, GpuLayer},
     keyword_enum,
     read::{self, Text},
@@ -87,14 +90,6 @@ keyword_enum! {
 }
 
 keyword_enum! {
-    pub enum Distribution {
-        Kubeadm = "kubeadm",
-        K3s = "k3s",
-        Rke2 = "rke2",
-    }
-}
-
-keyword_enum! {
     pub enum Cni {
         Bridge = "bridge",
         Calico = "calico",
@@ -148,7 +143,7 @@ pub(crate) struct Layer {
     units: BTreeMap<UnitName, UnitState>,
     /// Numbers or text. These win over the distribution's.
     #[serde(default)]
-    #[schemars(with = "BTreeMap<String, crate::schema::Anything>")]
+    #[schemars(with = "BTreeMap<String, crate::Anything>")]
     sysctls: BTreeMap<Spanned<String>, toml::Value>,
     /// Words without spaces, quotes, `\` or `$`.
     #[serde(default)]
@@ -285,10 +280,4 @@ impl Os {
     fn ships_selinux(self) -> bool {
         matches!(self, Self::Rocky9 | Self::Rocky10)
     }
-}
-
-pub(crate) fn is_package_name(name: &str) -> bool {
-    name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && !name.ends_with('-')
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || "+-._".contains(c))
 }

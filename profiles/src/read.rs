@@ -39,21 +39,30 @@ pub(crate) fn parse_edited<T: DeserializeOwned>(
     newest: u32,
     edit: impl FnOnce(&mut DeTable) -> Result<(), FileError>,
 ) -> Result<T, FileError> {
-    #[derive(Deserialize)]
-    struct Header {
-        format: Option<Spanned<u32>>,
-    }
-
     // The version is read alone first, since a newer format may have keys that we don't know.
-    let header: Header = toml::from_str(&text.text).map_err(|error| text.explain(&error))?;
-    if let Some(format) = header.format.filter(|format| !(1..=newest).contains(format.get_ref())) {
-        let cause =
-            format!("format {format} is unknown; the newest this nodekiln reads is {newest}");
-        return Err(text.error_at(format.span(), cause).with_hint("upgrade nodekiln"));
-    }
+    unknown_format(text, newest).map_or(Ok(()), Err)?;
     let mut document = DeTable::parse(&text.text).map_err(|error| text.explain(&error))?;
     edit(document.get_mut())?;
     T::deserialize(toml::de::Deserializer::from(document)).map_err(|error| text.explain(&error))
+}
+
+/// The error for a file that states a format other than 1 to `newest`.
+pub fn unknown_format(text: &Text, newest: u32) -> Option<FileError> {
+    #[derive(Deserialize)]
+    struct Header {
+        format: Option<Spanned<toml::Value>>,
+    }
+
+    let format = toml::from_str::<Header>(&text.text).ok()?.format?;
+    let (span, format) = (format.span(), convert::<u32>(text, format));
+    let cause = match format {
+        Ok(format) if (1..=newest).contains(&format) => return None,
+        Ok(format) => {
+            format!("format {format} is unknown; the newest this nodekiln reads is {newest}")
+        }
+        Err(error) => return Some(error),
+    };
+    Some(text.error_at(span, cause).with_hint("upgrade nodekiln"))
 }
 
 /// Reads one value of a parsed file as a `T`. serde loses the lines of what is in a tagged enum,
@@ -92,22 +101,14 @@ impl Text {
         let name = path.display().to_string();
         let bytes = std::fs::read(path)
             .map_err(|error| FileError::new(&name, format!("cannot be read: {error}")))?;
-        let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-            let (pairs, rest) = bytes.as_chunks();
-            let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-            String::from_utf16(&units).ok().filter(|_| rest.is_empty()).ok_or(None)
-        };
-        let text = match bytes.as_slice() {
-            [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-            [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-            bytes => str::from_utf8(bytes)
-                .map(str::to_owned)
-                .map_err(|error| Some(line_at(bytes, error.valid_up_to()))),
-        };
-        text.map(|text| Self::new(&name, &text)).map_err(|line| {
-            FileError { line, ..FileError::new(&name, "this is not Unicode text") }
-                .with_hint("save the file as UTF-8")
-        })
+        let (text, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
+        let text = Self::new(name, &text);
+        match text.text.find(char::REPLACEMENT_CHARACTER).filter(|_| is_damaged) {
+            Some(at) => Err(text
+                .error_at(at..at, "this is not Unicode text")
+                .with_hint("save the file as UTF-8")),
+            None => Ok(text),
+        }
     }
 
     pub fn name(&self) -> &str {

@@ -6,11 +6,6 @@ use schemars::{
 
 use crate::{ClusterSpec, profile::Layer};
 
-/// Stands for any TOML value.
-pub(crate) struct Anything;
-
-crate::schema!(Anything, {});
-
 pub fn profile() -> Schema {
     of::<Layer>("nodekiln profile")
 }
@@ -45,20 +40,4 @@ fn remove_null(schema: &mut Schema) {
         let Some(choices) = schema.get_mut(key).and_then(|it| it.as_array_mut()) else { continue };
         choices.retain(|it| !(it.is_null() || it == "null" || it["type"] == "null"));
     }
-}
-
-/// Gives a type that is read by hand its schema.
-#[macro_export]
-macro_rules! schema {
-    ($type:ty, $schema:tt) => {
-        impl $crate::schemars::JsonSchema for $type {
-            fn schema_name() -> std::borrow::Cow<'static, str> {
-                stringify!($type).into()
-            }
-
-            fn json_schema(_: &mut $crate::schemars::SchemaGenerator) -> $crate::schemars::Schema {
-                $crate::schemars::json_schema!($schema)
-            }
-        }
-    };
 }

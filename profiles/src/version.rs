@@ -2,14 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::{Distribution, InvalidValue, keyword_enum};
-
-/// A Kubernetes minor release, such as `1.32`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Minor {
-    pub major: u16,
-    pub minor: u16,
-}
+use crate::{InvalidValue, Minor, keyword_enum};
 
 /// An exact release: `v1.32.3`, `v1.32.3+k3s1` or `v1.33.0-rc2+rke2r1`. The `v` may be left out.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -38,6 +31,14 @@ pub enum VersionRequest {
 }
 
 keyword_enum! {
+    pub enum Distribution {
+        Kubeadm = "kubeadm",
+        K3s = "k3s",
+        Rke2 = "rke2",
+    }
+}
+
+keyword_enum! {
     pub enum Channel {
         Stable = "stable",
         Latest = "latest",
@@ -48,16 +49,6 @@ keyword_enum! {
 /// What stands between the `+` of a version and its build number.
 const BUILD_PREFIXES: [(Distribution, &str); 2] =
     [(Distribution::K3s, "k3s"), (Distribution::Rke2, "rke2r")];
-
-impl Minor {
-    pub const fn new(major: u16, minor: u16) -> Self {
-        Self { major, minor }
-    }
-
-    pub fn next(self) -> Self {
-        Self::new(self.major, self.minor.saturating_add(1))
-    }
-}
 
 impl VersionRequest {
     /// `None` for a channel, whose minor only a lock knows.
@@ -100,16 +91,6 @@ fn numbers<const N: usize>(text: &str) -> Option<[u16; N]> {
     parts.map(number).collect::<Option<Vec<u16>>>()?.try_into().ok()
 }
 
-impl FromStr for Minor {
-    type Err = InvalidValue;
-
-    fn from_str(text: &str) -> Result<Self, InvalidValue> {
-        numbers(text)
-            .map(|[major, minor]| Self::new(major, minor))
-            .ok_or_else(|| InvalidValue::new(text, "a Kubernetes minor such as 1.32"))
-    }
-}
-
 impl FromStr for KubernetesVersion {
     type Err = InvalidValue;
 
@@ -125,16 +106,10 @@ impl FromStr for VersionRequest {
     fn from_str(text: &str) -> Result<Self, InvalidValue> {
         let expected =
             "a version such as 1.32, 1.32.3 or v1.32.3+k3s1, or a channel such as stable";
-        (text.parse().map(Self::Minor))
-            .or_else(|_| text.parse().map(Self::Exact))
+        (numbers(text).map(|[major, minor]| Self::Minor(Minor::new(major, minor))))
+            .map_or_else(|| text.parse().map(Self::Exact), Ok)
             .or_else(|_| text.parse().map(Self::Channel))
             .map_err(|_| InvalidValue::new(text, expected))
-    }
-}
-
-impl fmt::Display for Minor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.major, self.minor)
     }
 }
 
@@ -160,7 +135,6 @@ impl fmt::Display for VersionRequest {
     }
 }
 
-crate::serde_as_string!(Minor);
 crate::serde_as_string!(KubernetesVersion);
 crate::serde_as_string!(VersionRequest);
 

@@ -104,7 +104,7 @@ impl Fleet {
             return Ok(Vec::new());
         }
         let Workshop { store, mode, progress, .. } = workshop;
-        nodekiln_images::addons::open(&self.plan, &self.file, store, *mode, &**progress)
+        nodekiln_project::addons::open(&self.plan, &self.file, store, *mode, &**progress)
     }
 
     /// For a copy of the cluster in QEMU. `image` is the cluster's, and pools' own are baked here.

@@ -97,7 +97,7 @@ fn a_stale_lock_names_the_entry_and_the_command() {
 
 #[test]
 fn an_earlier_nodekilns_lock_is_fresh_and_the_command_says_what_an_update_adds() {
-    let lock = include_str!("../../images/src/locked/fixture/debian13-rke2-1.36.lock");
+    let lock = include_str!("../../images/src/lock/fixture/debian13-rke2-1.36.lock");
     let project =
         Project::new(&[("node.toml", "extends = 'debian13-rke2-1.36'"), ("node.lock", lock)]);
     let note = "note: the lock is from an earlier nodekiln, and \

@@ -137,7 +137,7 @@ fn a_release_is_signed_describes_its_image_and_can_be_verified() {
 fn an_earlier_nodekilns_lock_builds_with_its_own_packages_and_a_signed_mok_manager() {
     let project = Project::with_kept_store(&[
         ("node.toml", "extends = 'debian13-kubeadm-1.31'"),
-        ("node.lock", include_str!("../../images/src/locked/fixture/debian13-kubeadm-1.31.lock")),
+        ("node.lock", include_str!("../../images/src/lock/fixture/debian13-kubeadm-1.31.lock")),
     ]);
     let built = project.json("build node.toml --locked --format raw");
     let script = format!(

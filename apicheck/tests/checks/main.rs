@@ -36,12 +36,12 @@ impl Folder {
     }
 
     /// Checks the whole folder, as on a machine without helm.
-    fn scan_with(&self, table: &Table, minor: u32) -> Report {
+    fn scan_with(&self, table: &Table, minor: u16) -> Report {
         let options = FileOptions { helm: self.path("no-helm"), ..FileOptions::default() };
         scan_paths(&[self.0.path().to_owned()], table, Minor::new(1, minor), &options)
     }
 
-    fn scan(&self, minor: u32) -> Report {
+    fn scan(&self, minor: u16) -> Report {
         self.scan_with(&table(), minor)
     }
 
@@ -50,7 +50,7 @@ impl Folder {
         text.to_string().replace(&format!("{}/", self.0.path().display()), "")
     }
 
-    fn outline(&self, minor: u32) -> String {
+    fn outline(&self, minor: u16) -> String {
         self.relative(outline(&self.scan(minor)))
     }
 }

@@ -1,6 +1,5 @@
 //! What a GPU node holds beside its driver, and what a cluster needs to use it.
 
-mod manifest;
 #[cfg(test)]
 mod tests;
 
@@ -9,7 +8,6 @@ use nodekiln_profiles::{
     gpu::GpuSetup,
 };
 
-pub(crate) use self::manifest::manifest;
 use crate::recipe::{Content, File, Recipe};
 
 /// The resource that pods ask for, and the key of the taint.

@@ -5,7 +5,8 @@ use nodekiln_profiles::{ProfileSource, cluster::ByPool};
 use super::*;
 use crate::{
     Assignments, Contents,
-    recipe::recipe,
+    distribution::gpu_manifest,
+    recipe,
     testing::{Fixture, SMALL, software},
 };
 
@@ -47,7 +48,7 @@ fn servers_apply_the_plugin_and_the_class_only_where_it_is_not_packaged() {
     assert_eq!(applied("1.32.3", "debian12-kubeadm-1.32-nvidia"), [false, false]);
     let plan =
         mixed("1.36.5+k3s1", "debian13-k3s-1.36-nvidia", &format!("{SMALL}{POOL}")).unwrap().plan;
-    insta::assert_snapshot!(manifest(&plan, false).unwrap().unwrap());
+    insta::assert_snapshot!(gpu_manifest::manifest(&plan, false).unwrap().unwrap());
 }
 
 #[test]

@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use nodekiln_profiles::{ClusterFile, ClusterSpec, FileError, FileErrors, Spanned, cluster::Host};
 
-use super::Plan;
-use crate::distribution;
+use super::{Plan, Rules};
 
 pub(crate) struct Check<'a> {
     file: &'a ClusterFile,
@@ -48,7 +47,7 @@ impl<'a> Check<'a> {
         if self.errors.is_empty() { Ok(self.warnings) } else { Err(FileErrors(self.errors)) }
     }
 
-    pub(super) fn general(&mut self, plan: &Plan) {
+    pub(super) fn general(&mut self, plan: &Plan, rules: &dyn Rules) {
         let spec = self.spec();
         for key in &spec.ssh_keys {
             let text = key.get_ref().trim();
@@ -60,7 +59,7 @@ impl<'a> Check<'a> {
                 self.fail(key.span(), "this is not an OpenSSH public key", hint);
             }
         }
-        let cnis = distribution::of(plan.distribution).cnis();
+        let cnis = rules.cnis();
         if !cnis.contains(&plan.cni) {
             let names: Vec<String> = cnis.iter().map(ToString::to_string).collect();
             let cause = format!("{} has no CNI `{}`", plan.distribution, plan.cni);

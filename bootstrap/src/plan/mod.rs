@@ -9,10 +9,7 @@ mod pools;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::Ipv4Addr,
-};
+use std::{collections::BTreeMap, net::Ipv4Addr};
 
 pub use addresses::Assignments;
 pub(crate) use check::{Check, span};
@@ -20,18 +17,13 @@ use ipnet::Ipv4Net;
 pub use networks::{Network, Nic};
 use nodekiln_profiles::{
     ByteSize, ClusterFile, ClusterSpec, Cni, Distribution, FileError, FileErrors, Name, Role,
-    addon::AddonSpec,
     cluster::{ByPool, DataDisk, Host, Inputs, PciAddress, Taint},
 };
 use serde::Serialize;
 
-use crate::{
-    Contents,
-    addons::{self, Addon, CniChart},
-    distribution,
-    firewall::Rule,
-    lifecycle::API_PORT,
-};
+use crate::{Contents, addons, firewall::Rule};
+
+pub const API_PORT: u16 = 6443;
 
 const DEFAULT_POD_CIDR: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 42, 0, 0), 16);
 const DEFAULT_SERVICE_CIDR: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 43, 0, 0), 16);
@@ -85,23 +77,35 @@ pub struct Node {
     pub vfio: Vec<PciAddress>,
 }
 
+/// What a distribution has to say about a plan.
+pub(crate) trait Rules {
+    /// The default comes first.
+    fn cnis(&self) -> &'static [Cni];
+    /// CPUs and memory, which are also the defaults.
+    fn least_size(&self, role: Role) -> (u16, ByteSize);
+    /// What keeps workloads off a server, unless it is `schedulable`.
+    fn server_taint(&self, schedulable: Option<bool>) -> Option<Taint>;
+    fn check(&self, check: &mut Check, plan: &Plan, inputs: &Inputs);
+    fn firewall(&self, plan: &Plan) -> Vec<Rule>;
+}
+
 impl Plan {
-    /// Reports every problem at once. On success, `assignments` has gained the new nodes.
-    pub fn new(
+    pub(crate) fn under(
+        rules: &dyn Rules,
         file: &ClusterFile,
         images: &ByPool<Contents>,
         inputs: &Inputs,
         assignments: &mut Assignments,
     ) -> Result<Self, FileErrors> {
         let kubernetes = images.cluster.kubernetes;
-        let (spec, bootstrap) = (&file.spec, distribution::of(kubernetes.distribution));
+        let spec = &file.spec;
         let mut check = Check::new(file);
         let api = spec.api.as_ref().map(|api| api.get_ref());
         let mut plan = Self {
             name: spec.name.clone(),
             distribution: kubernetes.distribution,
             cni: (spec.cni.as_ref().map(|cni| *cni.get_ref()).or(kubernetes.cni))
-                .unwrap_or(bootstrap.cnis()[0]),
+                .unwrap_or(rules.cnis()[0]),
             networks: networks::expand(&mut check),
             pod_cidr: networks::range_or(&spec.pod_cidr, DEFAULT_POD_CIDR),
             service_cidr: networks::range_or(&spec.service_cidr, DEFAULT_SERVICE_CIDR),
@@ -115,13 +119,13 @@ impl Plan {
             images: images.clone(),
         };
         let mut updated = assignments.clone();
-        plan.nodes = pools::expand(&mut check, &plan, &mut updated);
+        plan.nodes = pools::expand(rules, &mut check, &plan, &mut updated);
         plan.founded = updated.put_founder_first(&mut plan.nodes);
-        plan.firewall = bootstrap.firewall(&plan);
+        plan.firewall = rules.firewall(&plan);
         networks::check_ranges(&mut check, &plan);
-        check.general(&plan);
+        check.general(&plan, rules);
         images::check(&mut check, &plan);
-        bootstrap.check(&mut check, &plan, inputs);
+        rules.check(&mut check, &plan, inputs);
         plan.warnings = check.finish()?;
         *assignments = updated;
         Ok(plan)
@@ -203,37 +207,6 @@ impl Plan {
 
     pub(crate) fn cluster_dns(&self) -> Ipv4Addr {
         Ipv4Addr::from_bits(self.service_cidr.addr().to_bits() + DNS_OFFSET)
-    }
-
-    /// The add-ons that the cluster's labels select, and those that its CNI needs in a new lock.
-    pub fn addons(&self) -> BTreeMap<Name, AddonSpec> {
-        self.addons_with(self.cni_chart())
-    }
-
-    pub fn addons_with(&self, cni: Option<CniChart>) -> BTreeMap<Name, AddonSpec> {
-        let mut addons = cni.map(|chart| chart.addons(self)).unwrap_or_default();
-        addons.extend(self.own_addons().map(|(name, addon)| (name.clone(), addon.clone())));
-        addons
-    }
-
-    /// Our chart for a CNI that the distribution lacks, unless the user has an add-on of its name.
-    pub fn cni_chart(&self) -> Option<CniChart> {
-        let chart = distribution::of(self.distribution).cni_chart(self);
-        chart.filter(|chart| self.own_addons().all(|(name, _)| *name != chart.name()))
-    }
-
-    fn own_addons(&self) -> impl Iterator<Item = (&Name, &AddonSpec)> {
-        let own = self.spec.addons.iter().map(|(name, addon)| (name, addon.get_ref()));
-        own.filter(|(_, addon)| addon.selects(&self.spec.labels))
-    }
-
-    /// The OCI images that nodes would have to pull, or a word for a whole set of them.
-    pub fn unbaked(&self, contents: &Contents, addons: &[Addon]) -> BTreeSet<String> {
-        let wanted = addons.iter().flat_map(|addon| &addon.images);
-        let lacking =
-            wanted.filter(|wanted| !contents.images.iter().any(|baked| baked.covers(wanted)));
-        let own = distribution::of(self.distribution).unbaked(self, contents);
-        lacking.map(ToString::to_string).chain(own).collect()
     }
 
     pub fn addon_context(&self) -> addons::Context {

@@ -8,8 +8,9 @@ use nodekiln_profiles::{
     read,
 };
 
-use super::{Assignments, Check, Network, Nic, Node, Plan, addresses::Refusal, images, span};
-use crate::distribution;
+use super::{
+    Assignments, Check, Network, Nic, Node, Plan, Rules, addresses::Refusal, images, span,
+};
 
 const DEFAULT_DISK: ByteSize = ByteSize::gib(16);
 const SMALLEST_DISK: ByteSize = ByteSize::gib(6);
@@ -37,10 +38,15 @@ struct Draft<'a> {
 }
 
 /// Servers first.
-pub(super) fn expand(check: &mut Check, plan: &Plan, assignments: &mut Assignments) -> Vec<Node> {
+pub(super) fn expand(
+    rules: &dyn Rules,
+    check: &mut Check,
+    plan: &Plan,
+    assignments: &mut Assignments,
+) -> Vec<Node> {
     let mut drafts = Vec::new();
     for (name, pool) in &check.spec().pools {
-        drafts.extend(pool_drafts(check, plan, name, pool));
+        drafts.extend(pool_drafts(rules, check, plan, name, pool));
     }
     drafts.sort_by_key(|draft| draft.node.role);
     let mut names = HashSet::new();
@@ -70,17 +76,18 @@ pub(super) fn expand(check: &mut Check, plan: &Plan, assignments: &mut Assignmen
 }
 
 fn pool_drafts<'a>(
+    rules: &dyn Rules,
     check: &mut Check,
     plan: &'a Plan,
     name: &Name,
     spanned: &'a Spanned<Pool>,
 ) -> Vec<Draft<'a>> {
-    let (pool, bootstrap) = (spanned.get_ref(), distribution::of(plan.distribution));
-    let (least_cpus, least_memory) = bootstrap.least_size(pool.role);
+    let pool = spanned.get_ref();
+    let (least_cpus, least_memory) = rules.least_size(pool.role);
     let mut taints = pool.taints.clone();
     match pool.role {
         Role::Server => {
-            taints.extend(bootstrap.server_taint(pool.schedulable.as_ref().map(|it| *it.get_ref())))
+            taints.extend(rules.server_taint(pool.schedulable.as_ref().map(|it| *it.get_ref())))
         }
         Role::Agent if pool.schedulable.is_some() => {
             check.fail(

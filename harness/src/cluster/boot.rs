@@ -5,9 +5,9 @@ use std::{collections::BTreeMap, time::Duration};
 use anyhow::{Context, Result};
 use futures_util::future::try_join_all;
 use nodekiln_bootstrap::{
-    Node, Plan,
-    cloud_init::{Payload, Payloads},
-    lifecycle, seed_disk,
+    Node, Plan, operations,
+    payload::{Payload, Payloads},
+    seed_disk,
     text::quote,
 };
 use nodekiln_host::files;
@@ -91,7 +91,7 @@ impl Cluster {
     async fn await_join(&self, node: &Node) -> Result<()> {
         let name = &node.name;
         self.await_boot(name).await?;
-        let unit = lifecycle::units(&self.state.software, node.role).join;
+        let unit = operations::units(&self.state.software, node.role).join;
         let script = format!(
             "until state=$(systemctl is-active {unit}) || [ $state = failed ]; do sleep 1; done; echo $state"
         );

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use futures_util::future::try_join_all;
-use nodekiln_bootstrap::{Node, lifecycle};
+use nodekiln_bootstrap::{Node, operations};
 use nodekiln_profiles::Name;
 
 use super::{Cluster, steps::SHORT_DEADLINE};
@@ -14,7 +14,7 @@ const DISK: &str = "nodekiln-bundle";
 impl Cluster {
     /// Loads an OCI archive into the container store of every node that is on.
     pub(crate) async fn load_images(&self, archive: &Path) -> Result<()> {
-        let script = lifecycle::load_images(&self.state.software);
+        let script = operations::load_images(&self.state.software);
         let load = async |node: &Node| {
             self.plug_bundle(&node.name, archive).await?;
             let loaded = self.run_script("load an OCI archive", &node.name, &script).await;

@@ -11,7 +11,7 @@ use kube::ResourceExt;
 use nodekiln_bootstrap::{
     Node as Planned, Plan,
     expected::{Expected, Marks},
-    lifecycle,
+    operations,
 };
 use nodekiln_profiles::Name;
 
@@ -79,7 +79,7 @@ impl Cluster {
     }
 
     async fn check_kubelet_unit(&self, node: &Planned) -> Result<()> {
-        let unit = lifecycle::units(&self.state.software, node.role).kubelet;
+        let unit = operations::units(&self.state.software, node.role).kubelet;
         let output = self.try_run(&node.name, &format!("systemctl is-active {unit}")).await?;
         match output.text.trim() {
             state @ ("inactive" | "failed") => {

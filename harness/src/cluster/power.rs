@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
-use nodekiln_bootstrap::{Node, lifecycle::API_PORT};
+use nodekiln_bootstrap::{API_PORT, Node};
 use nodekiln_profiles::Name;
 
 use super::Cluster;

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use nodekiln_bootstrap::{Node, lifecycle};
+use nodekiln_bootstrap::{Node, operations};
 use nodekiln_profiles::{Name, Role};
 
 use super::{Cluster, UpgradeTarget, state::Upgrading};
@@ -16,7 +16,7 @@ impl Cluster {
     /// from wherever this one ended.
     pub async fn upgrade_by_replacing(&mut self, target: &UpgradeTarget, last: Role) -> Result<()> {
         let image = target.image.clone().context("the new image has not been baked")?;
-        let steps = lifecycle::replacement(&self.plan, &self.state.software, &target.software)?;
+        let steps = operations::replacement(&self.plan, &self.state.software, &target.software)?;
         let mut sizes = BTreeMap::new();
         for node in self.plan.nodes() {
             *sizes.entry(node.pool.clone()).or_default() += 1;

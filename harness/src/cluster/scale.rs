@@ -1,10 +1,7 @@
 //! Adds nodes to a running cluster, and takes them out.
 
 use anyhow::{Result, bail, ensure};
-use nodekiln_bootstrap::{
-    Node,
-    lifecycle::{self, Step},
-};
+use nodekiln_bootstrap::{Node, operations, step::Step};
 use nodekiln_profiles::{Name, read};
 
 use super::{Cluster, State};
@@ -61,7 +58,7 @@ impl Cluster {
     pub(super) async fn leave(&mut self, node: &Node) -> Result<()> {
         // A run that was interrupted may have powered it off already.
         let is_off = !self.state.ports.contains_key(&node.name);
-        for step in lifecycle::leave(&self.plan, node)? {
+        for step in operations::leave(&self.plan, node)? {
             if !is_off || matches!(step, Step::Forget { .. }) {
                 self.perform(&step, self.state.software.kubernetes).await?;
             }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use futures_util::future::try_join_all;
 use k8s_openapi::api::core::v1::{Node, Pod, Secret};
 use kube::{Api, ResourceExt, api::DeleteParams};
-use nodekiln_bootstrap::lifecycle::{BUNDLE_VARIABLE, Step};
+use nodekiln_bootstrap::step::{BUNDLE_VARIABLE, Step};
 use nodekiln_host::files;
 use nodekiln_profiles::{KubernetesVersion, Name};
 

@@ -6,8 +6,8 @@ use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
 use nodekiln_apicheck::{GateOptions, Report, Table};
 use nodekiln_bootstrap::{
-    Software,
-    lifecycle::{self, Reach, Step},
+    Software, operations,
+    step::{Reach, Step},
 };
 use nodekiln_profiles::{Minor, Name};
 
@@ -36,7 +36,7 @@ pub(crate) struct GateRefusal {
 impl Cluster {
     /// One that was interrupted goes on from the step that it had reached.
     pub async fn upgrade(&mut self, target: &UpgradeTarget) -> Result<()> {
-        let steps = lifecycle::upgrade(&self.plan, &self.state.software, &target.software)?;
+        let steps = operations::upgrade(&self.plan, &self.state.software, &target.software)?;
         let upgrading = self.begin(target, None).await?;
         self.advance(target, &upgrading, &steps).await?;
         self.arrive_at(target)
@@ -52,7 +52,7 @@ impl Cluster {
             upgrading.replacing.is_none(),
             "nodes are being replaced, which cannot be rolled back\nhint: run that upgrade again"
         );
-        for step in lifecycle::rollback(&self.plan, &self.state.software, &upgrading.software)? {
+        for step in operations::rollback(&self.plan, &self.state.software, &upgrading.software)? {
             self.perform(&step, self.state.software.kubernetes).await?;
         }
         self.state.upgrading = None;
@@ -65,7 +65,7 @@ impl Cluster {
         if self.state.upgrading.is_some() {
             return Ok(());
         }
-        lifecycle::check_target(self.plan.spec(), &self.state.software, to, Reach::Sealed)
+        operations::check_target(self.plan.spec(), &self.state.software, to, Reach::Sealed)
     }
 
     /// The upgrade that is under way, or else, if the gate lets it, a new one.
@@ -143,7 +143,6 @@ impl Cluster {
         target_binaries: Option<PathBuf>,
     ) -> Result<Report> {
         let (table, options) = (Table::builtin()?, GateOptions { target_binaries });
-        let target = nodekiln_apicheck::Minor::new(target.major.into(), target.minor.into());
         let scan = nodekiln_apicheck::gate(self.api().await?, &table, target, &options);
         self.within("the scan for deprecated APIs", SHORT_DEADLINE, scan).await
     }

@@ -3,7 +3,7 @@
 use std::{net::Ipv4Addr, path::Path};
 
 use anyhow::{Context, Result, ensure};
-use nodekiln_bootstrap::{Network, Node, cloud_init::DATA_DISK_SERIAL};
+use nodekiln_bootstrap::{Network, Node, payload::DATA_DISK_SERIAL};
 use nodekiln_host::programs::HostNeed;
 use nodekiln_images::Image;
 use nodekiln_profiles::keyword_enum;

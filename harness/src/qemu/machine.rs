@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
-use nodekiln_bootstrap::{Node, cloud_init::DATA_DISK_SERIAL, lifecycle::API_PORT};
+use nodekiln_bootstrap::{API_PORT, Node, payload::DATA_DISK_SERIAL};
 use nodekiln_images::Image;
 use nodekiln_profiles::cluster::MacAddress;
 use qemu_command_builder::{

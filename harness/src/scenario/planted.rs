@@ -30,7 +30,7 @@ impl Planted {
         if minor == cluster.software().kubernetes.minor {
             return Ok(None);
         }
-        for candidate in Self::candidates(Minor::new(minor.major.into(), minor.minor.into()))? {
+        for candidate in Self::candidates(minor)? {
             if candidate.is_served(client).await? {
                 api::apply(client, &candidate.object(&candidate.old_api)).await?;
                 return Ok(Some(candidate));

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use nodekiln_bootstrap::{Node, lifecycle};
+use nodekiln_bootstrap::{Node, operations};
 use nodekiln_host::files;
 use nodekiln_profiles::{Name, Role};
 use serde::{Deserialize, Serialize};
@@ -275,7 +275,7 @@ impl Story {
 
     async fn kubelet(&self, verb: &str, choice: &NodeChoice) -> Result<String> {
         let (cluster, node) = (self.cluster()?, self.node(choice)?);
-        let unit = lifecycle::units(cluster.software(), node.role).kubelet;
+        let unit = operations::units(cluster.software(), node.role).kubelet;
         let script = format!("systemctl {verb} {unit}");
         cluster
             .within(&format!("`{script}`"), pods::DEADLINE, cluster.run(&node.name, &script))

@@ -10,7 +10,7 @@ use nodekiln_store::{
 };
 
 use super::{Kiln, oci, os, script, tools};
-use crate::bolt::{self, Bucket, Item};
+use crate::bake::bolt::{self, Bucket, Item};
 
 const SCRIPT: &str = include_str!("containerd.sh");
 const LAYERS: [&str; 2] = ["containerd.tar", "containerd-metadata.tar"];

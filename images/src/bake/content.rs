@@ -12,7 +12,10 @@ use nodekiln_store::{
 };
 
 use super::{Kiln, oci, tools};
-use crate::{conda, libraries, release};
+use crate::{
+    bake::libraries,
+    lock::{conda, kubernetes},
+};
 
 /// The entries that `files` are read from. With `files` themselves, they fix every byte.
 pub(super) fn entries(kiln: &Kiln, files: &[File]) -> Result<Vec<Entry>> {
@@ -89,7 +92,7 @@ pub(super) fn unpack_conda_packages(kiln: &Kiln) -> Result<()> {
 }
 
 fn asset_entry(kiln: &Kiln, role: AssetRole) -> Result<Entry> {
-    super::entry("asset", release::asset(kiln.release_pins()?, role)?.sha256)
+    super::entry("asset", kubernetes::asset(kiln.release_pins()?, role)?.sha256)
 }
 
 fn unpack_asset(kiln: &Kiln, role: AssetRole) -> Result<PathBuf> {

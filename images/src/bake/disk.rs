@@ -9,10 +9,7 @@ use nodekiln_profiles::Sha256Digest;
 use nodekiln_store::Entry;
 
 use super::{Kiln, containerd, content, custom, modules, os, tools};
-use crate::{
-    gpu::{self, proof},
-    sandbox::Sandbox,
-};
+use crate::{gpu::proof, sandbox::Sandbox};
 
 pub(super) const HYGIENE: &str = include_str!("hygiene.sh");
 const PROOF: &str = "gpu.json";
@@ -82,7 +79,7 @@ pub(super) fn gpu_proof(folder: &Path) -> Result<Option<proof::GpuProof>> {
 /// Judges the script's survey of a GPU image, and takes it out of the stage.
 fn prove_gpu(kiln: &Kiln, out: &Path) -> Result<Option<proof::GpuProof>> {
     let (profile, survey) = (kiln.locked.profile(), out.join("survey"));
-    let Some((gpu, driver)) = profile.gpu.as_ref().zip(gpu::driver(profile)?) else {
+    let Some((gpu, driver)) = profile.gpu.as_ref().zip(crate::os::driver(profile)?) else {
         return Ok(None);
     };
     let proof = proof::prove(&survey, gpu, &driver)?;
@@ -109,7 +106,7 @@ fn describe_host(kiln: &Kiln, sandbox: &Sandbox) -> Result<()> {
     let profile = kiln.locked.profile();
     lines(
         &sandbox.input("mirrors")?,
-        &crate::gpu::repositories::mirrors(profile)?.private_addresses(profile),
+        &crate::os::repositories::mirrors(profile)?.private_addresses(profile),
     )?;
     let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let is_own = !name.is_empty() && !name.starts_with("localhost");

@@ -12,7 +12,7 @@ use nodekiln_store::{
 };
 
 use super::{Kiln, content, tools};
-use crate::libraries;
+use crate::bake::libraries;
 
 const ARCHIVE: &str = "image.tar";
 

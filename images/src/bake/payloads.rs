@@ -3,7 +3,7 @@
 use std::{fs::OpenOptions, io::Write, os::unix::fs::OpenOptionsExt};
 
 use anyhow::{Context, Result};
-use nodekiln_bootstrap::cloud_init::Payload;
+use nodekiln_bootstrap::payload::Payload;
 use nodekiln_profiles::Name;
 
 use super::{Kiln, os, script, tools};

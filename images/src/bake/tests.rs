@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::Path};
 
 use fs_err as fs;
-use nodekiln_bootstrap::recipe::Content;
+use nodekiln_bootstrap::recipe::{Content, TOOLBOX_IMAGE};
 use nodekiln_profiles::{
     ProfileSource, Sha256Digest,
     lock::{Architecture, Lock, Package},
@@ -117,7 +117,7 @@ fn a_bundle_holds_the_files_and_valid_oci_images() {
     };
     let json = |bytes: &[u8]| serde_json::from_slice::<Value>(bytes).unwrap();
     let listed = &json(&image["index.json"].1)["manifests"][0];
-    assert_eq!(listed["annotations"]["io.containerd.image.name"], recipe::TOOLBOX_IMAGE);
+    assert_eq!(listed["annotations"]["io.containerd.image.name"], TOOLBOX_IMAGE);
     let manifest = json(blob(listed));
     let config = json(blob(&manifest["config"]));
     assert_eq!(config["rootfs"]["diff_ids"][0], manifest["layers"][0]["digest"]);

@@ -20,7 +20,7 @@ pub(crate) struct Needs<'a> {
 }
 
 impl<'a> Needs<'a> {
-    pub(super) fn of(gpu: &'a Gpu) -> Result<Self, FileError> {
+    pub(crate) fn of(gpu: &'a Gpu) -> Result<Self, FileError> {
         let first =
             |is: fn(Generation) -> bool| gpu.devices.iter().find(|it| is(it.id.generation()));
         if let Some(device) = first(|it| it == Generation::Kepler) {

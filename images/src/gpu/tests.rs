@@ -1,6 +1,9 @@
 use nodekiln_profiles::{Builtin, ProfileSource};
 
+use nodekiln_profiles::FileError;
+
 use super::*;
+use crate::os::driver;
 
 fn profile(base: &str, table: &str) -> Result<Profile, FileError> {
     let folder = tempfile::tempdir().unwrap();

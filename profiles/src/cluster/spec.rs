@@ -58,7 +58,7 @@ pub struct ClusterSpec {
     pub registries: BTreeMap<String, Spanned<Registry>>,
     /// K3s and RKE2 only. Keys for every server's `config.yaml`.
     #[serde(default)]
-    #[schemars(with = "BTreeMap<String, crate::schema::Anything>")]
+    #[schemars(with = "BTreeMap<String, crate::Anything>")]
     pub config: PassThrough,
     /// Keys in `config` that are newer than 1.37.
     #[serde(default)]
@@ -207,7 +207,7 @@ pub struct Pool {
     pub networks: Option<Vec<Spanned<Name>>>,
     /// K3s and RKE2 only. Keys for this pool's `config.yaml`.
     #[serde(default)]
-    #[schemars(with = "BTreeMap<String, crate::schema::Anything>")]
+    #[schemars(with = "BTreeMap<String, crate::Anything>")]
     pub config: PassThrough,
     /// The pool's first nodes, given outright.
     #[serde(default)]

@@ -10,8 +10,7 @@ use super::{
 };
 use crate::{
     FileError, InvalidValue, OciReference, Spanned,
-    custom::{NodePath, Script, existing},
-    profile::is_package_name,
+    custom::{NodePath, Script, existing, is_package_name},
     read::Text,
 };
 

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::Result;
-use nodekiln_bootstrap::{Node, cloud_init::Payloads, lifecycle::API_PORT, platform, seed_disk};
+use nodekiln_bootstrap::{API_PORT, Node, emit, payload::Payloads, seed_disk};
 use nodekiln_host::{Home, files};
 use serde_json::json;
 
@@ -71,7 +71,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
             files::write_private(&folder.join(name), content)?;
         }
         files::write_private(&folder.join("seed.img"), seed_disk(&payload.files())?)?;
-        for limit in platform::exceeded_limits(payload) {
+        for limit in emit::exceeded_limits(payload) {
             too_large.entry(limit).or_default().push(node.as_str());
         }
         text += &format!("{}\n", folder.display());
@@ -85,8 +85,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
         &kubeconfig,
         secrets.kubeconfig(plan, &format!("{}:{API_PORT}", plan.admin_host()))?,
     )?;
-    files::write_script(&proxmox, platform::proxmox_script(plan)?)?;
-    files::write(&terraform, platform::terraform_variables(plan)?)?;
+    files::write_script(&proxmox, emit::proxmox_script(plan)?)?;
+    files::write(&terraform, emit::terraform_variables(plan)?)?;
     text.extend([&kubeconfig, &proxmox, &terraform].map(|path| format!("{}\n", path.display())));
 
     for ((platform, limit), nodes) in too_large {

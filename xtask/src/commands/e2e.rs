@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use choice::{Choice, Row};
-use nodekiln_bootstrap::{lifecycle, text::quote};
+use nodekiln_bootstrap::{operations, text::quote};
 use nodekiln_harness::{
     Accelerator, NodeImage, UpgradeTarget,
     host::Resources,
@@ -199,8 +199,13 @@ fn bake(
     let to_lock = to.map(|to| workshop.locked(to)).transpose()?;
     if let Some(to_lock) = &to_lock {
         let (old, new) = (profile::software(&from_lock)?, profile::software(to_lock)?);
-        lifecycle::check_upgrade(&old, &new)?;
-        lifecycle::check_target(&fleet.file.spec, &old, &new, lifecycle::Reach::Sealed)?;
+        operations::check_upgrade(&old, &new)?;
+        operations::check_target(
+            &fleet.file.spec,
+            &old,
+            &new,
+            nodekiln_bootstrap::step::Reach::Sealed,
+        )?;
     }
     let file_lock =
         |name: &str, locked: &Locked| files::write(&evidence.join(name), locked.lock_text());

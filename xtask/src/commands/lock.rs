@@ -2,8 +2,9 @@
 
 use anyhow::{Context, Result, ensure};
 use nodekiln_host::Home;
-use nodekiln_images::{LockMode, Update, addons};
+use nodekiln_images::{LockMode, Update};
 use nodekiln_profiles::{ClusterFile, read::Text};
+use nodekiln_project::addons;
 use serde_json::json;
 
 use crate::{

@@ -3,10 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
-use nodekiln_bootstrap::{
-    Software,
-    lifecycle::{self, Reach},
-};
+use nodekiln_bootstrap::{Software, operations, step::Reach};
 use nodekiln_harness::Cluster;
 use nodekiln_host::Home;
 use nodekiln_profiles::{ClusterFile, ClusterSpec, Minor, Name, ProfileSource, Role};
@@ -64,8 +61,8 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     if args.emit_plans {
         // The controller itself would try a downgrade or skip a minor.
         let check = |spec: &ClusterSpec, from: &Software| {
-            lifecycle::check_upgrade(from, &software)?;
-            lifecycle::check_target(spec, from, &software, Reach::Registries)
+            operations::check_upgrade(from, &software)?;
+            operations::check_target(spec, from, &software, Reach::Registries)
         };
         match args.name.as_deref() {
             Some(path) if Path::new(path).is_file() => {
@@ -80,12 +77,12 @@ pub(crate) async fn run(args: Args) -> Result<()> {
                 "warning: with no cluster named, nothing checks that this is its next minor"
             ),
         }
-        return output::line(&lifecycle::upgrade_plans(&software)?);
+        return output::line(&operations::upgrade_plans(&software)?);
     }
 
     let name: Name = args.name.unwrap_or_default().parse()?;
     let mut cluster = super::open(&name, workshop.progress.clone()).await?;
-    lifecycle::check_one_image(cluster.plan())?;
+    operations::check_one_image(cluster.plan())?;
     let mut hops = Vec::new();
     for stop in stops(cluster.software().kubernetes.minor, &to)? {
         hops.push((workshop.locked(&stop)?, stop));
@@ -94,7 +91,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let mut from = cluster.software().clone();
     for (locked, _) in &hops {
         let next = profile::software(locked)?;
-        lifecycle::check_upgrade(&std::mem::replace(&mut from, next.clone()), &next)?;
+        operations::check_upgrade(&std::mem::replace(&mut from, next.clone()), &next)?;
         cluster.check_target(&next)?;
     }
     args.lock.ensure_installed(&nodekiln_images::host_needs())?;

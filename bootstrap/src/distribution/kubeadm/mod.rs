@@ -1,0 +1,175 @@
+//! Upstream Kubernetes, set up by kubeadm.
+
+mod api_address;
+mod config;
+mod coredns;
+mod expected;
+mod image;
+mod node;
+mod pod_network;
+mod rollback;
+mod upgrade;
+
+use anyhow::{Result, bail};
+use nodekiln_profiles::{
+    ByteSize, Cni, KubernetesVersion, Profile, Role, Spanned,
+    cluster::{Inputs, Taint, TaintEffect},
+};
+
+use crate::{
+    Contents, Node, Plan, Software,
+    distribution::{Bootstrap, traffic},
+    expected::{Expected, RoleLabels},
+    firewall::Rule,
+    payload::{NodeSetup, Payloads, join_unit},
+    plan::{Check, Rules, span},
+    recipe::{Recipe, Requirements, Versions},
+    secrets::{
+        is_bootstrap_token,
+        pki::{Certified, Pki},
+    },
+    step::{Replacement, Step, Units},
+};
+
+const KUBECTL: &str = "kubectl --kubeconfig /etc/kubernetes/admin.conf";
+
+pub(crate) struct Kubeadm;
+
+impl Rules for Kubeadm {
+    fn cnis(&self) -> &'static [Cni] {
+        &[Cni::Bridge]
+    }
+
+    fn least_size(&self, role: Role) -> (u16, ByteSize) {
+        match role {
+            Role::Server => (2, ByteSize::gib(2)),
+            Role::Agent => (1, ByteSize::gib(1)),
+        }
+    }
+
+    fn server_taint(&self, schedulable: Option<bool>) -> Option<Taint> {
+        let key = "node-role.kubernetes.io/control-plane".to_owned();
+        (schedulable != Some(true)).then_some(Taint {
+            key,
+            value: None,
+            effect: TaintEffect::NoSchedule,
+        })
+    }
+
+    fn check(&self, check: &mut Check, plan: &Plan, inputs: &Inputs) {
+        let spec = check.spec();
+        let mut config = spec
+            .config
+            .keys()
+            .chain(spec.pools.values().flat_map(|pool| pool.get_ref().config.keys()));
+        for (key, at) in [
+            ("addons", spec.addons.values().next().map(Spanned::span)),
+            ("agent_token", span(&spec.agent_token)),
+            ("api.kube_vip", span(&spec.api).filter(|_| plan.kube_vip)),
+            ("config", config.next().map(Spanned::span)),
+            ("disable", spec.disable.first().map(Spanned::span)),
+            ("gateway_api", span(&spec.gateway_api)),
+            ("proxy", span(&spec.proxy)),
+            ("registries", spec.registries.values().next().map(Spanned::span)),
+        ] {
+            if at.is_some() {
+                check.fail(
+                    at,
+                    format!("`{key}` is not supported with kubeadm"),
+                    "remove it, or use a K3s or RKE2 profile",
+                );
+            }
+        }
+        let minor = |image: &Contents| image.kubernetes.version.minor();
+        for (name, own) in &plan.images.pools {
+            if minor(own) < minor(&plan.images.cluster) {
+                let at = spec.pools.get(name).and_then(|pool| span(&pool.get_ref().profile));
+                let hint = "use a profile of the cluster's version";
+                check.fail(at, "this pool's image lacks the servers' kube-proxy", hint);
+            }
+        }
+        let token = spec.token.as_ref().and_then(|source| inputs.secret(source.get_ref()));
+        if token.is_some_and(|token| !is_bootstrap_token(token)) {
+            let hint = "use 6 lower-case letters or digits, a dot, and 16 more";
+            check.fail(span(&spec.token), "kubeadm takes only a bootstrap token", hint);
+        }
+    }
+
+    fn firewall(&self, plan: &Plan) -> Vec<Rule> {
+        traffic::rules(plan)
+    }
+}
+
+impl Bootstrap for Kubeadm {
+    fn requirements(&self, profile: &Profile) -> Result<Requirements> {
+        image::requirements(profile)
+    }
+
+    fn recipe(&self, software: &Software) -> Result<Recipe> {
+        image::recipe(software)
+    }
+
+    fn kubernetes_version(&self, versions: &Versions) -> Result<KubernetesVersion> {
+        image::kubernetes_version(versions)
+    }
+
+    fn unbaked(&self, _: &Plan, _: &Contents) -> Vec<String> {
+        Vec::new()
+    }
+
+    fn payloads_name_versions(&self) -> bool {
+        true
+    }
+
+    fn node_setup(&self, payloads: &Payloads, node: &Node) -> Result<NodeSetup> {
+        node::setup(payloads, node)
+    }
+
+    fn serving_ca<'a>(&self, pki: &'a Pki) -> &'a Certified {
+        &pki.cluster_ca
+    }
+
+    fn units(&self, _: Role) -> Units {
+        Units { join: join_unit::NAME, kubelet: "kubelet.service" }
+    }
+
+    fn ctr(&self) -> &'static str {
+        "ctr"
+    }
+
+    fn expected(&self, plan: &Plan) -> Expected {
+        expected::system(plan)
+    }
+
+    fn role_labels(&self, _: &Plan, node: &Node) -> RoleLabels {
+        expected::role_labels(node)
+    }
+
+    fn upgrade(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>> {
+        upgrade::steps(plan, from, to)
+    }
+
+    fn replacement(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Replacement> {
+        upgrade::replacement(plan, from, to)
+    }
+
+    fn rollback(&self, plan: &Plan, from: &Software, _: &Software) -> Result<Vec<Step>> {
+        rollback::steps(plan, from)
+    }
+
+    fn upgrade_plans(&self, _: &Software) -> Result<String> {
+        bail!(
+            "there is no system-upgrade-controller image for kubeadm\nhint: use a K3s or RKE2 profile"
+        )
+    }
+
+    fn leave(&self, plan: &Plan, node: &Node, _: &Node) -> Vec<Step> {
+        let script = api_address::release(plan).unwrap_or_default()
+            + "kubeadm reset phase remove-etcd-member\n";
+        Vec::from_iter((node.role == Role::Server).then(|| Step::run("leave etcd", node, script)))
+    }
+
+    fn node_secret(&self, _: &Node) -> Option<String> {
+        None
+    }
+}

@@ -1,0 +1,93 @@
+//! What a kubeadm node does at first boot.
+
+use anyhow::{Context, Result};
+use nodekiln_profiles::Role;
+
+use super::{KUBECTL, api_address, config, coredns, pod_network};
+use crate::{
+    API_PORT, Node, Secret, Secrets,
+    distribution::gpu_manifest,
+    payload::{NodeSetup, Payloads, WriteFile, join_unit},
+    text::yaml_documents,
+};
+
+const CONFIG: &str = "/etc/kubernetes/kubeadm.yaml";
+const COREDNS: &str = "/etc/kubernetes/coredns.yaml";
+const GPU: &str = "/etc/kubernetes/gpu.yaml";
+
+/// containerd's unit counts as started before its CRI plugin is.
+const AWAIT_CONTAINERD: &str =
+    "timeout 300 sh -c 'until ctr plugins ls id==cri | grep -qw ok; do sleep 1; done'\n";
+
+pub(super) fn setup(payloads: &Payloads, node: &Node) -> Result<NodeSetup> {
+    let Payloads { plan, contents, secrets, .. } = *payloads;
+    let software = contents.software.as_ref().context("the profile is not locked")?;
+    let mut files = Vec::from(pod_network::files(plan)?);
+    if node.role == Role::Server {
+        files.extend(pki_files(secrets)?);
+    }
+    let is_first = node.name == plan.first_server().name;
+    let has_others_to_join = plan.founded && plan.servers().count() > 1;
+    let shared = api_address::hold(plan).filter(|_| node.role == Role::Server);
+    let (unit, hold) = shared.unzip();
+    files.extend(unit);
+    let mut script = AWAIT_CONTAINERD.to_owned();
+    let documents = if is_first && !has_others_to_join {
+        files.push(WriteFile::public(COREDNS, coredns::manifest(plan, software)?));
+        script.extend(hold);
+        script += &format!("kubeadm init --config {CONFIG} --skip-token-print\n");
+        script += &format!("{KUBECTL} apply --server-side --validate=false -f {COREDNS}\n");
+        if let Some(manifest) = gpu_manifest::manifest(plan, false)? {
+            files.push(WriteFile::public(GPU, manifest));
+            script += &format!("{KUBECTL} apply --server-side --validate=false -f {GPU}\n");
+        }
+        config::init(plan, software, secrets)?
+    } else {
+        // A server's API port opens only once it is a member of etcd.
+        script.extend(join_unit::previous_server(plan, node).map(|previous| {
+            let port = format!("/dev/tcp/{}/{API_PORT}", previous.address);
+            format!(
+                "timeout 3600 bash -c 'until : <{port}; do sleep 2; done 2>/dev/null' || true\n"
+            )
+        }));
+        script += &format!("kubeadm join --config {CONFIG}\n");
+        script.extend(hold.map(|hold| {
+            let ask = format!("{KUBECTL} --server https://{}:{API_PORT}", node.address);
+            format!("timeout 600 sh -c 'until {ask} get --raw /readyz; do sleep 2; done'\n{hold}")
+        }));
+        config::join(plan, node, secrets)?
+    };
+    files.push(WriteFile::private(CONFIG, &Secret::new(yaml_documents(&documents)?)));
+    files.extend(join_unit::files(
+        node,
+        &format!("containerd.service {}", pod_network::UNIT),
+        &script,
+    ));
+    Ok(NodeSetup {
+        files,
+        commands: vec![
+            vec!["systemctl", "enable", "--no-reload", pod_network::UNIT],
+            join_unit::START.into(),
+        ],
+        routes: [pod_network::route(plan)].into_iter().chain(api_address::route(plan)).collect(),
+    })
+}
+
+/// Every server holds the authorities, and kubeadm issues the node's own certificates from them.
+fn pki_files(secrets: &Secrets) -> Result<Vec<WriteFile>> {
+    let pki = &secrets.pki;
+    let path = |name: &str| format!("/etc/kubernetes/pki/{name}");
+    let mut files = vec![
+        WriteFile::public(path("sa.pub"), pki.service_account_public_key()?),
+        WriteFile::private(path("sa.key"), &pki.service_account_key),
+    ];
+    for (name, authority) in [
+        ("ca", &pki.cluster_ca),
+        ("etcd/ca", &pki.etcd_ca),
+        ("front-proxy-ca", &pki.front_proxy_ca),
+    ] {
+        files.push(WriteFile::public(path(name) + ".crt", &authority.certificate));
+        files.push(WriteFile::private(path(name) + ".key", &authority.key));
+    }
+    Ok(files)
+}

@@ -1,0 +1,69 @@
+//! The backup that an upgrade begins with, and the way back to it.
+
+use anyhow::{Result, ensure};
+use nodekiln_profiles::Role;
+
+use super::{image, upgrade::RESTART_KUBELET};
+use crate::{
+    Node, Plan, Software,
+    distribution::backup::{self, FOLDER},
+    step::Step,
+};
+
+/// What kubeadm rewrites, in place, so that a link would not keep it.
+const SETTINGS: &str =
+    "/etc/kubernetes /var/lib/kubelet/config.yaml /var/lib/kubelet/kubeadm-flags.env";
+
+/// Clients have seen later revisions than the snapshot's, and would wait for those in silence.
+const FORCE_RELIST: &str = "--bump-revision 1000000000 --mark-compacted";
+
+pub(super) fn back_up(plan: &Plan, from: &Software) -> Result<Step> {
+    let files = format!(
+        "{}find {SETTINGS} -path /etc/kubernetes/tmp -prune -o -type f \
+         -exec cp -p --parents -t {FOLDER}/files {{}} +\n",
+        backup::keep_programs()
+    );
+    let pki = "/etc/kubernetes/pki/etcd";
+    let datastore = format!(
+        "{} --cacert {pki}/ca.crt --cert {pki}/healthcheck-client.crt \
+         --key {pki}/healthcheck-client.key snapshot save {FOLDER}/etcd.db\n",
+        etcdctl(from)?
+    );
+    Ok(backup::step(plan, |_| files.clone(), &datastore))
+}
+
+pub(super) fn steps(plan: &Plan, from: &Software) -> Result<Vec<Step>> {
+    ensure!(
+        plan.servers().count() == 1,
+        "a kubeadm cluster with several servers cannot be rolled back\n\
+         hint: finish the upgrade, or restore etcd by hand from {FOLDER}/etcd.db on {}",
+        plan.first_server().name
+    );
+    let Node { name, address, .. } = plan.first_server();
+    let filters = image::CONTROL_PLANE
+        .map(|name| format!("'labels.\"io.kubernetes.container.name\"=={name}'"));
+    let datastore = format!(
+        include_str!("files/restore-etcd.sh"),
+        restore =
+            format_args!("{} snapshot restore {FOLDER}/etcd.db {FORCE_RELIST}", etcdctl(from)?),
+        name = name,
+        peer = format_args!("https://{address}:2380"),
+        control_plane = filters.join(" "),
+    );
+    let files = backup::put_back() + RESTART_KUBELET;
+    Ok(vec![Step::on_each("restore the backup", plan.nodes(), |node| match node.role {
+        Role::Server => format!("{datastore}{files}"),
+        Role::Agent => files.clone(),
+    })])
+}
+
+/// Only etcd's image has it.
+fn etcdctl(software: &Software) -> Result<String> {
+    let mount = |path| format!("--mount type=bind,src={path},dst={path},options=rbind");
+    Ok(format!(
+        "ctr -n k8s.io run --rm --net-host {} {} {} nodekiln-etcdctl-$$ /usr/bin/etcdctl",
+        mount("/etc/kubernetes/pki/etcd"),
+        mount("/var/lib"),
+        image::etcd_reference(&software.versions)?,
+    ))
+}

@@ -1,0 +1,151 @@
+//! Offline upgrades: in place from the target profile's bundle, or by replacing nodes.
+
+use anyhow::Result;
+use nodekiln_profiles::Role;
+use serde_json::json;
+
+use super::{KUBECTL, coredns, image, rollback};
+use crate::{
+    Plan, Software,
+    recipe::{IMAGE_REPOSITORY, OciImage, Recipe, pulled_id},
+    step::{BUNDLE_VARIABLE, Replacement, Step},
+    text::quote,
+};
+
+pub(super) const RESTART_KUBELET: &str =
+    "systemctl daemon-reload\nsystemctl restart kubelet.service\n";
+
+pub(super) fn steps(plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>> {
+    let first = plan.first_server();
+
+    // The first server's upgrade rolls kube-proxy everywhere, so every node needs its images first.
+    let mut steps =
+        vec![rollback::back_up(plan, from)?, load_everywhere(plan, &new_images(from, to)?)?];
+
+    let (old_etcd, new_etcd) = (image::etcd_tag(&from.versions)?, image::etcd_tag(&to.versions)?);
+    // Left to itself, kubeadm restarts even an etcd that stays the same, and the API with it.
+    let etcd = format!("--etcd-upgrade={}", old_etcd != new_etcd);
+    if old_etcd != new_etcd {
+        steps.push(Step::run("pin the new etcd", first, repin("imageTag", &old_etcd, &new_etcd)?));
+    }
+
+    // A running kubelet keeps its old program until it is restarted, after the control plane.
+    let install =
+        format!("tar -xf \"${BUNDLE_VARIABLE}\" -C / --touch --strip-components=1 files\n");
+    for server in plan.servers() {
+        let upgrade = if server == first {
+            format!("kubeadm upgrade apply {} --yes {etcd}\n", to.kubernetes)
+        } else {
+            format!("kubeadm upgrade node {etcd}\n")
+        };
+        steps.extend([
+            Step::run(
+                "upgrade the control plane",
+                server,
+                format!("{install}{upgrade}{RESTART_KUBELET}"),
+            ),
+            Step::AwaitKubelet(server.name.clone()),
+            Step::AwaitHealth,
+        ]);
+    }
+
+    steps.extend(upgrade_dns(plan, from, to)?);
+
+    for agent in plan.agents() {
+        steps.extend([
+            Step::Drain(agent.name.clone()),
+            Step::run(
+                "upgrade",
+                agent,
+                format!("{install}kubeadm upgrade node\n{RESTART_KUBELET}"),
+            ),
+            Step::AwaitKubelet(agent.name.clone()),
+            Step::Uncordon(agent.name.clone()),
+            Step::AwaitHealth,
+        ]);
+    }
+    Ok(steps)
+}
+
+/// A server that joins takes its versions from the cluster's stored configuration. Each node has
+/// only its own image's kube-proxy, so the DaemonSet leaves the old nodes' pods alone.
+pub(super) fn replacement(plan: &Plan, from: &Software, to: &Software) -> Result<Replacement> {
+    let first = plan.first_server();
+    let mut moving = new_images(from, to)?;
+    moving.oci_images.retain(|image| image.id == "coredns");
+    let mut before = vec![rollback::back_up(plan, from)?];
+    if !moving.oci_images.is_empty() || !moving.pulled_images.is_empty() {
+        before.push(load_everywhere(plan, &moving)?);
+    }
+    before.extend(upgrade_dns(plan, from, to)?);
+
+    let patch = |spec| {
+        let patch = quote(json!({"spec": spec}))?;
+        anyhow::Ok(format!("{KUBECTL} -n kube-system patch daemonset kube-proxy -p {patch}\n"))
+    };
+    let image = format!("{IMAGE_REPOSITORY}/kube-proxy:{}", to.kubernetes);
+    let mut script = patch(json!({
+        "updateStrategy": {"type": "OnDelete", "rollingUpdate": null},
+        "template": {"spec": {"containers": [{"name": "kube-proxy", "image": image}]}},
+    }))?;
+    for (key, old, new) in [
+        ("kubernetesVersion", from.kubernetes.to_string(), to.kubernetes.to_string()),
+        ("imageTag", image::etcd_tag(&from.versions)?, image::etcd_tag(&to.versions)?),
+    ] {
+        if old != new {
+            script += &repin(key, &old, &new)?;
+        }
+    }
+    before.push(Step::run("set the versions for new nodes", first, script));
+    let rolling = patch(json!({"updateStrategy": {"type": "RollingUpdate"}}))?;
+    Ok(Replacement { before, after: vec![Step::run("let kube-proxy roll again", first, rolling)] })
+}
+
+/// Those whose version stays are left as they are, since no pod would restart to use them.
+fn new_images(from: &Software, to: &Software) -> Result<Recipe> {
+    let (old, mut images) = (image::recipe(from)?, image::recipe(to)?);
+    images.oci_images.retain(|image| !old.oci_images.contains(image));
+    images.pulled_images.retain(|image| !old.pulled_images.contains(image));
+    Ok(images)
+}
+
+fn load_everywhere(plan: &Plan, images: &Recipe) -> Result<Step> {
+    let loads = plan.nodes().iter().map(|node| Ok((node.name.clone(), load(images, node.role)?)));
+    Ok(Step::Run { what: "load images", scripts: loads.collect::<Result<_>>()? })
+}
+
+fn upgrade_dns(plan: &Plan, from: &Software, to: &Software) -> Result<Option<Step>> {
+    let dns = coredns::manifest(plan, to)?;
+    let apply = format!("{KUBECTL} apply --server-side -f - <<'MANIFEST'\n{dns}MANIFEST\n");
+    let differs = dns != coredns::manifest(plan, from)?;
+    Ok(differs.then(|| Step::run("upgrade CoreDNS", plan.first_server(), apply)))
+}
+
+/// Imports the images that `role` runs, pinned so that the kubelet never collects them.
+fn load(recipe: &Recipe, role: Role) -> Result<String> {
+    let needed =
+        |image: &&OciImage| role == Role::Server || !image::CONTROL_PLANE.contains(&image.id);
+    let own = recipe
+        .oci_images
+        .iter()
+        .filter(needed)
+        .map(|image| (image.id.to_owned(), image.reference.clone()));
+    let pulled = recipe.pulled_images.iter().map(|image| (pulled_id(image), image.to_string()));
+    let import = |(id, reference): (String, String)| {
+        Ok(format!(
+            "tar -xOf \"${BUNDLE_VARIABLE}\" images/{id}.tar | ctr -n k8s.io images import -\n\
+             ctr -n k8s.io images label {} io.cri-containerd.pinned=pinned\n",
+            quote(reference)?,
+        ))
+    };
+    own.chain(pulled).map(import).collect()
+}
+
+/// Changes a version in the configuration that kubeadm stores in the cluster.
+fn repin(key: &str, old: &str, new: &str) -> Result<String> {
+    let edit = quote(format!("s/{key}: {old}$/{key}: {new}/"))?;
+    Ok(format!(
+        "{KUBECTL} -n kube-system get configmap kubeadm-config -o yaml | sed {edit} | \
+         {KUBECTL} replace -f -\n"
+    ))
+}

@@ -1,0 +1,61 @@
+//! The traffic that K3s and RKE2 add to that of Kubernetes, by what is turned on.
+
+use std::ops::RangeInclusive;
+
+use nodekiln_profiles::Cni;
+
+use super::{
+    Rancher, ingress,
+    settings::{self, Settings},
+};
+use crate::{
+    API_PORT, Plan,
+    distribution::traffic,
+    firewall::{Party::*, Protocol::*, Rule},
+};
+
+pub(super) const NODE_PORTS: &str = "service-node-port-range";
+
+pub(super) fn rules(rancher: Rancher, plan: &Plan) -> Vec<Rule> {
+    let shared = Settings::of_cluster(&plan.spec);
+    let first = plan.servers().next().map_or(shared, |server| Settings::of_node(plan, server));
+    let node_ports = first.get(NODE_PORTS).and_then(port_range);
+    let mut rules = traffic::kubernetes(node_ports.unwrap_or(traffic::NODE_PORTS));
+    let is_own_flannel = (rancher, plan.cni) == (Rancher::K3s, Cni::Flannel);
+    match shared.text("flannel-backend").filter(|_| is_own_flannel) {
+        Some("wireguard-native" | "wireguard") => {
+            rules.push(Rule::new(Nodes, Nodes, Udp, 51820..=51820, "flannel WireGuard"));
+        }
+        Some("host-gw") => rules.push(traffic::bare_pod_traffic()),
+        Some("none") => {}
+        _ => rules.extend(traffic::pod_network(plan)),
+    }
+    let join = rancher.join_port();
+    if join != API_PORT {
+        rules.push(Rule::new(Nodes, Servers, Tcp, join..=join, "joining"));
+    }
+    let has_ingress = match rancher {
+        Rancher::K3s => !settings::is_disabled(&plan.spec, "traefik"),
+        Rancher::Rke2 => !ingress::of_plan(plan).is_empty(),
+    };
+    if has_ingress {
+        rules.extend([80, 443].map(|port| Rule::new(Clients, Nodes, Tcp, port..=port, "ingress")));
+    }
+    if shared.is_on("embedded-registry") {
+        let rule = |port| Rule::new(Nodes, Nodes, Tcp, port..=port, "embedded registry");
+        rules.extend([5001, join].map(rule));
+    }
+    rules
+}
+
+/// As Kubernetes reads one: `FIRST-LAST`, `FIRST+MORE` or one port.
+pub(super) fn port_range(value: &toml::Value) -> Option<RangeInclusive<u16>> {
+    if let Some(only) = settings::port(value) {
+        return Some(only..=only);
+    }
+    let text = value.as_str()?.trim();
+    let (first, second) = text.split_once(['-', '+'])?;
+    let (first, second): (u16, u16) = (first.parse().ok()?, second.parse().ok()?);
+    let last = if text.contains('+') { first.checked_add(second)? } else { second };
+    (first <= last).then_some(first..=last)
+}

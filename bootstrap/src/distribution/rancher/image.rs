@@ -1,0 +1,265 @@
+//! What a K3s or RKE2 node image holds. No unit is enabled: a node has no role until it boots.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use nodekiln_profiles::{
+    Cni, Profile, Role, VersionRequest,
+    custom::NodePath,
+    release::{AssetRole, Ingress},
+};
+
+use super::{Rancher, ingress};
+use crate::{
+    Software,
+    distribution::common_image::{BUSYBOX_PACKAGE, kernel_settings, toolbox_image},
+    plan::Rules,
+    recipe::{Content, File, NodeComponent, Recipe, ReleaseRequest, Requirements},
+};
+
+/// The endings by which the importer knows an archive.
+const ARCHIVE_ENDINGS: [&str; 8] =
+    [".tar", ".tar.gz", ".tgz", ".tar.zst", ".tzst", ".tar.bz2", ".tbz", ".tar.lz4"];
+
+pub(super) fn requirements(rancher: Rancher, profile: &Profile) -> Result<Requirements> {
+    let (kubernetes, name) = (&profile.kubernetes, &profile.name);
+    let distribution = kubernetes.distribution;
+    if let VersionRequest::Exact(version) = kubernetes.version
+        && version.build.is_none_or(|(packager, _)| packager != distribution)
+    {
+        let example = if rancher == Rancher::K3s { "v1.36.5+k3s1" } else { "v1.36.4+rke2r1" };
+        bail!(
+            "profile {name}: {version} is not a release of {distribution}\n\
+             hint: give the whole version, such as {example}, or only the minor"
+        );
+    }
+    ensure!(
+        !kubernetes.cis || rancher == Rancher::Rke2,
+        "profile {name}: only RKE2 has a CIS profile\nhint: remove `kubernetes.cis`"
+    );
+    ensure!(
+        profile.release.ingress.is_none() || rancher == Rancher::Rke2,
+        "profile {name}: only RKE2 has a choice of ingress\nhint: remove `kubernetes.ingress_images`"
+    );
+    let packaged = ingress::packaged(kubernetes.version.minor());
+    let ingress = profile.release.ingress.filter(|wanted| *wanted != packaged);
+    let release = release(rancher, kubernetes.cni.unwrap_or(rancher.cnis()[0]), ingress);
+    if let Some(role) =
+        profile.release.assets.keys().find(|role| !release.assets.contains_key(role))
+    {
+        bail!("profile {name}: this image has no asset `{role}`\nhint: remove it");
+    }
+    Ok(Requirements {
+        // Canal, Calico and host ports need iptables, which RKE2 does not bundle.
+        components: vec![NodeComponent::Curl, NodeComponent::Iptables, NodeComponent::Zstd],
+        conda_packages: Vec::new(),
+        tool_packages: vec![BUSYBOX_PACKAGE],
+        release: Some(release),
+    })
+}
+
+fn release(rancher: Rancher, cni: Cni, ingress: Option<Ingress>) -> ReleaseRequest {
+    let images =
+        |set: &dyn ToString| format!("rke2-images-{}.linux-amd64.tar.zst", set.to_string());
+    let (downloads, channels, program, core) = match rancher {
+        Rancher::K3s => (
+            "https://github.com/k3s-io/k3s/releases/download",
+            "https://update.k3s.io/v1-release/channels",
+            "k3s",
+            "k3s-airgap-images-amd64.tar.zst".to_owned(),
+        ),
+        Rancher::Rke2 => (
+            "https://github.com/rancher/rke2/releases/download",
+            "https://update.rke2.io/v1-release/channels",
+            "rke2.linux-amd64.tar.gz",
+            images(&"core"),
+        ),
+    };
+    let mut assets =
+        BTreeMap::from([(AssetRole::Program, program.to_owned()), (AssetRole::Images, core)]);
+    if rancher == Rancher::Rke2 && cni != Cni::None {
+        assets.insert(AssetRole::CniImages, images(&cni));
+    }
+    assets.extend(ingress.map(|ingress| (AssetRole::IngressImages, images(&ingress))));
+    ReleaseRequest { downloads, channels, checksums: "sha256sum-amd64.txt", assets }
+}
+
+pub(super) fn recipe(rancher: Rancher, software: &Software) -> Result<Recipe> {
+    let mut files = match rancher {
+        Rancher::K3s => k3s_files(),
+        Rancher::Rke2 => rke2_files(software.cis),
+    };
+    files.extend(kernel_settings());
+    if let Some(runtime) = software.gpu.as_ref().and_then(|gpu| gpu.runtime.as_ref()) {
+        files.extend(gpu_runtime(rancher, runtime));
+    }
+    files.push(File::text(
+        "/etc/sysctl.d/90-inotify.conf",
+        "fs.inotify.max_user_instances = 8192\nfs.inotify.max_user_watches = 524288\n",
+    ));
+    // udev would give a new link another MAC, after the CNI may have told its peers the first.
+    files.push(File::text(
+        "/etc/systemd/network/50-nodekiln-cni.link",
+        "[Match]\nOriginalName=cali* cilium_* cni0 flannel* lxc* vxlan*\n\n\
+         [Link]\nMACAddressPolicy=none\n",
+    ));
+    // Where NetworkManager has this helper, it breaks pod routing, and older releases refuse to start.
+    files.extend(
+        ["service", "timer"].map(|kind| {
+            File::link(format!("/etc/systemd/system/nm-cloud-setup.{kind}"), "/dev/null")
+        }),
+    );
+
+    let release = software.versions.release.as_ref().context("the lock pins no release")?;
+    for (role, asset) in release.assets.iter().filter(|(role, _)| **role != AssetRole::Program) {
+        let ending = ARCHIVE_ENDINGS
+            .iter()
+            .find(|ending| asset.name.ends_with(*ending))
+            .with_context(|| {
+                format!(
+                    "{} would not be imported\nhint: its name must end in one of: {}",
+                    asset.name,
+                    ARCHIVE_ENDINGS.join(" ")
+                )
+            })?;
+        let content = Content::Asset { role: *role, member: None };
+        files.push(File {
+            path: format!("{}{role}{ending}", image_prefix(rancher)),
+            mode: 0o644,
+            content,
+        });
+    }
+    Ok(Recipe {
+        kubernetes: software.kubernetes,
+        files,
+        enabled_units: Vec::new(),
+        users: Vec::from_iter(software.cis.then_some("etcd")),
+        oci_images: vec![toolbox_image()],
+        pulled_images: software.versions.images.clone(),
+        image_prefix: Some(image_prefix(rancher)),
+    })
+}
+
+/// Our archives are told from the user's own by this, so that an upgrade replaces only ours.
+pub(super) fn image_prefix(rancher: Rancher) -> String {
+    rancher.data_path("agent/images/nodekiln-")
+}
+
+/// Both look for NVIDIA's runtime on their `PATH` when they start, and configure containerd for it.
+fn gpu_runtime(rancher: Rancher, runtime: &NodePath) -> Vec<File> {
+    let setting = "[Service]\nEnvironment=PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin\n";
+    let drop_in = |role| {
+        File::text(format!("/etc/systemd/system/{}.d/gpu.conf", rancher.unit(role)), setting)
+    };
+    let mut files = Vec::from([Role::Server, Role::Agent].map(drop_in));
+    let found = ["/usr/local/bin/nvidia-container-runtime", "/usr/bin/nvidia-container-runtime"];
+    if !found.contains(&runtime.as_str()) {
+        files.push(File::link(found[0], runtime.as_str()));
+    }
+    files
+}
+
+fn k3s_files() -> Vec<File> {
+    let program = Content::Asset { role: AssetRole::Program, member: None };
+    let mut files = vec![File::program("/usr/local/bin/k3s", program)];
+    files.extend(
+        ["kubectl", "crictl", "ctr"]
+            .map(|name| File::link(format!("/usr/local/bin/{name}"), "k3s")),
+    );
+    // Not every release's agent tells systemd when it is ready.
+    for (role, kind) in [(Role::Server, "notify"), (Role::Agent, "exec")] {
+        let unit = format!(include_str!("files/k3s.service"), role = role, kind = kind);
+        files.push(File::text(format!("/etc/systemd/system/{}", Rancher::K3s.unit(role)), unit));
+    }
+    files
+}
+
+fn rke2_files(cis: bool) -> Vec<File> {
+    let file = |path: String, member: &str, mode| File {
+        path,
+        mode,
+        content: Content::Asset { role: AssetRole::Program, member: Some(member.to_owned()) },
+    };
+    let in_place = |member: &str| {
+        file(
+            format!("/usr/local/{member}"),
+            member,
+            if member.starts_with("bin/") { 0o755 } else { 0o644 },
+        )
+    };
+    let mut files = Vec::from(
+        [
+            "bin/rke2",
+            "bin/rke2-killall.sh",
+            "bin/rke2-uninstall.sh",
+            "lib/systemd/system/rke2-agent.env",
+            "lib/systemd/system/rke2-agent.service",
+            "lib/systemd/system/rke2-server.env",
+            "lib/systemd/system/rke2-server.service",
+            "share/rke2/LICENSE.txt",
+        ]
+        .map(in_place),
+    );
+    if cis {
+        files.push(file(
+            "/etc/sysctl.d/60-rke2-cis.conf".into(),
+            "share/rke2/rke2-cis-sysctl.conf",
+            0o644,
+        ));
+    }
+    files
+}
+
+#[cfg(test)]
+mod tests {
+    use nodekiln_profiles::ProfileSource;
+
+    use super::*;
+    use crate::{Contents, testing::software};
+
+    #[test]
+    fn an_ingress_that_is_not_in_the_core_archive_is_baked_on_request() {
+        let archive = |rancher, version: &str, ingress| {
+            let folder = tempfile::TempDir::new().unwrap();
+            let (path, name) = (folder.path().join("node.toml"), Rancher::name(rancher));
+            let text = format!(
+                "extends = 'debian13-{name}-{version}'\nkubernetes.ingress_images = '{ingress}'"
+            );
+            std::fs::write(&path, text).unwrap();
+            let profile = ProfileSource::File(path).load().unwrap();
+            let mut assets = requirements(rancher, &profile)?.release.unwrap().assets;
+            let archive = assets.remove(&AssetRole::IngressImages);
+            assert_eq!(Contents::of_profile(&profile).has_ingress_archive, archive.is_some());
+            anyhow::Ok(archive)
+        };
+        for (version, apart, within) in
+            [("1.35", "traefik", "ingress-nginx"), ("1.36", "ingress-nginx", "traefik")]
+        {
+            assert_eq!(
+                archive(Rancher::Rke2, version, apart).unwrap().unwrap(),
+                format!("rke2-images-{apart}.linux-amd64.tar.zst")
+            );
+            assert_eq!(archive(Rancher::Rke2, version, within).unwrap(), None);
+        }
+        let error = archive(Rancher::K3s, "1.36", "traefik").unwrap_err();
+        assert!(error.to_string().contains("only RKE2 has a choice of ingress"), "{error}");
+    }
+
+    #[test]
+    fn files_of_each_image() {
+        let cis = Software { cis: true, ..software("1.36.4+rke2r1") };
+        for (rancher, software) in [(Rancher::K3s, software("1.36.5+k3s1")), (Rancher::Rke2, cis)] {
+            let Recipe { files, users, enabled_units, .. } = recipe(rancher, &software).unwrap();
+            assert!(enabled_units.is_empty(), "an enabled unit would hold cloud-init back");
+            let line = |file: &File| match &file.content {
+                Content::Text(text) => format!("{:o} {}\n{text}\n", file.mode, file.path),
+                other => format!("{:o} {} {other:?}\n", file.mode, file.path),
+            };
+            let files: String = files.iter().map(line).collect();
+            insta::assert_snapshot!(
+                format!("image-{}", rancher.name()),
+                format!("users: {users:?}\n{files}")
+            );
+        }
+    }
+}

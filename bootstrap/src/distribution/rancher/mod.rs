@@ -1,0 +1,248 @@
+//! K3s, and RKE2, which is built on K3s's code and so differs mostly in names.
+
+mod check;
+mod cni;
+mod cni_chart;
+mod config;
+mod expected;
+#[cfg(test)]
+mod fake_node;
+mod firewall;
+mod helm;
+mod image;
+mod ingress;
+mod keys;
+mod leave;
+mod manifests;
+mod node;
+mod rollback;
+mod selinux;
+mod settings;
+#[cfg(test)]
+mod tests;
+mod upgrade;
+
+use anyhow::{Context, Result};
+use nodekiln_profiles::{
+    ByteSize, ClusterSpec, Cni, KubernetesVersion, Minor, Profile, Role,
+    cluster::{Inputs, Taint, TaintEffect},
+};
+
+use crate::{
+    API_PORT, Contents, Node, Plan, Software,
+    distribution::Bootstrap,
+    expected::{Expected, RoleLabels},
+    firewall::Rule,
+    payload::{NodeSetup, Payloads, join_unit},
+    plan::{Check, Rules},
+    recipe::{File, Recipe, Requirements, Versions},
+    secrets::pki::{Certified, Pki},
+    step::{Reach, Replacement, Step, Units},
+};
+pub use cni_chart::CniChart;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Rancher {
+    K3s,
+    Rke2,
+}
+
+impl Rancher {
+    /// The program, and the word in its paths, annotations and Secrets.
+    fn name(self) -> &'static str {
+        match self {
+            Self::K3s => "k3s",
+            Self::Rke2 => "rke2",
+        }
+    }
+
+    fn unit(self, role: Role) -> &'static str {
+        match (self, role) {
+            (Self::K3s, Role::Server) => "k3s.service",
+            (Self::K3s, Role::Agent) => "k3s-agent.service",
+            (Self::Rke2, Role::Server) => "rke2-server.service",
+            (Self::Rke2, Role::Agent) => "rke2-agent.service",
+        }
+    }
+
+    fn join_port(self) -> u16 {
+        match self {
+            Self::K3s => API_PORT,
+            Self::Rke2 => 9345,
+        }
+    }
+
+    fn config_path(self, name: &str) -> String {
+        format!("/etc/rancher/{}/{name}", self.name())
+    }
+
+    fn data_path(self, name: &str) -> String {
+        format!("/var/lib/rancher/{}/{name}", self.name())
+    }
+
+    /// From this minor on, the release brings NVIDIA's RuntimeClass, and a second would clash with it.
+    fn packages_runtime_classes_from(self) -> Minor {
+        match self {
+            Self::K3s => Minor::new(1, 29),
+            Self::Rke2 => Minor::new(1, 32),
+        }
+    }
+
+    fn kubectl(self) -> &'static str {
+        match self {
+            Self::K3s => "k3s kubectl",
+            Self::Rke2 => {
+                "/var/lib/rancher/rke2/bin/kubectl --kubeconfig /etc/rancher/rke2/rke2.yaml"
+            }
+        }
+    }
+}
+
+impl Rules for Rancher {
+    fn cnis(&self) -> &'static [Cni] {
+        match self {
+            Self::K3s => &[Cni::Flannel, Cni::Calico, Cni::Cilium, Cni::None],
+            Self::Rke2 => &[Cni::Canal, Cni::Calico, Cni::Cilium, Cni::Flannel, Cni::None],
+        }
+    }
+
+    fn least_size(&self, role: Role) -> (u16, ByteSize) {
+        match (self, role) {
+            (Self::K3s, Role::Server) => (2, ByteSize::gib(2)),
+            (Self::K3s, Role::Agent) => (1, ByteSize::gib(1)),
+            (Self::Rke2, Role::Server) => (2, ByteSize::gib(4)),
+            (Self::Rke2, Role::Agent) => (1, ByteSize::gib(2)),
+        }
+    }
+
+    fn server_taint(&self, schedulable: Option<bool>) -> Option<Taint> {
+        (schedulable == Some(false)).then(|| Taint {
+            key: "CriticalAddonsOnly".into(),
+            value: Some("true".into()),
+            effect: TaintEffect::NoExecute,
+        })
+    }
+
+    fn check(&self, check: &mut Check, plan: &Plan, inputs: &Inputs) {
+        check::all(*self, check, plan, inputs);
+    }
+
+    fn firewall(&self, plan: &Plan) -> Vec<Rule> {
+        firewall::rules(*self, plan)
+    }
+}
+
+impl Bootstrap for Rancher {
+    fn requirements(&self, profile: &Profile) -> Result<Requirements> {
+        image::requirements(*self, profile)
+    }
+
+    fn recipe(&self, software: &Software) -> Result<Recipe> {
+        image::recipe(*self, software)
+    }
+
+    fn selinux_files(&self) -> Vec<File> {
+        selinux::files(*self).into()
+    }
+
+    fn kubernetes_version(&self, versions: &Versions) -> Result<KubernetesVersion> {
+        Ok(versions.release.as_ref().context("the lock pins no release")?.version)
+    }
+
+    fn cni_chart(&self, plan: &Plan) -> Option<CniChart> {
+        CniChart::of(plan).filter(|_| *self == Self::K3s)
+    }
+
+    fn unbaked(&self, plan: &Plan, contents: &Contents) -> Vec<String> {
+        let mut unbaked = Vec::new();
+        let lacks = |image: &Contents| image.kubernetes.cni.unwrap_or(self.cnis()[0]) != plan.cni;
+        let is_lacking = lacks(contents) || plan.images.pools.values().any(lacks);
+        if *self == Self::Rke2 && plan.cni != Cni::None && is_lacking {
+            unbaked.push(format!(
+                "rke2-images-{0} (set `kubernetes.cni = \"{0}\"` in the profile)",
+                plan.cni
+            ));
+        }
+        if *self == Self::Rke2 {
+            unbaked.extend(ingress::unbaked(plan, contents));
+        }
+        if plan.kube_vip && manifests::baked_kube_vip(contents).is_none() {
+            unbaked.push(manifests::KUBE_VIP_IMAGE.to_owned());
+        }
+        unbaked
+    }
+
+    fn payloads_name_versions(&self) -> bool {
+        false
+    }
+
+    fn node_setup(&self, payloads: &Payloads, node: &Node) -> Result<NodeSetup> {
+        node::setup(*self, payloads, node)
+    }
+
+    fn serving_ca<'a>(&self, pki: &'a Pki) -> &'a Certified {
+        &pki.server_ca
+    }
+
+    fn units(&self, role: Role) -> Units {
+        Units { join: join_unit::NAME, kubelet: self.unit(role) }
+    }
+
+    fn ctr(&self) -> &'static str {
+        match self {
+            Self::K3s => "k3s ctr",
+            Self::Rke2 => {
+                "/var/lib/rancher/rke2/bin/ctr --address /run/k3s/containerd/containerd.sock"
+            }
+        }
+    }
+
+    fn expected(&self, plan: &Plan) -> Expected {
+        expected::system(*self, plan)
+    }
+
+    fn role_labels(&self, plan: &Plan, node: &Node) -> RoleLabels {
+        expected::role_labels(plan, node)
+    }
+
+    fn check_target(
+        &self,
+        spec: &ClusterSpec,
+        from: &Software,
+        to: &Software,
+        reach: Reach,
+    ) -> Result<()> {
+        if *self == Self::Rke2 {
+            ingress::check_release(spec, from, to)?;
+            if reach == Reach::Sealed {
+                ingress::check_image(spec, from, to)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn upgrade(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>> {
+        upgrade::steps(*self, plan, from, to)
+    }
+
+    fn replacement(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Replacement> {
+        let before = upgrade::prepare(*self, plan, from, to)?.into();
+        Ok(Replacement { before, after: Vec::new() })
+    }
+
+    fn rollback(&self, plan: &Plan, _: &Software, to: &Software) -> Result<Vec<Step>> {
+        rollback::steps(*self, plan, to)
+    }
+
+    fn upgrade_plans(&self, to: &Software) -> Result<String> {
+        upgrade::controller_plans(*self, to)
+    }
+
+    fn leave(&self, _: &Plan, node: &Node, helper: &Node) -> Vec<Step> {
+        leave::steps(*self, node, helper)
+    }
+
+    fn node_secret(&self, node: &Node) -> Option<String> {
+        Some(format!("{}.node-password.{}", node.name, self.name()))
+    }
+}

@@ -1,0 +1,78 @@
+//! What a K3s or RKE2 node does at first boot.
+
+use anyhow::Result;
+use nodekiln_profiles::{Role, cluster::Host};
+
+use super::{
+    Rancher,
+    config::{self, Entry},
+    manifests,
+};
+use crate::{
+    API_PORT, Node, Plan,
+    payload::{NodeSetup, Payloads, WriteFile, join_unit},
+};
+
+/// Where the first server keeps what it needs only if it does found the cluster, or only if not.
+const STAGING: &str = "/etc/rancher/nodekiln";
+
+pub(super) fn setup(rancher: Rancher, payloads: &Payloads, node: &Node) -> Result<NodeSetup> {
+    let plan = payloads.plan;
+    let config_path = rancher.config_path("config.yaml");
+    let config = |entry| config::config(rancher, payloads, node, entry);
+    let (mut files, mut script) = (Vec::new(), String::new());
+
+    let peers = peers(plan, node);
+    let may_found = node.name == plan.first_server().name && (!plan.founded || peers.is_empty());
+    if may_found {
+        files.push(WriteFile::private(&config_path, &config(Entry::Found)?));
+        files.push(WriteFile::private(format!("{STAGING}/join.yaml"), &config(Entry::Join(None))?));
+        let pki = &payloads.secrets.pki;
+        for (name, authority) in [("server-ca", &pki.server_ca), ("client-ca", &pki.cluster_ca)] {
+            files.push(WriteFile::public(format!("{STAGING}/{name}.crt"), &authority.certificate));
+            files.push(WriteFile::private(format!("{STAGING}/{name}.key"), &authority.key));
+        }
+        let urls: Vec<String> = peers.iter().map(|host| config::join_url(rancher, host)).collect();
+        script += &format!(
+            include_str!("files/found.sh"),
+            staging = STAGING,
+            peers = urls.join(" "),
+            config = config_path,
+            tls = rancher.data_path("server/tls"),
+        );
+    } else {
+        files.push(WriteFile::private(
+            &config_path,
+            &config(Entry::Join(peers.into_iter().next()))?,
+        ));
+        script.extend(join_unit::previous_server(plan, node).map(|previous| {
+            format!(
+                include_str!("files/await-server.sh"),
+                address = previous.address,
+                port = API_PORT
+            )
+        }));
+    }
+    let unit = rancher.unit(node.role);
+    script += &format!(
+        "systemctl enable --now --no-block {unit}\n\
+         timeout 3600 sh -c 'until systemctl is-active --quiet {unit}; do sleep 2; done'\n"
+    );
+
+    files.extend(config::registries(rancher, payloads)?);
+    files.extend(config::proxy(rancher, plan, node.role)?);
+    if node.role == Role::Server {
+        files.extend(manifests::files(rancher, payloads)?);
+    }
+    files.extend(join_unit::files(node, "network-online.target", &script));
+    Ok(NodeSetup { files, commands: vec![join_unit::START.into()], routes: Vec::new() })
+}
+
+/// Where `node` can find the cluster, best first.
+fn peers(plan: &Plan, node: &Node) -> Vec<Host> {
+    let others = plan.servers().filter(|server| server.name != node.name);
+    let others: Vec<Host> = others.map(|server| Host::Address(server.address)).collect();
+    // Behind the fixed address of a cluster with one server is only that server.
+    let fixed = plan.api_address_for(node).filter(|_| !others.is_empty());
+    fixed.cloned().into_iter().chain(others).collect()
+}

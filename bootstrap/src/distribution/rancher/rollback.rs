@@ -1,0 +1,111 @@
+//! The backup that an upgrade begins with, and the way back to it.
+
+#[cfg(test)]
+mod tests;
+
+use anyhow::Result;
+use nodekiln_profiles::Role;
+
+use super::{Rancher, ingress, settings::Settings};
+use crate::{Node, Plan, Software, distribution::backup, step::Step, text::quote};
+
+/// With this on, the path to restore is taken for the name of an object in the bucket.
+const S3: &str = "etcd-s3";
+/// Some releases cannot restore a compressed snapshot by its full path.
+const COMPRESS: &str = "etcd-snapshot-compress";
+
+/// It begins with the reasons to refuse the upgrade that only a node can see.
+pub(super) fn back_up(
+    rancher: Rancher,
+    plan: &Plan,
+    from: &Software,
+    to: &Software,
+) -> Result<Step> {
+    let programs = format!(
+        include_str!("files/check-templates.sh"),
+        templates = rancher.data_path("agent/etc/containerd"),
+    ) + &backup::keep_programs();
+    let ingress = match rancher {
+        Rancher::K3s => String::new(),
+        Rancher::Rke2 => ingress::check_inherited(plan, from, to)?,
+    };
+    let files = |node: &Node| match node.role {
+        Role::Server => {
+            format!("{ingress}{programs}{}", backup::keep_manifests(&manifests(rancher)))
+        }
+        Role::Agent => programs.clone(),
+    };
+    let (name, off) = (rancher.name(), turn_off(plan, &[S3, COMPRESS]));
+    let datastore = format!("{name} etcd-snapshot save --name {}{off}\n", snapshot(to));
+    Ok(backup::step(plan, files, &datastore))
+}
+
+/// The first server becomes etcd's only member, and the others join it anew.
+pub(super) fn steps(rancher: Rancher, plan: &Plan, to: &Software) -> Result<Vec<Step>> {
+    let (name, first, db) = (rancher.name(), plan.first_server(), rancher.data_path("server/db"));
+    let folder = Settings::of_node(plan, first).text("etcd-snapshot-dir");
+    let folder = folder.map_or(Ok(format!("{db}/snapshots")), quote)?;
+    let find = format!("snapshot=$(ls -t {folder}/{}* | sed -n 1p)\n", snapshot(to));
+    let start = |node: &Node| format!("systemctl start {}\n", rancher.unit(node.role));
+    let reset = format!(
+        "{find}{name} server --server '' --cluster-reset --cluster-reset-restore-path \"$snapshot\"{}\n{}",
+        turn_off(plan, &[S3]),
+        start(first)
+    );
+    let mut steps = vec![
+        Step::run("find the backup", first, find),
+        Step::on_each("restore the programs", plan.nodes(), |node| restore(rancher, plan, node)),
+        Step::run("restore the datastore", first, reset),
+    ];
+    // The others join through it, and a server that finds nobody there fails to start.
+    steps.extend(floating_address(plan).map(|address| {
+        let script =
+            format!("until [ -n \"$(ip -4 address show {address})\" ]; do sleep 2; done\n");
+        Step::run("take the API address", first, script)
+    }));
+    let rejoin = |server| Step::run("join anew", server, format!("rm -rf {db}\n{}", start(server)));
+    steps.extend(plan.servers().skip(1).map(rejoin));
+    steps.push(Step::on_each("start", plan.agents(), start));
+    Ok(steps)
+}
+
+/// Ends all that the newer release runs on `node`, and puts the older one's files back.
+fn restore(rancher: Rancher, plan: &Plan, node: &Node) -> String {
+    let unit = rancher.unit(node.role);
+    let mut script = format!("systemctl stop {unit}\n");
+    // Pods outlive the unit. K3s has a script for this only where its installer has run.
+    script += &match rancher {
+        Rancher::K3s => format!(include_str!("files/end-pods.sh"), unit = unit),
+        Rancher::Rke2 => "rke2-killall.sh\n".to_owned(),
+    };
+    if node.role == Role::Server {
+        // A killed kube-vip leaves the address behind, and this server would try to join itself.
+        script.extend(floating_address(plan).map(|it| format!("ip -4 address flush {it}\n")));
+        // A start rewrites its own release's manifests, and applies those of a newer one too.
+        script += &backup::put_back_manifests(&manifests(rancher));
+    }
+    script + &backup::put_back() + "systemctl daemon-reload\n"
+}
+
+/// The words by which `ip address` selects the address that kube-vip moves between the servers.
+fn floating_address(plan: &Plan) -> Option<String> {
+    let network = plan.kube_vip_network().filter(|_| plan.kube_vip)?;
+    Some(format!("dev {} to {}/32", network.interface(), plan.api_address.as_ref()?))
+}
+
+/// Flags that overrule those of `keys` that the first server's `config.yaml` has.
+fn turn_off(plan: &Plan, keys: &[&str]) -> String {
+    let settings = Settings::of_node(plan, plan.first_server());
+    keys.iter()
+        .filter(|key| settings.get(key).is_some())
+        .map(|key| format!(" --{key}=false"))
+        .collect()
+}
+
+fn manifests(rancher: Rancher) -> String {
+    rancher.data_path("server/manifests")
+}
+
+fn snapshot(to: &Software) -> String {
+    format!("before-{}", to.kubernetes.minor)
+}

@@ -1,0 +1,98 @@
+//! Upgrades: offline and in place from the target's bundle, or through system-upgrade-controller.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::{Rancher, image::image_prefix, rollback, selinux::RELABEL};
+use crate::{
+    Node, Plan, Software,
+    distribution::Bootstrap,
+    step::{BUNDLE_VARIABLE, Step},
+    text::yaml_documents,
+};
+
+/// Makes the backup, and gives every node the images of the add-ons, which the first new server
+/// updates everywhere.
+pub(super) fn prepare(
+    rancher: Rancher,
+    plan: &Plan,
+    from: &Software,
+    to: &Software,
+) -> Result<[Step; 2]> {
+    let prefix = image_prefix(rancher);
+    let load = format!(
+        "rm -f {prefix}*\n{} {}\n\
+         for archive in {prefix}*; do zstd -dcf \"$archive\" | {} -n k8s.io images import -; done\n",
+        extract(),
+        archives(rancher),
+        rancher.ctr()
+    );
+    let backup = rollback::back_up(rancher, plan, from, to)?;
+    Ok([backup, Step::on_each("load images", plan.nodes(), |_| load.clone())])
+}
+
+pub(super) fn steps(
+    rancher: Rancher,
+    plan: &Plan,
+    from: &Software,
+    to: &Software,
+) -> Result<Vec<Step>> {
+    let (extract, images) = (extract(), archives(rancher));
+    let mut steps = Vec::from(prepare(rancher, plan, from, to)?);
+    let upgrade = |node: &Node| {
+        let unit = rancher.unit(node.role);
+        let script = format!(
+            "{extract} --exclude {images} files\n{RELABEL}\n\
+             systemctl daemon-reload\nsystemctl restart {unit}\n"
+        );
+        [Step::run("upgrade", node, script), Step::AwaitKubelet(node.name.clone())]
+    };
+    for server in plan.servers() {
+        steps.extend(upgrade(server));
+        steps.push(Step::AwaitHealth);
+    }
+    for agent in plan.agents() {
+        steps.push(Step::Drain(agent.name.clone()));
+        steps.extend(upgrade(agent));
+        steps.extend([Step::Uncordon(agent.name.clone()), Step::AwaitHealth]);
+    }
+    Ok(steps)
+}
+
+fn extract() -> String {
+    format!("tar -xf \"${BUNDLE_VARIABLE}\" -C / --touch --strip-components=1")
+}
+
+/// The folder of air-gap archives, within the bundle.
+fn archives(rancher: Rancher) -> String {
+    format!("files{}", rancher.data_path("agent/images"))
+}
+
+pub(super) fn controller_plans(rancher: Rancher, to: &Software) -> Result<String> {
+    let image = format!("rancher/{}-upgrade", rancher.name());
+    let plan = |role: &str, mut selector: Value, mut spec: Value| {
+        selector["key"] = json!("node-role.kubernetes.io/control-plane");
+        spec["nodeSelector"] = json!({"matchExpressions": [selector]});
+        spec["concurrency"] = json!(1);
+        spec["serviceAccountName"] = json!("system-upgrade");
+        spec["tolerations"] = json!([{"operator": "Exists"}]);
+        spec["upgrade"] = json!({"image": image});
+        spec["version"] = json!(to.kubernetes);
+        json!({
+            "apiVersion": "upgrade.cattle.io/v1",
+            "kind": "Plan",
+            "metadata": {"name": format!("{}-{role}", rancher.name()), "namespace": "system-upgrade"},
+            "spec": spec,
+        })
+    };
+    let after_servers =
+        json!({"image": image, "args": ["prepare", format!("{}-server", rancher.name())]});
+    yaml_documents(&[
+        plan("server", json!({"operator": "In", "values": ["true"]}), json!({"cordon": true})),
+        plan(
+            "agent",
+            json!({"operator": "DoesNotExist"}),
+            json!({"prepare": after_servers, "drain": {"force": true}}),
+        ),
+    ])
+}

@@ -1,0 +1,192 @@
+//! What a running cluster should look like, and the steps that upgrade it and shrink it.
+
+use anyhow::{Context, Result, bail, ensure};
+use nodekiln_profiles::{ClusterSpec, Role};
+
+use crate::{
+    Node, Plan, Software,
+    distribution::{self, backup},
+    step::{BUNDLE_VARIABLE, Reach, Replacement, Step, Units},
+};
+
+pub fn units(software: &Software, role: Role) -> Units {
+    distribution::of(software.distribution).units(role)
+}
+
+/// A script that loads the OCI archive at the path in [`BUNDLE_VARIABLE`].
+pub fn load_images(software: &Software) -> String {
+    let ctr = distribution::of(software.distribution).ctr();
+    format!("{ctr} -n k8s.io images import - <\"${BUNDLE_VARIABLE}\"\n")
+}
+
+/// Refuses a change of distribution, CNI or hardening, a downgrade and a skipped minor.
+pub fn check_upgrade(from: &Software, to: &Software) -> Result<()> {
+    let (old, new) = (from.kubernetes, to.kubernetes);
+    ensure!(
+        from.distribution == to.distribution,
+        "a {} cluster cannot be upgraded to {}\nhint: upgrade to another {0} profile",
+        from.distribution,
+        to.distribution,
+    );
+    ensure!(
+        from.gpu.is_some() == to.gpu.is_some(),
+        "an upgrade in place neither adds nor removes a GPU driver\n\
+         hint: upgrade a GPU profile to another, and a plain one to a plain one"
+    );
+    let default = distribution::of(to.distribution).cnis()[0];
+    ensure!(
+        (from.cni.unwrap_or(default), from.cis) == (to.cni.unwrap_or(default), to.cis),
+        "an upgrade changes neither the CNI nor the CIS profile\n\
+         hint: give the target the same `kubernetes.cni` and `kubernetes.cis`"
+    );
+    ensure!(new >= old, "{old} to {new} is a downgrade\nhint: upgrade to a later version");
+    let next = old.minor.next();
+    ensure!(new.minor <= next, "{old} to {new} skips a minor\nhint: upgrade to {next} first");
+    Ok(())
+}
+
+/// Refuses a target that cannot run a packaged component which the cluster has. `from` is what the
+/// cluster runs now, and may be several minors behind.
+pub fn check_target(
+    spec: &ClusterSpec,
+    from: &Software,
+    to: &Software,
+    reach: Reach,
+) -> Result<()> {
+    distribution::of(to.distribution).check_target(spec, from, to, reach)
+}
+
+/// One bundle goes to every node, so all must have one image.
+pub fn check_one_image(plan: &Plan) -> Result<()> {
+    let Some(pool) = plan.pools_with_own_image().next() else { return Ok(()) };
+    bail!(
+        "the pool `{pool}` has an image of its own, so the cluster cannot be upgraded here\n\
+         hint: make it again from the new profiles, or use `upgrade --emit-plans`"
+    )
+}
+
+pub fn upgrade(plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>> {
+    check_upgrade(from, to)?;
+    check_one_image(plan)?;
+    let mut steps = distribution::of(to.distribution).upgrade(plan, from, to)?;
+    steps.push(Step::on_each("discard the old programs", plan.nodes(), |_| backup::discard()));
+    Ok(steps)
+}
+
+pub fn replacement(plan: &Plan, from: &Software, to: &Software) -> Result<Replacement> {
+    check_upgrade(from, to)?;
+    check_one_image(plan)?;
+    distribution::of(to.distribution).replacement(plan, from, to)
+}
+
+/// Takes back an [`upgrade`] that has stopped after its first step. All that was written to the
+/// datastore since is lost.
+pub fn rollback(plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>> {
+    distribution::of(to.distribution).rollback(plan, from, to)
+}
+
+/// Plans for system-upgrade-controller, which upgrades a cluster from within.
+pub fn upgrade_plans(to: &Software) -> Result<String> {
+    distribution::of(to.distribution).upgrade_plans(to)
+}
+
+/// Takes `node` out so completely that a new machine can join under its name.
+pub fn leave(plan: &Plan, node: &Node) -> Result<Vec<Step>> {
+    let bootstrap = distribution::of(plan.distribution);
+    let helper = plan.servers().find(|server| server.name != node.name);
+    let helper =
+        helper.with_context(|| format!("{} is the only server, and cannot leave", node.name))?;
+    let mut steps = vec![Step::Drain(node.name.clone())];
+    // etcd must lose the member while it still runs, or two servers would lose their quorum.
+    steps.extend(bootstrap.leave(plan, node, helper));
+    steps.push(Step::PowerOff(node.name.clone()));
+    steps.push(Step::Forget { node: node.name.clone(), secret: bootstrap.node_secret(node) });
+    Ok(steps)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{Fixture, SMALL, THREE_SERVERS, software};
+
+    fn describe(steps: &[Step]) -> String {
+        let describe = |step: &Step| match step {
+            Step::Run { what, scripts } => scripts
+                .iter()
+                .map(|(node, script)| format!("== {what} on {node}\n{script}"))
+                .collect(),
+            other => format!("== {other:?}\n"),
+        };
+        steps.iter().map(describe).collect()
+    }
+
+    #[test]
+    fn downgrades_skipped_minors_and_other_distributions_are_refused() {
+        let check = |to| {
+            check_upgrade(&software("1.35.9+k3s2"), &software(to))
+                .map_err(|error| error.to_string().lines().next().unwrap().to_owned())
+        };
+        assert_eq!(check("1.35.10+k3s1"), Ok(()));
+        assert_eq!(check("1.36.0+k3s1"), Ok(()));
+        assert_eq!(
+            check("1.35.9+k3s1").unwrap_err(),
+            "v1.35.9+k3s2 to v1.35.9+k3s1 is a downgrade"
+        );
+        assert_eq!(check("1.37.0+k3s1").unwrap_err(), "v1.35.9+k3s2 to v1.37.0+k3s1 skips a minor");
+        assert_eq!(check("1.36.0+rke2r1").unwrap_err(), "a k3s cluster cannot be upgraded to rke2");
+
+        let hardened = Software { cis: true, ..software("1.35.9+rke2r1") };
+        let error = check_upgrade(&hardened, &software("1.36.0+rke2r1")).unwrap_err();
+        assert!(error.to_string().contains("neither the CNI nor the CIS profile"), "{error}");
+    }
+
+    #[test]
+    fn images_load_everywhere_then_servers_go_one_by_one_then_agents() {
+        for (distribution, to) in
+            [("kubeadm", "1.32.3"), ("k3s", "1.37.1+k3s1"), ("rke2", "1.37.1+rke2r1")]
+        {
+            let cluster =
+                Fixture::new(distribution, &SMALL.replace("'server'", "'server'\ncount = 2"));
+            let mut to = software(to);
+            to.versions.packages.insert("etcd-server".into(), "3.5.21".into());
+            let steps = upgrade(&cluster.plan, &cluster.software, &to).unwrap();
+            insta::assert_snapshot!(format!("upgrade-{distribution}"), describe(&steps));
+        }
+    }
+
+    #[test]
+    fn a_rollback_restores_the_datastore_on_one_server() {
+        let back = |distribution, file: &str, to| {
+            let cluster = Fixture::new(distribution, file);
+            rollback(&cluster.plan, &cluster.software, &software(to)).map(|it| describe(&it))
+        };
+        insta::assert_snapshot!("rollback-kubeadm", back("kubeadm", SMALL, "1.32.3").unwrap());
+        let two = SMALL.replace("'server'", "'server'\ncount = 2");
+        insta::assert_snapshot!("rollback-rke2", back("rke2", &two, "1.37.1+rke2r1").unwrap());
+        insta::assert_snapshot!("rollback-k3s", back("k3s", SMALL, "1.37.1+k3s1").unwrap());
+        let refusal = back("kubeadm", &two, "1.32.3").unwrap_err().to_string();
+        assert!(refusal.contains("several servers cannot be rolled back"), "{refusal}");
+    }
+
+    #[test]
+    fn kubeadm_is_told_the_new_versions_before_nodes_are_replaced() {
+        let cluster = Fixture::new("kubeadm", SMALL);
+        let steps = replacement(&cluster.plan, &cluster.software, &software("1.32.3")).unwrap();
+        insta::assert_snapshot!(describe(&steps.before[1..]) + "…\n" + &describe(&steps.after));
+    }
+
+    #[test]
+    fn a_server_leaves_etcd_before_it_is_powered_off_and_its_password_goes() {
+        let plan = Fixture::new("rke2", THREE_SERVERS).plan;
+        insta::assert_snapshot!(describe(&leave(&plan, &plan.nodes()[2]).unwrap()));
+
+        let plan = Fixture::new("k3s", SMALL).plan;
+        let error = leave(&plan, plan.first_server()).unwrap_err().to_string();
+        assert_eq!(error, "edge-cp-1 is the only server, and cannot leave");
+    }
+
+    #[test]
+    fn plans_take_servers_before_agents() {
+        insta::assert_snapshot!(upgrade_plans(&software("1.37.1+rke2r1")).unwrap());
+    }
+}

@@ -1,0 +1,130 @@
+//! A node's NoCloud payload. Payloads alone form the cluster.
+
+pub(crate) mod join_unit;
+mod netplan;
+mod seed;
+#[cfg(test)]
+mod tests;
+mod trust;
+
+use anyhow::{Context, Result};
+use nodekiln_profiles::{
+    Spanned,
+    cluster::{DataDisk, Host, Inputs},
+};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+pub use self::seed::seed_disk;
+use crate::{Contents, Node, Plan, Secret, Secrets, addons::Addon, text::yaml};
+
+/// The serial number by which a data disk is found, unless its device is stated.
+pub const DATA_DISK_SERIAL: &str = "data";
+
+/// Formats the disk in `$1` only if it is blank, so that a rebuilt node finds its data again.
+const PREPARE_DISK: &str = r#"blkid -p "$1" >/dev/null || { [ $? = 2 ] && mkfs.ext4 -q "$1"; }"#;
+
+/// Everything that payloads are made from. The same inputs give the same bytes.
+pub struct Payloads<'a> {
+    pub plan: &'a Plan,
+    pub contents: &'a Contents,
+    pub secrets: &'a Secrets,
+    pub inputs: &'a Inputs,
+    pub addons: &'a [Addon],
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Payload {
+    pub user_data: String,
+    pub meta_data: String,
+    pub network_config: String,
+}
+
+/// What a distribution adds to a node at first boot.
+pub(crate) struct NodeSetup {
+    pub(crate) files: Vec<WriteFile>,
+    /// Each is a program and its arguments. None may block: a unit that waits for cloud-init's
+    /// last stage could never start while that stage waits for it.
+    pub(crate) commands: Vec<Vec<&'static str>>,
+    /// Added to the cluster NIC, in netplan's form.
+    pub(crate) routes: Vec<Value>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct WriteFile {
+    path: String,
+    permissions: &'static str,
+    content: String,
+}
+
+impl Payloads<'_> {
+    pub(crate) fn with(&self, node: &Node, mut setup: NodeSetup) -> Result<Payload> {
+        let spec = &self.plan.spec;
+        let trusted = spec.trusted_cas.iter().map(|path| self.certificate(path));
+        let trusted = trusted.collect::<Result<Vec<_>>>()?;
+        let ca_certs = (!trusted.is_empty()).then(|| trust::add(&trusted, &mut setup));
+        let host_key = self.secrets.host_key(&node.name)?;
+        let mut user_data = json!({
+            "hostname": node.name,
+            "manage_etc_hosts": "localhost",
+            "ssh_keys": {"ed25519_private": host_key.private, "ed25519_public": host_key.public},
+            "write_files": setup.files,
+            "runcmd": setup.commands,
+        });
+        if !spec.ssh_keys.is_empty() {
+            user_data["ssh_authorized_keys"] =
+                spec.ssh_keys.iter().map(|key| key.get_ref().trim()).collect();
+        }
+        if let Some(ca_certs) = ca_certs {
+            user_data["ca_certs"] = ca_certs;
+        }
+        let ntp: Vec<&Host> =
+            self.plan.attachments(node).flat_map(|(network, _)| &network.ntp).collect();
+        if !ntp.is_empty() {
+            user_data["ntp"] = json!({"enabled": true, "servers": ntp});
+        }
+        if let Some(DataDisk { mount, device, .. }) = &node.data_disk {
+            let device =
+                device.clone().unwrap_or(format!("/dev/disk/by-id/virtio-{DATA_DISK_SERIAL}"));
+            user_data["bootcmd"] = json!([["sh", "-c", PREPARE_DISK, "sh", device]]);
+            user_data["mounts"] = json!([[device, mount, "auto", "defaults", "0", "2"]]);
+        }
+        Ok(Payload {
+            user_data: format!("#cloud-config\n{}", yaml(&user_data)?),
+            meta_data: yaml(&json!({
+                "instance-id": format!("{}-{}", node.name, self.secrets.id),
+                "local-hostname": node.name,
+            }))?,
+            network_config: yaml(&netplan::config(self.plan, node, setup.routes))?,
+        })
+    }
+
+    pub(crate) fn certificate(&self, path: &Spanned<String>) -> Result<&str> {
+        self.inputs.certificate(path.get_ref()).with_context(|| format!("{path} was not read"))
+    }
+}
+
+impl Payload {
+    /// Each part under its NoCloud file name.
+    pub fn files(&self) -> [(&'static str, &str); 3] {
+        [
+            ("user-data", &self.user_data),
+            ("meta-data", &self.meta_data),
+            ("network-config", &self.network_config),
+        ]
+    }
+}
+
+impl WriteFile {
+    pub(crate) fn public(path: impl Into<String>, content: impl Into<String>) -> Self {
+        Self { path: path.into(), permissions: "0644", content: content.into() }
+    }
+
+    pub(crate) fn private(path: impl Into<String>, content: &Secret) -> Self {
+        Self { permissions: "0600", ..Self::public(path, content.expose()) }
+    }
+
+    pub(crate) fn script(path: impl Into<String>, content: String) -> Self {
+        Self { permissions: "0755", ..Self::public(path, content) }
+    }
+}

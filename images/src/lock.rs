@@ -1,0 +1,262 @@
+//! Finds, checks and writes a profile's lock.
+
+pub(crate) mod conda;
+mod hold;
+pub(crate) mod kubernetes;
+pub(crate) mod resolve;
+mod system;
+
+use std::{collections::BTreeSet, path::PathBuf};
+
+use anyhow::{Context, Result, bail};
+use nodekiln_bootstrap::recipe::Versions;
+use nodekiln_host::Progress;
+use nodekiln_profiles::{
+    Profile, ProfileSource, Sha256Digest,
+    lock::{Architecture, Edition, Lock, Package, PackageSet, Pins},
+    read::Text,
+};
+use nodekiln_store::{Owner, Store, locks, mirrors::Mirrors};
+
+use crate::{
+    lock::resolve::{Pending, Request, Update},
+    os::deb,
+};
+
+const ARCHITECTURE: Architecture = Architecture::X86_64;
+
+/// A profile together with a lock that is fresh for it.
+#[derive(Debug, Clone)]
+pub struct Locked {
+    profile: Profile,
+    source: ProfileSource,
+    /// The profile as a command line names it.
+    reference: String,
+    pins: Pins,
+    text: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum LockMode {
+    /// Never write a lock.
+    Locked,
+    CreateMissing,
+}
+
+/// Reads the profile's lock. A stale one is an error in either mode.
+pub fn open(
+    source: &ProfileSource,
+    store: &Store,
+    mode: LockMode,
+    progress: &dyn Progress,
+) -> Result<Locked> {
+    let profile = source.load()?;
+    crate::check_profile(&profile)?;
+    let Some(text) = locks::read(source, store)? else {
+        return match mode {
+            LockMode::CreateMissing => Ok(lock(source, store, &Update::Nothing, progress)?.0),
+            LockMode::Locked => {
+                bail!("{source} has no lock\nhint: run `nodekiln lock {}`", reference(source))
+            }
+        };
+    };
+    let pins = parse(&text, source)?;
+    let differences = Request::of(&profile, edition(&profile, Some(&pins)))?.differences(&pins);
+    if !differences.is_empty() {
+        let cause = format!("the lock is stale: {}", differences.join("; "));
+        bail!(text.error(cause).with_hint(format!("run `nodekiln lock {}`", reference(source))));
+    }
+    Ok(Locked {
+        profile,
+        source: source.clone(),
+        reference: reference(source),
+        pins,
+        text: text.as_str().to_owned(),
+    })
+}
+
+/// Brings the profile's lock up to date and says where it is.
+pub fn lock(
+    source: &ProfileSource,
+    store: &Store,
+    update: &Update,
+    progress: &dyn Progress,
+) -> Result<(Locked, PathBuf)> {
+    lock_from(&crate::os::repositories::mirrors(&source.load()?)?, source, store, update, progress)
+}
+
+/// Resolves the profile afresh, in the edition of its lock, and writes no lock.
+pub fn relock_scratch(
+    source: &ProfileSource,
+    store: &Store,
+    progress: &dyn Progress,
+) -> Result<Locked> {
+    let profile = source.load()?;
+    let own = locks::read(source, store)?.map(|text| parse(&text, source)).transpose()?;
+    let edition = edition(&profile, own.as_ref());
+    resolve(
+        &crate::os::repositories::mirrors(&profile)?,
+        source,
+        edition,
+        None,
+        &BTreeSet::new(),
+        store,
+        progress,
+    )
+}
+
+impl Locked {
+    pub fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    pub fn versions(&self) -> Result<Versions> {
+        let requirements = nodekiln_bootstrap::requirements(&self.profile)?;
+        let images = self.pins.images.iter().map(|(image, digest)| image.with_digest(*digest));
+        let mut versions = Versions {
+            release: self.pins.kubernetes.clone(),
+            images: images.collect(),
+            ..Versions::default()
+        };
+        for request in requirements.conda_packages {
+            let version = &self.package(&self.pins.conda, request.name)?.version;
+            versions.packages.insert(request.name.to_owned(), version.to_string());
+        }
+        for name in requirements.tool_packages {
+            let version = &self.package(&self.pins.tools, name)?.version;
+            versions.packages.insert(name.to_owned(), deb::upstream_version(version).to_owned());
+        }
+        Ok(versions)
+    }
+
+    pub fn pending(&self) -> Result<Pending> {
+        Request::of(&self.profile, self.pins.edition)?.pending(&self.pins)
+    }
+
+    /// Says what [`Self::pending`] holds, if anything.
+    pub fn reminder(&self) -> Result<Option<String>> {
+        let (pending, profile) = (self.pending()?, &self.reference);
+        Ok((!pending.is_empty()).then(|| {
+            format!("the lock is from an earlier nodekiln, and `nodekiln lock {profile} --update` would {pending}")
+        }))
+    }
+
+    pub fn lock_text(&self) -> &str {
+        &self.text
+    }
+
+    /// `store`, recording that this lock needs what is used through it.
+    pub(crate) fn in_store(&self, store: &Store) -> Store {
+        let lock = Sha256Digest::of(&self.text);
+        store.for_owner(Owner::of(&self.source), Some(lock), &self.profile)
+    }
+
+    pub(crate) fn pins(&self) -> &Pins {
+        &self.pins
+    }
+
+    pub(crate) fn source(&self) -> &ProfileSource {
+        &self.source
+    }
+
+    pub(crate) fn reference(&self) -> &str {
+        &self.reference
+    }
+
+    pub(crate) fn package<'a>(&self, set: &'a PackageSet, name: &str) -> Result<&'a Package> {
+        let profile = &self.reference;
+        set.package(name).with_context(|| {
+            format!(
+                "the lock has no package `{name}`\nhint: run `nodekiln lock {profile} --update`"
+            )
+        })
+    }
+}
+
+fn lock_from(
+    mirrors: &Mirrors,
+    source: &ProfileSource,
+    store: &Store,
+    update: &Update,
+    progress: &dyn Progress,
+) -> Result<(Locked, PathBuf)> {
+    let (old_text, freed) = match update {
+        Update::Nothing => (locks::read(source, store)?, BTreeSet::new()),
+        Update::Only(names) => (locks::read(source, store)?, names.clone()),
+        Update::Everything => (None, BTreeSet::new()),
+    };
+    let old = old_text.as_ref().map(|text| parse(text, source)).transpose()?;
+    let (edition, freed) = scope(&source.load()?, old.as_ref(), freed)?;
+    let mut locked = resolve(mirrors, source, edition, old.as_ref(), &freed, store, progress)?;
+    let path = locks::lock_path(source, store);
+    match old_text.filter(|_| path.exists() && old.as_ref() == Some(&locked.pins)) {
+        Some(text) => locked.text = text.as_str().to_owned(),
+        None => {
+            locks::write(&path, &locked.text)
+                .with_context(|| format!("cannot write {}", path.display()))?;
+            progress.note(&format!("locked {source} in {}", path.display()));
+        }
+    }
+    Ok((locked, path))
+}
+
+fn resolve(
+    mirrors: &Mirrors,
+    source: &ProfileSource,
+    edition: Edition,
+    old: Option<&Pins>,
+    freed: &BTreeSet<String>,
+    store: &Store,
+    progress: &dyn Progress,
+) -> Result<Locked> {
+    let profile = source.load()?;
+    let request = Request::of(&profile, edition)?;
+    let is_kept = |old| freed.is_empty() && request.differences(old).is_empty();
+    if store.is_offline() && !old.is_some_and(is_kept) {
+        bail!(
+            "nodekiln is offline, and {source} needs a new lock\n\
+             hint: run `nodekiln lock {}` where there is a network, and bring the lock here",
+            reference(source)
+        );
+    }
+    let pins = (request.resolve(old, freed, mirrors, store, progress))
+        .with_context(|| format!("cannot lock {source}"))?;
+    let text = Lock::new([(ARCHITECTURE, pins.clone())].into()).to_toml()?;
+    Ok(Locked { profile, source: source.clone(), reference: reference(source), pins, text })
+}
+
+/// A lock keeps its edition for as long as it keeps its OS.
+fn edition(profile: &Profile, old: Option<&Pins>) -> Edition {
+    old.filter(|old| old.release == profile.os).map_or(Edition::NEWEST, |old| old.edition)
+}
+
+/// The edition to lock in, and the pins among `named` that are to move. Naming a package that the
+/// newest edition adds takes that edition, and moves nothing for it.
+fn scope(
+    profile: &Profile,
+    old: Option<&Pins>,
+    named: BTreeSet<String>,
+) -> Result<(Edition, BTreeSet<String>)> {
+    let kept = edition(profile, old);
+    let Some(old) = old.filter(|_| !named.is_empty()) else { return Ok((kept, named)) };
+    let adds = Request::of(profile, kept)?.pending(old)?.adds;
+    Ok((if named.is_disjoint(&adds) { kept } else { Edition::NEWEST }, &named - &adds))
+}
+
+fn reference(source: &ProfileSource) -> String {
+    let name = source.to_string();
+    shlex::try_quote(&name).map_or_else(|_| name.clone(), |quoted| quoted.into_owned())
+}
+
+fn parse(text: &Text, source: &ProfileSource) -> Result<Pins> {
+    let relock = format!("restore the lock, or run `nodekiln lock {} --update`", reference(source));
+    let mut lock = Lock::parse(text).map_err(|error| match error.hint {
+        Some(_) => error,
+        None => error.with_hint(&relock),
+    })?;
+    let missing = || text.error(format!("nothing is locked for {ARCHITECTURE}")).with_hint(&relock);
+    Ok(lock.arch.remove(&ARCHITECTURE).ok_or_else(missing)?)
+}
+
+#[cfg(test)]
+mod tests;

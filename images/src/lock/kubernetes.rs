@@ -1,0 +1,391 @@
+//! K3s and RKE2 releases: which version a request means, its digests, and its files.
+
+use std::{
+    collections::BTreeMap,
+    env,
+    fmt::Display,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use fs_err as fs;
+use nodekiln_bootstrap::recipe::ReleaseRequest;
+use nodekiln_host::{MIB, Progress, with_hint};
+use nodekiln_profiles::{
+    Distribution, KubernetesVersion, Profile, Sha256Digest, VersionRequest,
+    lock::{Asset, ReleasePins},
+    release::{AssetRole, StatedAsset},
+};
+use nodekiln_store::{
+    Store,
+    digest::sha256_of_file,
+    http::{Client, Download},
+    url::Url,
+};
+use serde::Deserialize;
+
+/// A release states no sizes, so these only stop a server that never ends.
+const LARGEST_LIST: u64 = 4 * MIB;
+const LARGEST_ASSET: u64 = 8192 * MIB;
+
+/// What a profile asks of a release, and where that is to be found.
+#[derive(Debug)]
+pub(crate) struct Release {
+    distribution: Distribution,
+    requested: VersionRequest,
+    wanted: ReleaseRequest,
+    stated: BTreeMap<AssetRole, StatedAsset>,
+    downloads: Url,
+    channels: Url,
+}
+
+impl Release {
+    pub(crate) fn new(profile: &Profile, wanted: ReleaseRequest) -> Self {
+        Self::with_settings(profile, wanted, |name| env::var(name).ok())
+    }
+
+    fn with_settings(
+        profile: &Profile,
+        wanted: ReleaseRequest,
+        read: fn(&str) -> Option<String>,
+    ) -> Self {
+        let distribution = profile.kubernetes.distribution;
+        let variable =
+            |what| read(&setting(distribution, what)).filter(|value| !value.trim().is_empty());
+        let mirror =
+            variable("MIRROR").or(profile.release.mirror.clone()).map(|url| Url::new(&url));
+        let channels = variable("CHANNELS").map(|url| Url::new(&url));
+        Self {
+            distribution,
+            requested: profile.kubernetes.version,
+            stated: profile.release.assets.clone(),
+            channels: channels
+                .or(mirror.as_ref().map(|url| url.join("channels")))
+                .unwrap_or(Url::new(wanted.channels)),
+            downloads: mirror.unwrap_or(Url::new(wanted.downloads)),
+            wanted,
+        }
+    }
+
+    /// Each way in which `pins` answer a different question.
+    pub(crate) fn differences(&self, pins: Option<&ReleasePins>) -> Vec<String> {
+        let Some(pins) = pins.filter(|pins| self.asks_for(pins)) else {
+            return vec![format!("{} {} is not locked", self.distribution, self.requested)];
+        };
+        let unlocked = self.wanted.assets.keys().filter(|role| self.kept(**role, pins).is_none());
+        let spare = pins.assets.iter().filter(|(role, _)| !self.wanted.assets.contains_key(role));
+        (unlocked.map(|role| format!("`{}` is not locked as the profile has it", self.name(*role))))
+            .chain(spare.map(|(_, asset)| format!("`{}` is no longer wanted", asset.name)))
+            .collect()
+    }
+
+    /// Keeps all of `old` that still answers the profile, and its version above all.
+    pub(crate) fn resolve(&self, old: Option<&ReleasePins>, scratch: &Path) -> Result<ReleasePins> {
+        let old = old.filter(|old| self.asks_for(old));
+        let version = old.map_or_else(|| self.version(scratch), |old| Ok(old.version))?;
+        let mut checksums = None;
+        let mut assets = BTreeMap::new();
+        for role in self.wanted.assets.keys().copied() {
+            let name = self.name(role);
+            let known = self.stated.get(&role).map(|stated| stated.sha256);
+            let sha256 = match known
+                .or(old.and_then(|old| self.kept(role, old)).map(|asset| asset.sha256))
+            {
+                Some(sha256) => sha256,
+                None => {
+                    let url = self.url(version, self.wanted.checksums);
+                    let list = match &checksums {
+                        Some(list) => list,
+                        None => checksums.insert(self.list(&url, scratch)?.with_context(|| {
+                            format!("there is no release {version}: {url} does not exist\nhint: check the version")
+                        })?),
+                    };
+                    digest_in(list, &name).with_context(|| format!("{url} does not list {name}"))?
+                }
+            };
+            assets.insert(role, Asset { name, sha256 });
+        }
+        Ok(ReleasePins { requested: self.requested, version, assets })
+    }
+
+    /// The asset's place in the store, once it has been copied or downloaded there and checked.
+    pub(crate) fn fetch(
+        &self,
+        pins: &ReleasePins,
+        role: AssetRole,
+        store: &Store,
+        progress: &dyn Progress,
+    ) -> Result<PathBuf> {
+        let Asset { name, sha256 } = asset(pins, role)?;
+        let check = |origin: &dyn Display, found: Sha256Digest, hint: &str| {
+            ensure!(
+                found == *sha256,
+                "{origin} has SHA-256 {found}, but the lock says {sha256}\nhint: {hint}"
+            );
+            Ok(())
+        };
+        if let Some(local) = self.stated.get(&role).and_then(|stated| stated.path.as_ref()) {
+            return store.add_file(*sha256, |path| {
+                fs::copy(local, path)?;
+                let hint = "if the file was meant to change, put its new digest in the profile";
+                check(&local.display(), sha256_of_file(path)?, hint)
+            });
+        }
+        store.resume_file(*sha256, |path| {
+            store.require_network(format_args!("{name} of {}", pins.version))?;
+            let (url, what) = (self.url(pins.version, name), format!("downloading {name}"));
+            let report = |size, total| match total {
+                Some(total) => progress.transfer(&what, size, total),
+                None => progress.activity(&format!("{what} ({} MiB)", size / MIB)),
+            };
+            let download = Client::new().resume(&url, path, LARGEST_ASSET, *sha256, report);
+            let hint = self.mirror_hint();
+            match download.map_err(|error| with_hint(error, &hint))? {
+                Download::Saved { sha256: found, .. } => check(&url, found, &hint),
+                Download::Absent => bail!("{url} does not exist\nhint: {hint}"),
+            }
+        })
+    }
+
+    fn asks_for(&self, pins: &ReleasePins) -> bool {
+        pins.requested == self.requested && self.packaged(pins.version)
+    }
+
+    fn packaged(&self, version: KubernetesVersion) -> bool {
+        version.build.is_some_and(|(distribution, _)| distribution == self.distribution)
+    }
+
+    fn kept<'a>(&self, role: AssetRole, pins: &'a ReleasePins) -> Option<&'a Asset> {
+        let agrees = |asset: &Asset| {
+            self.stated.get(&role).is_none_or(|stated| stated.sha256 == asset.sha256)
+        };
+        // The earliest release folders call their copy by its role alone.
+        let name = self.name(role);
+        let is_named = |asset: &Asset| name == asset.name || name == role.to_string();
+        pins.assets.get(&role).filter(|asset| is_named(asset) && agrees(asset))
+    }
+
+    /// A local file keeps its own name, whose ending says how it is compressed.
+    fn name(&self, role: AssetRole) -> String {
+        let local = self.stated.get(&role).and_then(|stated| stated.path.as_ref()?.file_name());
+        let official = || self.wanted.assets.get(&role).cloned().unwrap_or_default();
+        local.map_or_else(official, |name| name.display().to_string())
+    }
+
+    fn version(&self, scratch: &Path) -> Result<KubernetesVersion> {
+        #[derive(Deserialize)]
+        struct Channels {
+            data: Vec<Channel>,
+        }
+        #[derive(Deserialize)]
+        struct Channel {
+            id: String,
+            latest: Option<String>,
+        }
+
+        let name = match self.requested {
+            VersionRequest::Exact(version) => return Ok(version),
+            VersionRequest::Minor(minor) => format!("v{minor}"),
+            VersionRequest::Channel(channel) => channel.to_string(),
+        };
+        let url = &self.channels;
+        let hint = format!(
+            "hint: give an exact version, or set {}",
+            setting(self.distribution, "CHANNELS")
+        );
+        let list =
+            self.list(url, scratch)?.with_context(|| format!("{url} does not exist\n{hint}"))?;
+        let channels: Channels = serde_json::from_str(&list)
+            .map_err(|error| anyhow!("{url} is not a list of channels: {error}\n{hint}"))?;
+        let Some(latest) =
+            channels.data.into_iter().find(|channel| channel.id == name).and_then(|it| it.latest)
+        else {
+            bail!("{url} has no release for `{name}`\nhint: check the version");
+        };
+        let version: KubernetesVersion =
+            latest.parse().with_context(|| format!("{url} is faulty"))?;
+        let fits = self.packaged(version)
+            && self.requested.minor().is_none_or(|minor| minor == version.minor);
+        ensure!(fits, "{url} gives {version} for {} `{name}`\n{hint}", self.distribution);
+        Ok(version)
+    }
+
+    fn url(&self, version: KubernetesVersion, name: &str) -> Url {
+        self.downloads.join(&format!("{version}/{name}"))
+    }
+
+    /// `None` if the server has no such file.
+    fn list(&self, url: &Url, scratch: &Path) -> Result<Option<String>> {
+        let path = scratch.join("release-list");
+        let download = Client::new().download(url, &path, LARGEST_LIST, drop);
+        Ok(match download.map_err(|error| with_hint(error, &self.mirror_hint()))? {
+            Download::Saved { .. } => {
+                Some(fs::read_to_string(&path)?.trim_start_matches('\u{feff}').to_owned())
+            }
+            Download::Absent => None,
+        })
+    }
+
+    fn mirror_hint(&self) -> String {
+        format!(
+            "set {} to another mirror, or give the file in `[kubernetes.assets]`",
+            setting(self.distribution, "MIRROR")
+        )
+    }
+}
+
+pub(crate) fn asset(pins: &ReleasePins, role: AssetRole) -> Result<&Asset> {
+    pins.assets.get(&role).with_context(|| format!("the lock has no asset `{role}`"))
+}
+
+fn setting(distribution: Distribution, what: &str) -> String {
+    format!("NODEKILN_{}_{what}", distribution.to_string().to_ascii_uppercase())
+}
+
+/// The name must match whole: `k3s` is the start of every other name in its list.
+fn digest_in(checksums: &str, name: &str) -> Option<Sha256Digest> {
+    checksums.lines().find_map(|line| {
+        let (digest, listed) = line.trim().split_once(char::is_whitespace)?;
+        (listed.trim_start().trim_start_matches('*') == name).then(|| digest.parse().ok())?
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use nodekiln_profiles::ProfileSource;
+
+    use super::*;
+    use crate::testing::{Mirror, Quiet, Reply, store, store_contents};
+
+    const CHANNELS: &str = r#"{"data": [
+        {"id": "stable", "latest": "v1.36.5+k3s1", "links": {}},
+        {"id": "v1.35", "latest": "v1.36.5+k3s1"},
+        {"id": "v1.36", "latest": "v1.36.5+k3s1"},
+        {"id": "v1.38"}
+    ]}"#;
+
+    /// A release whose checksum file is right, and whose images are not what it says.
+    fn mirror() -> Mirror {
+        let body = |text: &str| vec![Reply::Body(text.into())];
+        let (program, images) = (Sha256Digest::of("program"), Sha256Digest::of("images"));
+        Mirror::serve([
+            ("channels", body(CHANNELS)),
+            (
+                "v1.36.5%2Bk3s1/sha256sum-amd64.txt",
+                body(&format!("{images}  k3s-airgap-images-amd64.tar.zst\r\n{program}  k3s\r\n")),
+            ),
+            ("v1.36.5%2Bk3s1/k3s", body("program")),
+            ("v1.36.5%2Bk3s1/k3s-airgap-images-amd64.tar.zst", body("tampered")),
+        ])
+    }
+
+    fn release(mirror: &Mirror, folder: &Path, lines: &str) -> Release {
+        let path = folder.join("node.toml");
+        let text = format!(
+            "extends = 'debian13-k3s-1.36'\n[kubernetes]\nmirror = '{}'\n{lines}",
+            mirror.url
+        );
+        fs::write(&path, text).unwrap();
+        let profile = ProfileSource::File(path).load().unwrap();
+        Release::with_settings(
+            &profile,
+            nodekiln_bootstrap::requirements(&profile).unwrap().release.unwrap(),
+            |_| None,
+        )
+    }
+
+    #[test]
+    fn a_version_a_minor_and_a_channel_resolve_to_the_checksum_files_digests() {
+        let (mirror, folder) = (mirror(), tempfile::tempdir().unwrap());
+        for version in ["v1.36.5+k3s1", "1.36", "stable"] {
+            let release = release(&mirror, folder.path(), &format!("version = '{version}'"));
+            let pins = release.resolve(None, folder.path()).unwrap();
+            assert_eq!(pins.version.to_string(), "v1.36.5+k3s1");
+            assert_eq!(pins.assets[&AssetRole::Program].sha256, Sha256Digest::of("program"));
+            assert_eq!(release.differences(Some(&pins)), [""; 0]);
+        }
+    }
+
+    #[test]
+    fn what_cannot_be_resolved_is_explained() {
+        let (mirror, folder) = (mirror(), tempfile::tempdir().unwrap());
+        let errors = ["1.36.99+k3s1", "1.38", "1.35"].map(|version| {
+            let release = release(&mirror, folder.path(), &format!("version = '{version}'"));
+            release
+                .resolve(None, folder.path())
+                .unwrap_err()
+                .to_string()
+                .replace(&mirror.url, "[mirror]")
+        });
+        insta::assert_snapshot!(errors.join("\n"), @r"
+        there is no release v1.36.99+k3s1: [mirror]/v1.36.99%2Bk3s1/sha256sum-amd64.txt does not exist
+        hint: check the version
+        [mirror]/channels has no release for `v1.38`
+        hint: check the version
+        [mirror]/channels gives v1.36.5+k3s1 for k3s `v1.35`
+        hint: give an exact version, or set NODEKILN_K3S_CHANNELS
+        ");
+    }
+
+    #[test]
+    fn a_tampered_asset_is_refused_and_not_kept() {
+        let (mirror, folder, (home, store)) = (mirror(), tempfile::tempdir().unwrap(), store());
+        let release = release(&mirror, folder.path(), "");
+        let pins = release.resolve(None, folder.path()).unwrap();
+        let error =
+            release.fetch(&pins, AssetRole::Images, &store, &Quiet).unwrap_err().to_string();
+        assert!(
+            error.contains(&format!(
+                "has SHA-256 {}, but the lock says",
+                Sha256Digest::of("tampered")
+            )),
+            "{error}"
+        );
+        assert_eq!(store_contents(&home), [""; 0]);
+        let program = release.fetch(&pins, AssetRole::Program, &store, &Quiet).unwrap();
+        assert_eq!(fs::read_to_string(program).unwrap(), "program");
+    }
+
+    #[test]
+    fn the_lock_of_a_local_file_is_fresh_for_a_release_folders_copy() {
+        let (mirror, folder) = (mirror(), tempfile::tempdir().unwrap());
+        let with = |path: &str| {
+            let (file, sha256) = (folder.path().join(path), Sha256Digest::of("own"));
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, "own").unwrap();
+            let line = format!("assets.images = {{ path = '{path}', sha256 = '{sha256}' }}");
+            release(&mirror, folder.path(), &line)
+        };
+        let pins = with("own.tar").resolve(None, folder.path()).unwrap();
+        let profile = ProfileSource::File(folder.path().join("node.toml")).load().unwrap();
+        let copies = profile.flatten().unwrap().files;
+        assert_eq!(copies[0].0, "assets/images/own.tar");
+        for copy in [&copies[0].0, "earliest/assets/images"] {
+            assert_eq!(with(copy).differences(Some(&pins)), [""; 0], "{copy}");
+        }
+    }
+
+    #[test]
+    fn a_local_file_makes_the_lock_stale_and_relocks_without_a_request() {
+        let (mirror, folder, (_home, store)) = (mirror(), tempfile::tempdir().unwrap(), store());
+        let old = release(&mirror, folder.path(), "").resolve(None, folder.path()).unwrap();
+        let requests = mirror.requests().len();
+
+        fs::write(folder.path().join("own.tar"), "own").unwrap();
+        let line = format!(
+            "assets.images = {{ path = 'own.tar', sha256 = '{}' }}",
+            Sha256Digest::of("own")
+        );
+        let release = release(&mirror, folder.path(), &line);
+        assert_eq!(
+            release.differences(Some(&old)),
+            ["`own.tar` is not locked as the profile has it"]
+        );
+        let pins = release.resolve(Some(&old), folder.path()).unwrap();
+        let images = release.fetch(&pins, AssetRole::Images, &store, &Quiet).unwrap();
+        assert_eq!(
+            (fs::read_to_string(images).unwrap().as_str(), mirror.requests().len()),
+            ("own", requests)
+        );
+    }
+}

@@ -1,0 +1,149 @@
+//! Compares a lock with what its profile asks for: in the lock's own edition, and in the newest.
+
+use std::{collections::BTreeSet, fmt};
+
+use anyhow::Result;
+use nodekiln_profiles::{
+    OciReference,
+    lock::{Edition, PackageSet, Pins},
+};
+use serde::Serialize;
+
+use super::Request;
+
+/// What this nodekiln wants otherwise than the one that wrote a fresh lock, and `lock --update`
+/// would therefore change, beside versions.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+pub struct Pending {
+    pub adds: BTreeSet<String>,
+    pub drops: BTreeSet<String>,
+}
+
+impl Request<'_> {
+    /// Each way in which `pins` answer a different question. Empty for a fresh lock.
+    pub(crate) fn differences(&self, pins: &Pins) -> Vec<String> {
+        let mut differences = Vec::new();
+        if pins.release != self.profile.os {
+            differences.push(format!("it is for {}, not {}", pins.release, self.profile.os));
+        }
+        if pins.repositories != self.repositories(&pins.keys) {
+            differences.push("the profile's repositories or their keys have changed".to_owned());
+        }
+        for (noun, wanted, set) in self.sets(pins) {
+            let (lacking, spare) =
+                (wanted.difference(&set.requested), set.requested.difference(&wanted));
+            differences.extend(lacking.map(|name| format!("the {noun} `{name}` is not locked")));
+            differences
+                .extend(spare.map(|name| format!("the {noun} `{name}` is no longer wanted")));
+        }
+        differences
+            .extend(self.kubernetes.iter().flat_map(|it| it.differences(pins.kubernetes.as_ref())));
+        let locked: BTreeSet<OciReference> = pins.images.keys().cloned().collect();
+        let wanted = self.profile.baked_images();
+        differences.extend(
+            wanted.difference(&locked).map(|image| format!("the image {image} is not locked")),
+        );
+        differences.extend(
+            locked
+                .difference(&wanted)
+                .map(|image| format!("the image {image} is no longer wanted")),
+        );
+        differences
+    }
+
+    /// `pins` are fresh for this request. A package that they hold as a dependency is no addition.
+    pub(crate) fn pending(&self, pins: &Pins) -> Result<Pending> {
+        let (newest, mut pending) = (Self::of(self.profile, Edition::NEWEST)?, Pending::default());
+        for (_, wanted, set) in newest.sets(pins) {
+            let lacking = wanted.difference(&set.requested).filter(|it| set.package(it).is_none());
+            pending.adds.extend(lacking.cloned());
+            pending.drops.extend(set.requested.difference(&wanted).cloned());
+        }
+        let (locked, wanted) = (&pins.repositories, newest.repositories(&pins.keys));
+        for (names, these, those) in
+            [(&mut pending.adds, &wanted, locked), (&mut pending.drops, locked, &wanted)]
+        {
+            let others = these.iter().filter(|(name, it)| those.get(name) != Some(it));
+            names.extend(others.map(|(name, _)| format!("the repository {name}")));
+        }
+        Ok(pending)
+    }
+
+    /// For each set of `pins`: what one of its members is called, and what is asked for.
+    fn sets<'a>(&self, pins: &'a Pins) -> [(&'static str, BTreeSet<String>, &'a PackageSet); 3] {
+        [
+            ("OS package", self.system.requested(), &pins.os),
+            ("tool", self.tools.clone(), &pins.tools),
+            ("conda package", self.conda_specs(), &pins.conda),
+        ]
+    }
+}
+
+impl Pending {
+    pub fn is_empty(&self) -> bool {
+        self.adds.is_empty() && self.drops.is_empty()
+    }
+}
+
+/// Follows "would".
+impl fmt::Display for Pending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts = [("add", &self.adds), ("drop", &self.drops)];
+        let parts = parts.iter().filter(|(_, names)| !names.is_empty()).map(|(verb, names)| {
+            format!("{verb} {}", Vec::from_iter(names.iter().map(String::as_str)).join(", "))
+        });
+        f.write_str(&Vec::from_iter(parts).join(", and "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fs_err as fs;
+    use nodekiln_profiles::{Os, ProfileSource, Sha256Digest};
+
+    use super::*;
+    use crate::os::repositories::Keys;
+
+    /// Between them, they reach every entry of our lists.
+    const VARIANTS: [&str; 8] = [
+        "",
+        "platform = 'metal'\nselinux = true",
+        "selinux = false",
+        "[gpu]",
+        "gpu = { model = 'h100', fabric_manager = true }",
+        "gpu = { model = 'v100', toolkit = false }",
+        "gpu = { source = 'os' }",
+        "kubernetes = { distribution = 'kubeadm', version = '1.32' }",
+    ];
+
+    /// A digest of all that `edition` asks for on `os`.
+    fn digest(edition: Edition, os: Os) -> String {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, mut asked) = (folder.path().join("node.toml"), Vec::new());
+        for base in ["k3s", "rke2"] {
+            for lines in VARIANTS {
+                fs::write(&path, format!("extends = '{os}-{base}-1.36'\n{lines}")).unwrap();
+                let profile = ProfileSource::File(path.clone()).load().unwrap();
+                asked.push(Request::of(&profile, edition).ok().map(|it| {
+                    let sets = [it.system.requested(), it.tools.clone(), it.conda_specs()];
+                    serde_json::json!([sets, it.repositories(&Keys::new()), profile.baked_images()])
+                }));
+            }
+        }
+        Sha256Digest::of(serde_json::to_vec(&asked).unwrap()).to_string()[..8].to_owned()
+    }
+
+    #[test]
+    fn an_edition_never_changes_what_it_asks_for() {
+        let systems =
+            [Os::Debian12, Os::Debian13, Os::Ubuntu2204, Os::Ubuntu2404, Os::Rocky9, Os::Rocky10];
+        assert_eq!(
+            Edition::ALL.map(|edition| systems.map(|os| digest(edition, os)).join(" ")),
+            [
+                "f5ac02f7 16c9f913 f7f2cbcb 80963d09 e7191fda 0fb46780",
+                "1135686a 93893082 9f2f171f 823c5b3e e7191fda 0fb46780"
+            ],
+            "this would make users' locks stale: add an `Edition`, and make the change depend on it"
+        );
+    }
+}

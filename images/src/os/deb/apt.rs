@@ -1,0 +1,227 @@
+//! Resolves packages with the host's apt, in a state folder of its own.
+
+mod targets;
+
+use std::{
+    collections::BTreeSet,
+    fmt::Write,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use fs_err as fs;
+use jiff::Timestamp;
+use nodekiln_host::{
+    command,
+    programs::{APT_CONFIG, APT_GET},
+};
+use nodekiln_profiles::lock::{Package, PackageVersion, Repository};
+use nodekiln_store::{mirrors::Mirrors, network, url::Url};
+use percent_encoding::percent_decode_str;
+
+use super::archive::Source;
+use crate::os::{Index, Resolver, SEQUOIA_POLICY, preference::Preference};
+
+/// How the host reaches its mirrors, and how old an index it takes from them.
+const INHERITED_SETTINGS: [&str; 4] =
+    ["Acquire::http", "Acquire::https", "Acquire::Check-Date", "Acquire::Check-Valid-Until"];
+
+const SETTINGS: &str = r#"
+APT::Architecture "amd64";
+APT::Architectures { "amd64"; };
+APT::Install-Recommends "false";
+APT::Sandbox::User "root";
+Acquire::Languages "none";
+Acquire::Retries "3";
+"#;
+
+const POLICY_FILE: &str = "sequoia.toml";
+
+/// An apt whose indexes are fetched and checked.
+pub(super) struct Apt {
+    config: PathBuf,
+    roots: Vec<(Repository, Url)>,
+    /// Added to every question, and marked in the answer.
+    bootstrap: &'static [&'static str],
+    preferences: Vec<Preference>,
+}
+
+impl Resolver for Apt {
+    fn resolve(&self, names: &BTreeSet<String>, held: &[&Package]) -> Result<Vec<Package>> {
+        self.prefer(held)?;
+        let bootstrap = self.uris("install", self.bootstrap.iter().copied())?;
+        let mut packages = self.uris(
+            "install",
+            names.iter().map(String::as_str).chain(self.bootstrap.iter().copied()),
+        )?;
+        for package in &mut packages {
+            package.bootstrap = bootstrap.iter().any(|first| first.name == package.name);
+        }
+        Ok(packages)
+    }
+}
+
+impl Index for Apt {
+    /// No Debian package of the driver depends on its modules, so nothing need stand in for them.
+    fn steer(&mut self, preferences: Vec<Preference>, _: Option<Package>) {
+        self.preferences = preferences;
+    }
+
+    fn newest(&self, name: &str) -> Result<Package> {
+        self.prefer(&[])?;
+        self.uris("download", [name])?.pop().with_context(|| format!("apt did not offer {name}"))
+    }
+}
+
+impl Apt {
+    pub(super) fn update(
+        sources: &[Source],
+        folder: &Path,
+        mirrors: &Mirrors,
+        now: Timestamp,
+    ) -> Result<Self> {
+        for part in [
+            "apt.conf.d",
+            "archives/partial",
+            "lists/partial",
+            "preferences.d",
+            "sources.list.d",
+            "trusted.gpg.d",
+        ] {
+            fs::create_dir_all(folder.join(part))?;
+        }
+        fs::write(folder.join("status"), "")?;
+        fs::write(folder.join(POLICY_FILE), SEQUOIA_POLICY)?;
+
+        // A key is trusted for its own repository alone. apt wants a plain path to it.
+        let keys = tempfile::tempdir()?;
+        let (mut lines, mut roots) = (String::new(), Vec::new());
+        for Source { repository, key, selection } in sources {
+            let (root, key_file) = (
+                mirrors.root(repository, now)?,
+                keys.path().join(format!("{repository}.{}", key.extension())),
+            );
+            fs::write(&key_file, key.bytes())?;
+            writeln!(
+                lines,
+                "deb [signed-by={}] {} {selection}",
+                key_file.display(),
+                root.with_credentials()
+            )?;
+            roots.push((repository.clone(), root));
+        }
+        fs::write(folder.join("sources.list"), lines)?;
+
+        let path =
+            folder.to_str().filter(|path| !path.contains(['"', '\n'])).with_context(|| {
+                format!(
+                    "apt cannot work in {}\nhint: give the store a plainer path",
+                    folder.display()
+                )
+            })?;
+        // On a host without dpkg, apt finds no packaging system unless it has a status file.
+        let status = format!("-oDir::State::status={path}/status");
+        let mut config = command::output(
+            APT_CONFIG.command()?.args([&status, "dump", "--no-empty"]).args(INHERITED_SETTINGS),
+        )?;
+        for (key, part) in [("Cache", ""), ("Etc", ""), ("State", ""), ("State::status", "status")]
+        {
+            writeln!(config, "Dir::{key} \"{path}/{part}\";")?;
+        }
+        if let Some(bundle) = network::ca_bundle(folder)? {
+            writeln!(config, "Acquire::https::CaInfo \"{}\";", bundle.display())?;
+        }
+        let apt = Self {
+            config: folder.join("private.conf"),
+            roots,
+            bootstrap: &[],
+            preferences: Vec::new(),
+        };
+        fs::write(&apt.config, config + SETTINGS)?;
+        apt.run(["update", "--error-on=any"]).context("cannot read the signed package indexes")?;
+        let served = targets::served_lines(&apt.run(targets::LIST)?);
+        for (line, Source { repository, selection, .. }) in (1..).zip(sources) {
+            ensure!(
+                served.contains(&line),
+                "the repository `{repository}` has no index of amd64 packages for `{selection}`\n\
+                 hint: check its address, and its `suite` and `components` in the profile"
+            );
+        }
+        Ok(apt)
+    }
+
+    /// Answers will hold these too: what must be unpacked before dpkg and apt can run in a new root.
+    pub(super) fn for_system(self, bootstrap: &'static [&'static str]) -> Self {
+        Self { bootstrap, ..self }
+    }
+
+    fn prefer(&self, held: &[&Package]) -> Result<()> {
+        let pin = |names: &str, version: String, priority| {
+            format!("Package: {names}\nPin: version {version}\nPin-Priority: {priority}\n\n")
+        };
+        let held = held.iter().map(|it| pin(&it.name, it.version.to_string(), 1001));
+        let preferred = (self.preferences.iter())
+            .map(|it| pin(&it.packages.join(" "), format!("/{}/", it.pattern()), 1000));
+        Ok(fs::write(
+            self.config.with_file_name("preferences"),
+            String::from_iter(held.chain(preferred)),
+        )?)
+    }
+
+    fn uris<'a>(
+        &self,
+        action: &'a str,
+        names: impl IntoIterator<Item = &'a str>,
+    ) -> Result<Vec<Package>> {
+        // Without this, apt reads an unknown name that holds a dot as a regular expression.
+        let literal_names = "-oAPT::Cmd::Pattern-Only=true";
+        // Only here: an update with this setting skips a release that lists only SHA-512.
+        let digest = "-oAcquire::ForceHash=SHA256";
+        let arguments = [action, "--print-uris", "--yes", literal_names, digest];
+        let plan = self.run(arguments.into_iter().chain(names))?;
+        let downloads = plan.lines().filter(|line| line.starts_with('\''));
+        downloads.map(|line| self.package(line).context("cannot read apt's plan")).collect()
+    }
+
+    /// Reads `'<uri>' <name>_<version>_<architecture>.deb <size> SHA256:<digest>`.
+    fn package(&self, line: &str) -> Result<Package> {
+        let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        let words: Vec<&str> = line.split(' ').collect();
+        let [uri, file, size, digest] = words.try_into().ok().context("a line has not 4 words")?;
+        let mut parts = file.split('_');
+        let (name, version) = parts.next().zip(parts.next()).context("a file has no version")?;
+        ensure!(digest.starts_with("SHA256:"), "{file} has no SHA-256 digest in its index");
+
+        let uri = decode(&Url::new(uri.trim_matches('\'')).to_string());
+        let (repository, path) = (self.roots.iter())
+            .filter_map(|(repository, root)| {
+                Some((repository.clone(), uri.strip_prefix(&decode(&format!("{root}/")))?))
+            })
+            .min_by_key(|(_, path)| path.len())
+            .with_context(|| format!("{uri} is on none of the mirrors"))?;
+        Ok(Package {
+            name: name.to_owned(),
+            version: PackageVersion(decode(version)),
+            repository,
+            path: path.trim_start_matches("./").parse()?,
+            size: size.parse()?,
+            sha256: digest.trim_start_matches("SHA256:").parse()?,
+            bootstrap: false,
+        })
+    }
+
+    fn run<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Result<String> {
+        command::output(
+            APT_GET
+                .command()?
+                .envs(network::proxy_variables())
+                .env("APT_CONFIG", &self.config)
+                .env("APT_SEQUOIA_CRYPTO_POLICY", self.config.with_file_name(POLICY_FILE))
+                .arg("-q")
+                .args(arguments),
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests;

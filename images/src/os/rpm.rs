@@ -1,0 +1,135 @@
+//! The Red Hat family, which is Rocky: which packages a node needs, resolving them, and installing
+//! them. dnf and rpm come from the tools tree, so the host needs neither.
+
+mod checksum;
+mod dnf;
+mod file;
+mod nvidia;
+mod packages;
+mod repodata;
+mod sources;
+
+use std::path::Path;
+
+use anyhow::Result;
+use fs_err as fs;
+use nodekiln_bootstrap::recipe::NodeComponent;
+use nodekiln_profiles::{
+    FileError, Os, Profile,
+    lock::{Edition, Package, PackageSet},
+};
+
+use self::dnf::Dnf;
+use crate::{
+    gpu::{Driver, Needs},
+    os::{Family, Index, Lookup, SEQUOIA_POLICY, repositories::Specs},
+    sandbox::Sandbox,
+};
+
+pub(crate) enum Rpm {
+    Rocky9,
+    Rocky10,
+}
+
+impl Rpm {
+    fn major(&self) -> u32 {
+        match self {
+            Self::Rocky9 => 9,
+            Self::Rocky10 => 10,
+        }
+    }
+
+    /// Embedded, because no package that holds it can be trusted before it is known.
+    fn key(&self) -> &'static str {
+        match self {
+            Self::Rocky9 => include_str!("rpm/keys/rocky9.asc"),
+            Self::Rocky10 => include_str!("rpm/keys/rocky10.asc"),
+        }
+    }
+
+    /// Where the release's own rpm looks for its database.
+    fn database(&self) -> &'static str {
+        match self {
+            Self::Rocky9 => "/var/lib/rpm",
+            Self::Rocky10 => "/usr/lib/sysimage/rpm",
+        }
+    }
+}
+
+impl Family for Rpm {
+    fn node_packages(
+        &self,
+        profile: &Profile,
+        components: &[NodeComponent],
+        _: Edition,
+    ) -> Result<Vec<&'static str>> {
+        packages::for_node(self, profile, components)
+    }
+
+    fn tools(&self) -> &'static [&'static str] {
+        packages::TOOLS
+    }
+
+    fn resolver<'a>(
+        &self,
+        profile: &Profile,
+        repositories: &Specs,
+        tools: &PackageSet,
+        lookup: &'a Lookup<'a>,
+    ) -> Result<Box<dyn Index + 'a>> {
+        Ok(Box::new(Dnf::load(self, profile, repositories, tools, lookup)?))
+    }
+
+    fn conventions(&self, _: Os) -> String {
+        format!("rpm_database={}\n{}", self.database(), include_str!("rpm/conventions.sh"))
+    }
+
+    fn install_script(&self) -> &'static str {
+        concat!(include_str!("rpm/check.sh"), include_str!("rpm/install.sh"))
+    }
+
+    fn unpack_script(&self) -> &'static str {
+        concat!(
+            include_str!("rpm/check.sh"),
+            "root_rpm rpm --install --excludedocs --ignoresize --nosysusers --nodeps --noscripts \
+             --notriggers /in/packages/*\nunmount_system\n"
+        )
+    }
+
+    fn prepare(&self, repositories: &Specs, sandbox: &mut Sandbox) -> Result<()> {
+        fs::write(sandbox.input("sequoia.toml")?, SEQUOIA_POLICY)?;
+        for (repository, key) in sources::keys(self, repositories) {
+            let name = format!("keys/{repository}.{}", key.extension());
+            fs::write(sandbox.input(&name)?, key.bytes())?;
+        }
+        Ok(())
+    }
+
+    fn build_time(&self, package: &Path) -> Result<u64> {
+        file::build_time(fs::File::open(package)?)
+    }
+
+    fn is_kernel(&self, package: &str) -> bool {
+        package == "kernel-core"
+    }
+
+    fn kernel_packages(&self) -> &'static [&'static str] {
+        &["kernel*"]
+    }
+
+    fn driver(&self, _: Os, needs: &Needs) -> Result<Driver, FileError> {
+        nvidia::driver(self, needs)
+    }
+
+    fn compiler(&self, _: &Package, _: &Driver) -> Vec<String> {
+        packages::COMPILER.iter().map(|&name| name.to_owned()).collect()
+    }
+
+    fn toolkit_folder(&self) -> &'static str {
+        "rpm/x86_64"
+    }
+
+    fn purl_prefix(&self, _: Os) -> &'static str {
+        "rpm/rocky"
+    }
+}

@@ -1,0 +1,100 @@
+//! Downloads a source's index for dnf, which has no network. Nothing is checked here.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail};
+use fs_err as fs;
+use nodekiln_host::MIB;
+use nodekiln_profiles::lock::{Repository, RepositoryPath};
+use nodekiln_store::{
+    http::{Client, Download},
+    mirrors,
+};
+
+use super::sources::Source;
+use crate::os::Lookup;
+
+const CONTENTS: &str = "repodata/repomd.xml";
+const SIGNATURE: &str = "repodata/repomd.xml.asc";
+
+/// The parts that solving needs. Without `modules`, a stream's packages would pass for plain ones.
+const PARTS: [&str; 3] = ["primary", "filelists", "modules"];
+
+const CONTENTS_LIMIT: u64 = MIB;
+const PART_LIMIT: u64 = 1024 * MIB;
+
+/// Lays the index out in `folder` as it is on the mirror.
+pub(super) fn download(source: &Source, folder: &Path, lookup: &Lookup) -> Result<()> {
+    let (client, root) = (Client::new(), lookup.mirrors.root(&source.repository, lookup.now)?);
+    let hint = format!(
+        "check the repository's address, or set {} to another mirror",
+        mirrors::setting(&source.repository)
+    );
+    let save = |file: &str, limit| {
+        let (url, path) = (root.join(&source.path(file)), folder.join(file));
+        fs::create_dir_all(path.parent().unwrap_or(folder))?;
+        let download = client.download(&url, &path, limit, |_| {});
+        match download.map_err(|error| nodekiln_host::with_hint(error, &hint))? {
+            Download::Absent => bail!("{url} does not exist\nhint: {hint}"),
+            Download::Saved { size, .. } if size > limit => {
+                bail!("{url} is too long for an index\nhint: {hint}")
+            }
+            Download::Saved { .. } => Ok(path),
+        }
+    };
+    let contents = fs::read(save(CONTENTS, CONTENTS_LIMIT)?)?;
+    let parts = parts(&String::from_utf8_lossy(&contents)).map_err(|error| {
+        anyhow!("cannot read {}: {error:#}\nhint: {hint}", root.join(&source.path(CONTENTS)))
+    })?;
+    if source.repository == Repository::Rocky {
+        save(SIGNATURE, CONTENTS_LIMIT)?;
+    }
+    parts.iter().try_for_each(|part| save(part.as_str(), PART_LIMIT).map(drop))
+}
+
+/// The paths of the wanted parts. dnf reads the same text properly once its signature is checked,
+/// so a misreading here can only leave it short of a file.
+fn parts(contents: &str) -> Result<Vec<RepositoryPath>> {
+    let path_of = |part: &str| {
+        let mut records = contents.split("<data").skip(1);
+        let record = records.find(|record| attribute(record, "type") == Some(part))?;
+        attribute(record.split_once("<location")?.1, "href")
+    };
+    path_of(PARTS[0]).context("it names no list of packages")?;
+    PARTS.into_iter().filter_map(path_of).map(|path| Ok(path.parse()?)).collect()
+}
+
+fn attribute<'a>(element: &'a str, name: &str) -> Option<&'a str> {
+    element.split_once(&format!("{name}="))?.1.split(['"', '\'']).nth(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn record(part: &str, path: &str) -> String {
+        format!(
+            "<data type=\"{part}\">\n<checksum type='sha256'>0</checksum><location href='{path}'/>\
+             <database_version>10</database_version></data>"
+        )
+    }
+
+    #[test]
+    fn only_the_parts_that_solving_needs_are_fetched() {
+        let all = ["primary_db", "other", "modules", "primary"];
+        let contents = String::from_iter(all.map(|it| record(it, &format!("repodata/{it}.gz"))));
+        assert_eq!(
+            Vec::from_iter(parts(&contents).unwrap().iter().map(RepositoryPath::as_str)),
+            ["repodata/primary.gz", "repodata/modules.gz"]
+        );
+    }
+
+    #[test]
+    fn a_page_or_a_path_that_leaves_the_repository_is_refused() {
+        assert_eq!(parts("<html>").unwrap_err().to_string(), "it names no list of packages");
+        for path in ["../../keys/rocky.asc", "/etc/passwd"] {
+            let error = parts(&record("primary", path)).unwrap_err().to_string();
+            assert!(error.contains("a path within a repository"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! The lock of a cluster's add-ons. It holds no address, so any mirror or a warm store serves it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use nodekiln_profiles::{
+    Name, OciReference, Sha256Digest,
+    addon::Source,
+    keyword_enum,
+    read::{self, Text},
+};
+use serde::{Deserialize, Serialize};
+
+const FORMAT: u32 = 1;
+const HEADER: &str = "# Written by `nodekiln lock`. Commit it with the cluster file.\n";
+
+pub(super) type Pins = BTreeMap<Name, Pin>;
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct LockFile {
+    format: u32,
+    addons: Pins,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Pin {
+    /// Of a packed chart, or else of the files' names and contents.
+    pub(super) sha256: Sha256Digest,
+    pub(super) settings: Sha256Digest,
+    pub(super) images_from: Finder,
+    pub(super) images: BTreeSet<OciReference>,
+    pub(super) source: Origin,
+}
+
+/// A source without its address.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "kebab-case", deny_unknown_fields)]
+pub(super) enum Origin {
+    Local { path: PathBuf },
+    Repository { chart: String, version: String },
+    Git { commit: String, path: PathBuf },
+}
+
+keyword_enum! {
+    /// How the images were found.
+    pub(super) enum Finder {
+        Manifests = "manifests",
+        HelmTemplate = "helm-template",
+        ChartScan = "chart-scan",
+    }
+}
+
+impl Origin {
+    pub(super) fn of(source: Source) -> Self {
+        match source {
+            Source::Local(path) => Self::Local { path: path.to_owned() },
+            Source::Repository { chart, version, .. } => {
+                Self::Repository { chart: chart.to_owned(), version: version.to_owned() }
+            }
+            Source::Git { commit, path, .. } => {
+                Self::Git { commit: commit.to_lowercase(), path: path.to_owned() }
+            }
+        }
+    }
+}
+
+/// `command` is the one that writes this lock.
+pub(super) fn read(path: &Path, command: &str) -> Result<Option<Pins>> {
+    if !path.exists() {
+        return Ok(None);
+    }
+    let text = Text::load(path)?;
+    // Nobody should mend a lock by hand, so only the advice about its format stands.
+    let file: LockFile = read::parse(&text, FORMAT).map_err(|error| {
+        read::unknown_format(&text, FORMAT).unwrap_or_else(|| {
+            error.with_hint(format!("restore the lock, or run `{command} --update`"))
+        })
+    })?;
+    Ok(Some(file.addons))
+}
+
+pub(super) fn write(path: &Path, addons: Pins) -> Result<()> {
+    let text = toml::to_string_pretty(&LockFile { format: FORMAT, addons })?;
+    nodekiln_store::locks::write(path, &format!("{HEADER}{text}"))
+        .with_context(|| format!("cannot write {}", path.display()))
+}
