@@ -15,8 +15,5 @@ pub mod supervisor;
 #[cfg(test)]
 mod testing;
 
-pub use cluster::{
-    Blueprint, Change, Checkpoint, Cluster, ClusterFolder, NodeImage, NodeLog, Status,
-    UpgradeTarget, held_files,
-};
+pub use cluster::{Change, Checkpoint, Cluster, ClusterFolder, NodeLog, Status, held_files};
 pub use qemu::{Accelerator, Aid};

@@ -2,7 +2,7 @@
 
 use std::{
     fs::Permissions,
-    io::{ErrorKind, Write},
+    io::{self, ErrorKind, Write},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     str::FromStr,
@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use tempfile::NamedTempFile;
 
 /// A JSON file's content beside its format version.
 #[derive(Serialize, Deserialize)]
@@ -20,20 +21,25 @@ struct Versioned<T> {
 }
 
 pub fn write(path: &Path, bytes: impl AsRef<[u8]>) -> Result<()> {
-    write_with_mode(path, bytes.as_ref(), 0o644)
+    write_with_mode(path, bytes.as_ref(), 0o666, false)
+}
+
+/// As [`write`], for a file that must outlast a loss of power.
+pub fn write_durably(path: &Path, bytes: &[u8]) -> Result<()> {
+    write_with_mode(path, bytes, 0o666, true)
 }
 
 /// As [`write`], for the owner's eyes only from the first byte.
 pub fn write_private(path: &Path, bytes: impl AsRef<[u8]>) -> Result<()> {
-    write_with_mode(path, bytes.as_ref(), 0o600)
+    write_with_mode(path, bytes.as_ref(), 0o600, false)
 }
 
 pub fn write_script(path: &Path, text: String) -> Result<()> {
-    write_with_mode(path, text.as_bytes(), 0o755)
+    write_with_mode(path, text.as_bytes(), 0o755, false)
 }
 
 pub fn save_json(path: &Path, format: u32, content: &impl Serialize) -> Result<()> {
-    write_private(path, serde_json::to_vec_pretty(&Versioned { format, content })?)
+    write_with_mode(path, &serde_json::to_vec_pretty(&Versioned { format, content })?, 0o600, true)
 }
 
 pub fn load_json<T: DeserializeOwned>(path: &Path, newest: u32) -> Result<T> {
@@ -88,16 +94,29 @@ pub fn read_log(path: &Path) -> String {
     String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into_owned()
 }
 
-fn write_with_mode(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
-    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-    fs_err::create_dir_all(folder)?;
-    let write = || -> std::io::Result<()> {
-        let permissions = Permissions::from_mode(mode);
-        let mut file = tempfile::Builder::new().permissions(permissions).tempfile_in(folder)?;
+/// A new file beside `path`, to be persisted there once it is whole. Its name starts as that one's.
+pub fn draft(path: &Path, mode: u32) -> io::Result<NamedTempFile> {
+    let name = path.with_added_extension("new");
+    (tempfile::Builder::new().permissions(Permissions::from_mode(mode)))
+        .prefix(name.file_name().unwrap_or_default())
+        .tempfile_in(folder_of(path))
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."))
+}
+
+fn write_with_mode(path: &Path, bytes: &[u8], mode: u32, is_durable: bool) -> Result<()> {
+    fs_err::create_dir_all(folder_of(path))?;
+    let write = || -> io::Result<()> {
+        let mut file = draft(path, mode)?;
         // A seed disk is nearly all zeros at its end, which so become a hole.
         let zeros = bytes.rchunks_exact(4096).take_while(|block| *block == [0; 4096]).count();
         file.write_all(&bytes[..bytes.len() - zeros * 4096])?;
         file.as_file().set_len(bytes.len() as u64)?;
+        if is_durable {
+            file.as_file().sync_all()?;
+        }
         file.persist(path)?;
         Ok(())
     };

@@ -4,6 +4,8 @@ use std::{env, path::PathBuf};
 
 use anyhow::{Context, Result};
 
+use crate::Settings;
+
 /// `$NODEKILN_HOME`, or else the XDG cache and state folders.
 #[derive(Debug, Clone)]
 pub struct Home {
@@ -12,15 +14,14 @@ pub struct Home {
 }
 
 impl Home {
-    pub fn from_env() -> Result<Self> {
-        let variable =
-            |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    pub fn of(settings: &Settings) -> Result<Self> {
+        let variable = |name| settings.path(name);
         if let Some(home) = variable("NODEKILN_HOME") {
             return Ok(Self::at(std::path::absolute(home)?));
         }
         let xdg = |name, default| {
             (variable(name).filter(|path| path.is_absolute()))
-                .or_else(|| Some(env::home_dir()?.join(default)))
+                .or_else(|| Some(variable("HOME").or_else(env::home_dir)?.join(default)))
                 .map(|path| path.join("nodekiln"))
                 .context("there is no home folder\nhint: set NODEKILN_HOME")
         };

@@ -7,7 +7,9 @@ mod home;
 pub mod parallel;
 pub mod programs;
 mod progress;
+mod settings;
 
 pub use hint::with_hint;
 pub use home::Home;
 pub use progress::{MIB, Progress};
+pub use settings::Settings;

@@ -19,6 +19,7 @@ pub enum PackageManager {
     Dnf,
 }
 
+pub const HELM: HostNeed = HostNeed::new("helm", ["helm"; 2], "renders and installs charts");
 pub const APT_GET: HostNeed = HostNeed::new("apt-get", ["apt"; 2], "resolves packages");
 pub const APT_CONFIG: HostNeed = HostNeed::new("apt-config", ["apt"; 2], "reads apt's settings");
 pub const UNSHARE: HostNeed = HostNeed::new("unshare", ["util-linux"; 2], "makes the sandbox");

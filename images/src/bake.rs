@@ -30,12 +30,16 @@ use std::{path::PathBuf, sync::Mutex, time::Instant};
 use anyhow::{Context, Result};
 use nodekiln_bootstrap::{payload::Payload, recipe::Recipe};
 use nodekiln_profiles::{
-    Name,
+    Name, Sha256Digest,
     lock::{PackageSet, ReleasePins},
     release::AssetRole,
 };
+use nodekiln_store::digest::sha256_of_file;
 
-use crate::stage::{entry, entry_of, script, unpacked_size};
+use crate::{
+    os::repositories,
+    stage::{entry, entry_of, script, unpacked_size},
+};
 
 pub(crate) use self::{compare::compare, custom::additions, disk::uuid, image::Installed};
 pub use self::{
@@ -107,6 +111,8 @@ struct Kiln<'a> {
     recipe: Recipe,
     /// The profile's own files and settings, hashed once.
     additions: Inputs,
+    /// Likewise, the certificate that modules are signed with.
+    certificate: Option<Sha256Digest>,
     runs: Mutex<Vec<StageRun>>,
     store: &'a Store,
     progress: &'a dyn Progress,
@@ -116,7 +122,9 @@ impl<'a> Kiln<'a> {
     fn new(locked: &'a Locked, store: &'a Store, progress: &'a dyn Progress) -> Result<Self> {
         let recipe = nodekiln_bootstrap::recipe(locked.profile(), &locked.versions()?)?;
         let additions = additions(locked.profile())?;
-        Ok(Self { locked, recipe, additions, runs: Mutex::default(), store, progress })
+        let signing = locked.profile().gpu.as_ref().and_then(|gpu| gpu.signing.as_ref());
+        let certificate = signing.map(|it| sha256_of_file(&it.certificate)).transpose()?;
+        Ok(Self { locked, recipe, additions, certificate, runs: Mutex::default(), store, progress })
     }
 
     fn build(&self, format: DiskFormat) -> Result<Image> {
@@ -145,11 +153,15 @@ impl<'a> Kiln<'a> {
         crate::os::family(self.locked.profile().os)
     }
 
-    /// Gives the family's scripts what they read beside packages.
-    fn prepare(&self, sandbox: &mut sandbox::Sandbox) -> Result<()> {
-        let repositories =
-            crate::os::repositories::of(self.locked.profile(), &self.locked.pins().keys);
-        self.family().prepare(&repositories, sandbox)
+    /// What the family's scripts read beside packages.
+    fn script_inputs(&self) -> Vec<(String, Vec<u8>)> {
+        let repositories = repositories::of(self.locked.profile(), &self.locked.pins().keys);
+        self.family().script_inputs(&repositories)
+    }
+
+    fn prepare(&self, sandbox: &sandbox::Sandbox) -> Result<()> {
+        let write = |(name, bytes): (String, _)| Ok(fs_err::write(sandbox.input(&name)?, bytes)?);
+        self.script_inputs().into_iter().try_for_each(write)
     }
 
     /// A whole script for the sandbox, which may use the conventions of the profile's OS.
@@ -166,7 +178,7 @@ impl<'a> Kiln<'a> {
         fetch::fetch(
             &missing,
             profile,
-            &crate::os::repositories::mirrors(self.locked.profile())?,
+            &repositories::mirrors(self.locked.profile(), self.store.settings())?,
             self.store,
             self.progress,
         )
@@ -190,7 +202,12 @@ impl<'a> Kiln<'a> {
         let wanted = nodekiln_bootstrap::requirements(profile)?
             .release
             .context("the profile has no release")?;
-        Release::new(profile, wanted).fetch(self.release_pins()?, role, self.store, self.progress)
+        Release::new(profile, wanted).with_settings(self.store.settings()).fetch(
+            self.release_pins()?,
+            role,
+            self.store,
+            self.progress,
+        )
     }
 
     /// As [`Store::stage`], for a stage long enough to report. `what` is its output, as a noun.

@@ -10,7 +10,7 @@ use std::{collections::BTreeSet, path::PathBuf};
 
 use anyhow::{Context, Result, bail};
 use nodekiln_bootstrap::recipe::Versions;
-use nodekiln_host::Progress;
+use nodekiln_host::{Progress, files};
 use nodekiln_profiles::{
     Profile, ProfileSource, Sha256Digest,
     lock::{Architecture, Edition, Lock, Package, PackageSet, Pins},
@@ -20,7 +20,7 @@ use nodekiln_store::{Owner, Store, locks, mirrors::Mirrors};
 
 use crate::{
     lock::resolve::{Pending, Request, Update},
-    os::deb,
+    os::{deb, repositories},
 };
 
 const ARCHITECTURE: Architecture = Architecture::X86_64;
@@ -82,7 +82,13 @@ pub fn lock(
     update: &Update,
     progress: &dyn Progress,
 ) -> Result<(Locked, PathBuf)> {
-    lock_from(&crate::os::repositories::mirrors(&source.load()?)?, source, store, update, progress)
+    lock_from(
+        &repositories::mirrors(&source.load()?, store.settings())?,
+        source,
+        store,
+        update,
+        progress,
+    )
 }
 
 /// Resolves the profile afresh, in the edition of its lock, and writes no lock.
@@ -95,7 +101,7 @@ pub fn relock_scratch(
     let own = locks::read(source, store)?.map(|text| parse(&text, source)).transpose()?;
     let edition = edition(&profile, own.as_ref());
     resolve(
-        &crate::os::repositories::mirrors(&profile)?,
+        &repositories::mirrors(&profile, store.settings())?,
         source,
         edition,
         None,
@@ -192,8 +198,7 @@ fn lock_from(
     match old_text.filter(|_| path.exists() && old.as_ref() == Some(&locked.pins)) {
         Some(text) => locked.text = text.as_str().to_owned(),
         None => {
-            locks::write(&path, &locked.text)
-                .with_context(|| format!("cannot write {}", path.display()))?;
+            files::write(&path, &locked.text)?;
             progress.note(&format!("locked {source} in {}", path.display()));
         }
     }

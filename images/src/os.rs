@@ -23,7 +23,6 @@ pub(crate) use self::driver::driver;
 use crate::{
     gpu::{Driver, Needs},
     os::{preference::Preference, repositories::Specs, rpm::Rpm},
-    sandbox::Sandbox,
 };
 
 pub(crate) const SEQUOIA_POLICY: &str = include_str!("os/sequoia-policy.toml");
@@ -59,9 +58,9 @@ pub(crate) trait Family: Sync {
     /// Lays out the files of `/in/packages/*` in `$root`, and runs none of their scripts.
     fn unpack_script(&self) -> &'static str;
 
-    /// Gives those scripts whatever else they read. That must follow from the lock.
-    fn prepare(&self, _repositories: &Specs, _sandbox: &mut Sandbox) -> Result<()> {
-        Ok(())
+    /// Whatever else those scripts read, by its path under `/in`.
+    fn script_inputs(&self, _repositories: &Specs) -> Vec<(String, Vec<u8>)> {
+        Vec::new()
     }
 
     /// When a package file was made, in seconds since 1970.

@@ -28,7 +28,7 @@ use self::id_maps::IdMaps;
 pub(crate) const MOUNT_POINTS: [&str; 6] = ["dev", "in", "out", "proc", "tmp", "work"];
 
 /// Runs on the host's programs, and ends by entering the tools tree.
-const ENTER: &str = include_str!("sandbox/enter.sh");
+pub(crate) const ENTER: &str = include_str!("sandbox/enter.sh");
 
 /// Shell functions that every script may use.
 pub(crate) const PRELUDE: &str = include_str!("sandbox/prelude.sh");

@@ -7,18 +7,16 @@ use serde::Serialize;
 
 use crate::sandbox;
 
-/// Part of every stage's key. Raise it when a change to Rust code alters what a stage writes.
-/// The stages' own scripts are hashed. `sandbox/enter.sh`, Rocky's embedded keys and the layout of
-/// pulled images are not, so raise it for those too.
-const REVISION: u32 = 2;
+/// A digest of the Rust code that writes stages. `build.rs` says which that is.
+const CODE: &str = env!("NODEKILN_STAGE_CODE");
 
 pub(crate) fn entry(kind: &str, inputs: impl Serialize) -> Result<Entry> {
-    Entry::new(kind, &(REVISION, inputs))
+    Ok(Entry::new(kind, &inputs)?.made_by(CODE))
 }
 
 /// As [`entry`], for a stage whose runs can be explained.
 pub(crate) fn entry_of(kind: &str, inputs: Inputs) -> Result<Entry> {
-    Entry::of(kind, inputs.with("nodekiln's revision", REVISION)?)
+    Ok(Entry::of(kind, inputs)?.made_by(CODE))
 }
 
 /// A whole script for the sandbox.

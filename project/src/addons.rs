@@ -26,7 +26,7 @@ use nodekiln_bootstrap::{
     addons::{Addon, Content, Context, Release},
     text::quote,
 };
-use nodekiln_host::Progress;
+use nodekiln_host::{Progress, programs::HELM};
 use nodekiln_images::LockMode;
 use nodekiln_profiles::{
     ClusterFile, FileError, Name, OciReference, Sha256Digest,
@@ -88,7 +88,7 @@ impl<'a> Locker<'a> {
         let paths = file.path.as_deref().zip(file.companion("lock"));
         let (cluster_file, lock_path) = paths.context("the cluster file has no path")?;
         let store = store.clone();
-        let (environment, helm) = (file.environment.as_deref(), helm::find());
+        let (environment, helm) = (file.environment.as_deref(), HELM.locate().ok());
         Ok(Self { context, cluster_file, environment, lock_path, store, progress, helm })
     }
 

@@ -8,7 +8,6 @@ mod import;
 use std::{
     collections::{BTreeMap, BTreeSet},
     io::{BufWriter, Read},
-    os::unix::fs::PermissionsExt,
     path::Path,
 };
 
@@ -52,16 +51,13 @@ pub fn export(
     out: &Path,
     progress: &dyn Progress,
 ) -> Result<Exported> {
-    let folder = out.parent().filter(|it| *it != Path::new("")).unwrap_or(Path::new("."));
     let unwritable = |error: anyhow::Error| {
         anyhow!(
             "cannot write {}: {error:#}\nhint: give --out a file in a folder that exists and has room",
             out.display()
         )
     };
-    let file = (tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)))
-        .tempfile_in(folder)
-        .map_err(|error| unwritable(error.into()))?;
+    let file = nodekiln_host::files::draft(out, 0o666).map_err(|error| unwritable(error.into()))?;
     let size = |digest| Ok((digest, fs::metadata(store.file(digest))?.len()));
     let manifest = Manifest {
         format: FORMAT,

@@ -74,8 +74,8 @@ pub fn fetch(
     let begun: u64 = packages.iter().map(|(package, _)| store.partial_size(package.sha256)).sum();
     store.require_space(total.saturating_sub(begun), "downloading the packages")?;
     let (files, bytes) = (AtomicU64::new(0), AtomicU64::new(0));
-    let [client, fallback_client] =
-        [Client::new(), Client::doubtful()].map(|client| client.reporting_to(progress));
+    let [client, fallback_client] = [Client::new, Client::doubtful]
+        .map(|client| client(store.settings()).reporting_to(progress));
     let fetcher = Fetcher { client, fallback_client, profile, mirrors };
     parallel::map(packages, CONNECTIONS, |&(package, pinned)| {
         let mut counted = 0;
@@ -198,10 +198,10 @@ mod tests {
             ("debian/19700101T000000Z/old.deb", then),
             ("debian/19700102T000000Z/old.deb", later),
         ]);
-        let setting =
-            |name: &str| (name == "NODEKILN_DEBIAN_SNAPSHOTS").then(|| snapshots.url.clone());
+        let settings =
+            nodekiln_host::Settings::new([("NODEKILN_DEBIAN_SNAPSHOTS", &snapshots.url)]);
         let detected = || [(Repository::Debian, Url::new(&host.url))].into();
-        let mirrors = Mirrors::choose([].into(), setting, detected).unwrap();
+        let mirrors = Mirrors::choose([].into(), &settings, detected).unwrap();
         let pins = [(&package, Timestamp::UNIX_EPOCH)];
         let result = fetch(&pins, "edge.toml", &mirrors, &store, &Quiet);
         assert_eq!(store.has_file(package.sha256), result.is_ok());

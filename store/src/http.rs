@@ -17,7 +17,7 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use nodekiln_host::with_hint;
+use nodekiln_host::{Settings, with_hint};
 use nodekiln_profiles::Sha256Digest;
 use percent_encoding::percent_decode_str;
 use ureq::{
@@ -53,18 +53,18 @@ pub struct Client<'a> {
 }
 
 impl<'a> Client<'a> {
-    pub fn new() -> Self {
+    pub fn new(settings: &Settings) -> Self {
         let clock: &dyn Clock = &SystemClock;
         #[cfg(test)]
         let clock = pacer::SkippingClock::after(clock);
-        let agent = agent(network::ca_file().as_deref());
+        let agent = agent(network::ca_file(settings).as_deref());
         Self { agent, pacer: Pacer::new(clock), is_doubtful: false.into() }
     }
 
     /// For a server that this host may have no way to. Until it has answered once, it gets one
     /// brief try.
-    pub fn doubtful() -> Self {
-        Self { is_doubtful: true.into(), ..Self::new() }
+    pub fn doubtful(settings: &Settings) -> Self {
+        Self { is_doubtful: true.into(), ..Self::new(settings) }
     }
 
     /// Says so whenever a server makes it wait.
@@ -149,13 +149,22 @@ pub fn send(
     headers: &Headers,
 ) -> Result<Response<Body>, Failure> {
     let request = headers.iter().fold(request, |request, (name, it)| request.header(*name, it));
-    request.call().map_err(|error| match error.to_string().contains("invalid peer certificate") {
+    request.call().map_err(|error| match is_untrusted(&error) {
         true => Failure::Lasting(with_hint(
             error.into(),
             "if a private authority signed it, set NODEKILN_CA_FILE to that one's certificate",
         )),
         false => Failure::Passing(error.into()),
     })
+}
+
+fn is_untrusted(error: &ureq::Error) -> bool {
+    let cause = match error {
+        ureq::Error::Rustls(cause) => Some(cause),
+        ureq::Error::Io(error) => error.get_ref().and_then(|cause| cause.downcast_ref()),
+        _ => None,
+    };
+    matches!(cause, Some(rustls::Error::InvalidCertificate(_)))
 }
 
 /// The `authorization` header for the user and password in `url`.

@@ -1,11 +1,6 @@
 //! Where a profile's lock is kept.
 
-use std::{
-    fs::Permissions,
-    io::Write,
-    os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
-};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use nodekiln_profiles::{ProfileSource, read::Text};
@@ -29,12 +24,4 @@ pub fn read(source: &ProfileSource, store: &Store) -> Result<Option<Text>> {
         }
         ProfileSource::File(_) => None,
     })
-}
-
-pub fn write(path: &Path, text: &str) -> Result<()> {
-    let mut file = (tempfile::Builder::new().permissions(Permissions::from_mode(0o666)))
-        .tempfile_in(path.parent().unwrap_or(Path::new(".")))?;
-    file.write_all(text.as_bytes())?;
-    file.persist(path)?;
-    Ok(())
 }

@@ -3,10 +3,11 @@
 
 mod host_sources;
 
-use std::{collections::BTreeMap, env, path::PathBuf};
+use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use jiff::{SignedDuration, Timestamp};
+use nodekiln_host::Settings;
 use nodekiln_profiles::{Profile, lock::Repository};
 use rattler_conda_types::ChannelConfig;
 
@@ -38,20 +39,19 @@ impl From<Addresses> for Mirrors {
 
 impl Mirrors {
     /// `own` is what the profile says.
-    pub fn of(own: Addresses) -> Result<Self> {
-        Self::choose(own, |name| env::var(name).ok(), host_sources::host_mirrors)
+    pub fn of(own: Addresses, settings: &Settings) -> Result<Self> {
+        Self::choose(own, settings, host_sources::host_mirrors)
     }
 
     pub fn choose(
         mut chosen: Addresses,
-        variable: impl Fn(&str) -> Option<String>,
+        settings: &Settings,
         host_mirrors: impl FnOnce() -> Addresses,
     ) -> Result<Self> {
-        let variable = |name: &str| variable(name).filter(|value| !value.trim().is_empty());
         for repository in Vec::from_iter(chosen.keys().cloned().chain(Repository::STOCK)) {
             let name = setting(&repository);
-            if let Some(value) = variable(&name) {
-                let url = Url::new(&value);
+            if let Some(value) = settings.text(&name) {
+                let url = Url::new(value);
                 ensure!(url.is_http(), "{name} must start with http:// or https://");
                 chosen.insert(repository, url);
             }
@@ -68,7 +68,7 @@ impl Mirrors {
                 .entry(Repository::DebianSecurity)
                 .or_insert(Url::new(&format!("{debian}-security")));
         }
-        let service = snapshot_service(variable(SNAPSHOTS_SETTING).as_deref())?;
+        let service = snapshot_service(settings.text(SNAPSHOTS_SETTING))?;
         let detected = unstated.into_iter().filter(|repository| chosen.contains_key(repository));
         let archives = detected.filter_map(|repository| {
             let archive = service.as_ref()?.join(&repository.to_string());
@@ -151,7 +151,7 @@ pub fn setting(repository: &Repository) -> String {
 }
 
 fn snapshot_service(setting: Option<&str>) -> Result<Option<Url>> {
-    let setting = setting.map_or(DEBIAN_SNAPSHOTS, str::trim);
+    let setting = setting.unwrap_or(DEBIAN_SNAPSHOTS);
     let service = (setting != "off").then(|| Url::new(setting));
     ensure!(
         service.as_ref().is_none_or(Url::is_http),
@@ -170,11 +170,9 @@ mod tests {
 
     /// `host` is the host's own main mirror.
     fn choose(settings: &[(&str, &str)], host: Option<&str>) -> Result<Mirrors> {
-        let variable = |name: &str| {
-            settings.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string())
-        };
+        let settings = Settings::new(settings.iter().copied());
         let host = host.map(|url| (Repository::Debian, Url::new(url)));
-        Mirrors::choose(Addresses::new(), variable, || host.into_iter().collect())
+        Mirrors::choose(Addresses::new(), &settings, || host.into_iter().collect())
     }
 
     /// Debian's main and security roots.

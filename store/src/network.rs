@@ -1,7 +1,6 @@
 //! The host's settings for reaching servers, as the programs that fetch for us need them.
 
 use std::{
-    env,
     ffi::OsString,
     fmt::Write,
     path::{Path, PathBuf},
@@ -10,14 +9,15 @@ use std::{
 use anyhow::{Result, anyhow, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use fs_err as fs;
+use nodekiln_host::Settings;
 use ureq::tls::{Certificate, PemItem, parse_pem};
 
 const CA_SETTING: &str = "NODEKILN_CA_FILE";
 const PEM_LINE_BYTES: usize = 48;
 
 /// A file of certificate authorities to trust beside the host's.
-pub fn ca_file() -> Option<PathBuf> {
-    env::var_os(CA_SETTING).filter(|path| !path.is_empty()).map(PathBuf::from)
+pub fn ca_file(settings: &Settings) -> Option<PathBuf> {
+    settings.path(CA_SETTING)
 }
 
 /// The host's certificate authorities, and those in `file`.
@@ -41,18 +41,20 @@ pub fn authorities(file: &Path) -> Result<Vec<Certificate<'static>>> {
 
 /// If there are extra authorities, a file in `folder` that holds them with the host's. Programs
 /// take one file, in place of the host's.
-pub fn ca_bundle(folder: &Path) -> Result<Option<PathBuf>> {
-    let Some(file) = ca_file() else { return Ok(None) };
+pub fn ca_bundle(settings: &Settings, folder: &Path) -> Result<Option<PathBuf>> {
+    let Some(file) = ca_file(settings) else { return Ok(None) };
     let bundle = folder.join("authorities.pem");
     fs::write(&bundle, pem(&authorities(&file)?)?)?;
     Ok(Some(bundle))
 }
 
 /// The proxy variables that are set only in upper case, in the lower case that apt and git read.
-pub fn proxy_variables() -> impl Iterator<Item = (&'static str, OsString)> {
+pub fn proxy_variables(settings: &Settings) -> Vec<(&'static str, OsString)> {
     let unset = ["http_proxy", "https_proxy", "no_proxy"].into_iter();
-    let unset = unset.filter(|name| env::var_os(name).is_none());
-    unset.filter_map(|name| Some((name, env::var_os(name.to_ascii_uppercase())?)))
+    let unset = unset.filter(|name| settings.raw(name).is_none());
+    unset
+        .filter_map(|name| Some((name, settings.raw(&name.to_ascii_uppercase())?.into())))
+        .collect()
 }
 
 fn pem(certificates: &[Certificate]) -> Result<String> {

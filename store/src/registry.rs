@@ -23,8 +23,9 @@ use crate::{
     oci,
 };
 
-/// Part of an archive's key in the store. Raise it when the archive's bytes change.
-const ARCHIVE_LAYOUT: u32 = 1;
+/// The code that lays an archive out.
+const CODE: &str =
+    concat!(include_str!("archive.rs"), include_str!("oci.rs"), include_str!("registry.rs"));
 const HELM_CHART: &str = "application/vnd.cncf.helm.chart.content.v1.tar+gzip";
 
 /// The digest that the image's tag stands for today, or the one that it already has. For an image
@@ -35,18 +36,19 @@ pub fn resolve(
     progress: &dyn Progress,
 ) -> Result<Sha256Digest> {
     progress.activity(&format!("looking up {image}"));
-    (Session::new(image, &Mirrors::of_host()?, store).reporting_to(progress).resolve())
+    (Session::new(image, &Mirrors::of(store.settings())?, store).reporting_to(progress).resolve())
         .with_context(|| format!("cannot look up {image}"))
 }
 
 /// The image for linux/amd64, as a `.tar` file whose name no other image shares.
 pub fn pull(image: &OciReference, store: &Store, progress: &dyn Progress) -> Result<PathBuf> {
-    pull_from(&Mirrors::of_host()?, image, store, progress)
+    pull_from(&Mirrors::of(store.settings())?, image, store, progress)
 }
 
 /// The `.tgz` file of a Helm chart that is kept in a registry.
 pub fn pull_chart(chart: &OciReference, store: &Store, progress: &dyn Progress) -> Result<PathBuf> {
-    let mut session = Session::new(chart, &Mirrors::of_host()?, store).reporting_to(progress);
+    let mut session =
+        Session::new(chart, &Mirrors::of(store.settings())?, store).reporting_to(progress);
     let digest = session.resolve()?;
     let manifest = Manifest::read(&session.manifest(digest)?)?;
     let layer = manifest.layers.iter().find(|layer| layer.media_type == HELM_CHART);
@@ -59,7 +61,8 @@ pub fn fetch(
     store: &Store,
     progress: &dyn Progress,
 ) -> Result<Vec<Sha256Digest>> {
-    let mut session = Session::new(image, &Mirrors::of_host()?, store).reporting_to(progress);
+    let mut session =
+        Session::new(image, &Mirrors::of(store.settings())?, store).reporting_to(progress);
     let digest = session.resolve()?;
     let blobs = download(&mut session, image, digest, store, progress)
         .with_context(|| format!("cannot pull {image}"))?;
@@ -89,7 +92,7 @@ fn pull_from(
     let digest = image.digest().with_context(|| {
         format!("{image} has no digest\nhint: add `@sha256:…`, or run `nodekiln lock`")
     })?;
-    let entry = Entry::new("oci", &(ARCHIVE_LAYOUT, image))?;
+    let entry = Entry::new("oci", image)?.made_by(CODE);
     let base = image.name().rsplit('/').next().unwrap_or_default();
     let name = format!("{base}-{:.12}.tar", entry.key());
     let folder = store.stage(&entry, |work| {

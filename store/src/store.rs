@@ -13,13 +13,14 @@ mod work;
 
 use std::{
     collections::BTreeSet,
-    io::{self, ErrorKind, Write},
+    io::{self, ErrorKind},
     path::{Path, PathBuf},
     sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
 use fs_err as fs;
+use nodekiln_host::Settings;
 use nodekiln_profiles::Sha256Digest;
 
 pub use self::{
@@ -44,6 +45,7 @@ const ROOM_HINT: &str = "hint: free some space, perhaps with `nodekiln gc`, or s
 #[derive(Debug, Clone)]
 pub struct Store {
     root: PathBuf,
+    settings: Settings,
     is_offline: bool,
     notes: Option<Weak<dyn Progress>>,
     user: Option<Arc<Root>>,
@@ -68,6 +70,7 @@ impl Store {
         }
         let store = Self {
             root: fs::canonicalize(root)?,
+            settings: Settings::default(),
             is_offline: false,
             notes: None,
             user: None,
@@ -87,7 +90,16 @@ impl Store {
             fs::os::unix::fs::symlink(self.root.join(shared), root.join(shared))?;
         }
         let scratch = Self::open(folder)?.offline(self.is_offline);
-        Ok(Self { notes: self.notes.clone(), ..scratch })
+        Ok(Self { notes: self.notes.clone(), settings: self.settings.clone(), ..scratch })
+    }
+
+    /// They name the mirrors, and how to reach them.
+    pub fn with_settings(self, settings: &Settings) -> Self {
+        Self { settings: settings.clone(), is_offline: settings.is_offline(), ..self }
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
     }
 
     /// Offline, nothing is fetched or looked up for this store.
@@ -312,15 +324,6 @@ fn set_aside(path: &Path, work: &Work) -> io::Result<()> {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         moved => moved,
     }
-}
-
-/// The caller holds a guard, so the name of the draft is its alone.
-fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
-    let draft = path.with_added_extension("new");
-    let mut file = fs::File::create(&draft)?;
-    file.write_all(bytes)?;
-    file.sync_all()?;
-    Ok(fs::rename(draft, path)?)
 }
 
 #[cfg(test)]

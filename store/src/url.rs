@@ -25,6 +25,17 @@ impl Url {
         Self(format!("{}/{}", self.0, utf8_percent_encode(path, ESCAPED)))
     }
 
+    /// Where a link in this folder leads. The password is kept only by a relative one.
+    pub fn follow(&self, link: &str) -> Result<Self, url::ParseError> {
+        Ok(Self::new(url::Url::parse(&format!("{}/", self.0))?.join(link)?.as_str()))
+    }
+
+    /// The host and port.
+    pub fn server(&self) -> String {
+        let url = url::Url::parse(&self.to_string());
+        url.map(|url| url.authority().to_owned()).unwrap_or_default()
+    }
+
     pub fn with_credentials(&self) -> &str {
         &self.0
     }

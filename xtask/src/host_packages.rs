@@ -28,7 +28,7 @@ pub(crate) fn for_e2e() -> Vec<HostNeed> {
 /// Installs what is missing: directly as root, and through sudo after asking. Otherwise fails
 /// with the command to run.
 pub(crate) fn ensure_installed(needs: &[HostNeed]) -> Result<()> {
-    if crate::profile::is_offline_by_setting() {
+    if crate::settings().is_offline() {
         return require_installed(needs);
     }
     let missing = || missing(needs).map(|need| need.program).collect::<Vec<_>>().join(", ");

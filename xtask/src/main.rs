@@ -1,18 +1,18 @@
 //! The `nodekiln` command line: arguments and output only.
 
 mod commands;
-mod fleet;
 mod host_packages;
+mod inputs;
 mod output;
-mod profile;
 mod progress;
 mod prompt;
 #[cfg(test)]
 mod reference;
 
-use std::process::ExitCode;
+use std::{process::ExitCode, sync::LazyLock};
 
 use clap::Parser;
+use nodekiln_host::Settings;
 
 /// Bakes Kubernetes node images from a lock, writes their cloud-init, and proves them in QEMU.
 #[derive(Parser)]
@@ -20,6 +20,12 @@ use clap::Parser;
 struct Cli {
     #[command(subcommand)]
     command: commands::Command,
+}
+
+/// The environment, which is read here and nowhere else.
+fn settings() -> &'static Settings {
+    static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings::new(std::env::vars_os()));
+    &SETTINGS
 }
 
 // One thread: the supervisor's children are tied to the thread that started them.

@@ -1,7 +1,6 @@
 //! Progress for stderr: a live line or a bar on a terminal, and heartbeat lines anywhere else.
 
 use std::{
-    env,
     io::{IsTerminal, Write},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     thread,
@@ -33,8 +32,8 @@ struct Latest {
 pub(crate) fn start() -> Arc<dyn Progress> {
     let started = Instant::now();
     let live = std::io::stderr().is_terminal()
-        && !in_ci()
-        && env::var("TERM").is_ok_and(|term| term != "dumb");
+        && !crate::settings().in_ci()
+        && crate::settings().text("TERM").is_some_and(|term| term != "dumb");
     let latest = Mutex::new(Latest { activity: String::new(), printed: started });
     let reporter = Arc::new(Reporter { started, bar: live.then(spinner), latest });
     if !live {
@@ -55,10 +54,6 @@ pub(crate) fn suspend<T>(work: impl FnOnce() -> T) -> T {
         Some(bar) => bar.suspend(work),
         None => work(),
     }
-}
-
-pub(crate) fn in_ci() -> bool {
-    env::var("CI").is_ok_and(|value| !matches!(value.as_str(), "" | "0" | "false"))
 }
 
 fn style(template: &str) -> ProgressStyle {

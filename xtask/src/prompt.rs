@@ -6,7 +6,7 @@ use anyhow::Result;
 
 /// The answer is no wherever nobody can be asked.
 pub(crate) fn confirm(question: &str) -> Result<bool> {
-    if !std::io::stdin().is_terminal() || crate::progress::in_ci() {
+    if !std::io::stdin().is_terminal() || crate::settings().in_ci() {
         return Ok(false);
     }
     let mut answer = String::new();

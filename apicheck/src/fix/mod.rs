@@ -157,7 +157,7 @@ impl FileFix {
         let path = fs::canonicalize(&self.path)?;
         let permissions = fs::metadata(&path)?.permissions();
         ensure!(!permissions.readonly(), "it is read-only");
-        let mut new = tempfile::NamedTempFile::new_in(path.parent().context("it has no folder")?)?;
+        let mut new = nodekiln_host::files::draft(&path, 0o600)?;
         new.write_all(&self.before.encode(&self.after))?;
         new.as_file().set_permissions(permissions)?;
         new.persist(&path)?;

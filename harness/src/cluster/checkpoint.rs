@@ -17,7 +17,7 @@ use nodekiln_profiles::{ByteSize, Name, Sha256Digest};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Blueprint, Cluster, ClusterFolder, Keys, Lock, State, THIS_PROGRAM, boot::seed_of,
+    Blueprint, Cluster, ClusterFolder, Founding, Keys, Lock, State, THIS_PROGRAM, boot::seed_of,
     power::disks, state,
 };
 use crate::{

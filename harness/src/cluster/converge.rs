@@ -7,7 +7,7 @@ use nodekiln_profiles::{
     cluster::{ByPool, Inputs},
 };
 
-use super::{Blueprint, Cluster, State};
+use super::{Blueprint, Cluster, Founding, State};
 
 /// What `up` would do to a running cluster.
 #[derive(Debug)]

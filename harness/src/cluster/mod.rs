@@ -36,18 +36,14 @@ pub use folder::ClusterFolder;
 use folder::Lock;
 pub(crate) use health::check_roles;
 pub use holdings::held_files;
-use nodekiln_bootstrap::{Assignments, Node, Plan, Secrets, Software, SshKey, addons::Addon};
+use nodekiln_bootstrap::{Node, Plan, Secrets, Software, SshKey};
 use nodekiln_host::Progress;
 use nodekiln_images::Image;
-use nodekiln_profiles::{
-    ClusterFile, Name, Role,
-    cluster::{ByPool, Inputs},
-};
-pub use state::NodeImage;
+use nodekiln_profiles::{Name, Role};
+use nodekiln_project::{Blueprint, NodeImage, UpgradeTarget};
 use state::{Keys, State};
 pub use status::{NodeLog, Status};
 pub(crate) use upgrade::GateRefusal;
-pub use upgrade::UpgradeTarget;
 
 use nodekiln_host::Home;
 
@@ -62,17 +58,6 @@ use crate::{
 /// Unlike the path that this program was started by, it survives a recompile during a long run.
 const THIS_PROGRAM: &str = "/proc/self/exe";
 
-/// All that a cluster is made from.
-#[derive(Clone)]
-pub struct Blueprint {
-    pub file: ClusterFile,
-    pub inputs: Inputs,
-    pub addons: Vec<Addon>,
-    /// The addresses that the cluster's nodes have elsewhere, if any.
-    pub assignments: Assignments,
-    pub images: ByPool<NodeImage>,
-}
-
 pub struct Cluster {
     folder: ClusterFolder,
     state: State,
@@ -86,7 +71,11 @@ pub struct Cluster {
     _lock: Option<Lock>,
 }
 
-impl Blueprint {
+trait Founding {
+    fn state(&self, accelerator: Accelerator) -> State;
+}
+
+impl Founding for Blueprint {
     /// Of a cluster that has yet to be founded, and has no place for sockets or logs.
     fn state(&self, accelerator: Accelerator) -> State {
         let mut assignments = self.assignments.clone();

@@ -16,17 +16,10 @@ use nodekiln_profiles::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::NodeImage;
 use crate::{Accelerator, qemu::Ports};
 
 const FORMAT: u32 = 1;
-
-/// A built image, with what planning needs to know of it.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct NodeImage {
-    pub profile: String,
-    pub software: Software,
-    pub image: Image,
-}
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct State {

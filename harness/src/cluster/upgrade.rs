@@ -11,20 +11,7 @@ use nodekiln_bootstrap::{
 };
 use nodekiln_profiles::{Minor, Name};
 
-use super::{Cluster, NodeImage, state::Upgrading, steps::SHORT_DEADLINE};
-
-/// What an in-place upgrade needs of the profile that it leads to.
-#[derive(Debug, Clone)]
-pub struct UpgradeTarget {
-    pub profile: String,
-    pub software: Software,
-    /// The profile's programs and OCI images, as a tar archive.
-    pub bundle: PathBuf,
-    /// Its components, which the gate asks about the cluster's flags and feature gates.
-    pub programs: Option<PathBuf>,
-    /// For the nodes that are added afterwards. Without it, none can be.
-    pub image: Option<NodeImage>,
-}
+use super::{Cluster, UpgradeTarget, state::Upgrading, steps::SHORT_DEADLINE};
 
 #[derive(Debug, thiserror::Error)]
 #[error("the upgrade to {target} was refused, and no node was touched:\n{report}")]

@@ -1,8 +1,9 @@
 //! KVM where it works, and otherwise emulation with a slowed guest clock.
 
-use std::{env, fmt, fs::OpenOptions, time::Duration};
+use std::{fmt, fs::OpenOptions, time::Duration};
 
 use anyhow::{Context, Result, bail};
+use nodekiln_host::Settings;
 use serde::{Deserialize, Serialize};
 
 /// Small enough that idle waits stay short, and large enough for Kubernetes' fixed deadlines with
@@ -23,9 +24,9 @@ pub enum Accelerator {
 
 impl Accelerator {
     /// Follows `NODEKILN_ACCEL` and `NODEKILN_CLOCK_FACTOR`. Also says which it is, and why.
-    pub fn choose() -> Result<(Self, String)> {
+    pub fn choose(settings: &Settings) -> Result<(Self, String)> {
         let cpuinfo = fs_err::read_to_string("/proc/cpuinfo")?;
-        let reason = match env::var("NODEKILN_ACCEL").unwrap_or_default().trim() {
+        let reason = match settings.text("NODEKILN_ACCEL").unwrap_or_default() {
             "" | "auto" => kvm_obstacle(&cpuinfo),
             "tcg" => Some("NODEKILN_ACCEL is tcg".to_owned()),
             "kvm" => match kvm_obstacle(&cpuinfo) {
@@ -35,7 +36,7 @@ impl Accelerator {
             other => bail!("NODEKILN_ACCEL is `{other}`\nhint: use auto, kvm or tcg"),
         };
         let Some(reason) = reason else { return Ok((Self::Kvm, Self::Kvm.to_string())) };
-        let clock_factor = match env::var("NODEKILN_CLOCK_FACTOR").unwrap_or_default().trim() {
+        let clock_factor = match settings.text("NODEKILN_CLOCK_FACTOR").unwrap_or_default() {
             "" => DEFAULT_CLOCK_FACTOR,
             text => {
                 text.parse().ok().filter(|factor| (1..=30).contains(factor)).with_context(|| {

@@ -1,15 +1,16 @@
 //! Installs a chart with the host's `helm`.
 
 use anyhow::{Result, ensure};
-use nodekiln_host::{files, programs::HostNeed};
+use nodekiln_host::{Settings, files, programs::HELM};
 
 use super::{objects::DEFAULT_NAMESPACE, pods::DEADLINE, step::Chart};
 use crate::Cluster;
 
-pub(super) const HELM: HostNeed =
-    HostNeed::new("helm", ["helm"; 2], "installs a scenario's charts");
-
-pub(super) async fn install(cluster: &Cluster, chart: &Chart) -> Result<String> {
+pub(super) async fn install(
+    cluster: &Cluster,
+    chart: &Chart,
+    settings: &Settings,
+) -> Result<String> {
     let kubeconfig = cluster.folder().path.join("kubeconfig");
     files::write_private(&kubeconfig, cluster.kubeconfig()?)?;
     let namespace = chart.namespace.as_ref().map_or(DEFAULT_NAMESPACE, |name| name.as_str());
@@ -18,9 +19,7 @@ pub(super) async fn install(cluster: &Cluster, chart: &Chart) -> Result<String> 
     helm.arg("--kubeconfig").arg(kubeconfig).arg(chart.name.as_str()).arg(&chart.path);
     helm.args(chart.values.iter().flat_map(|values| ["--values".as_ref(), values.as_os_str()]));
     // These would send helm to some other cluster, or through a proxy.
-    for (name, _) in
-        std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"HELM_KUBE"))
-    {
+    for name in settings.family("HELM_KUBE") {
         helm.env_remove(name);
     }
     let run = async { Ok(helm.env("NO_PROXY", "*").kill_on_drop(true).output().await?) };

@@ -5,11 +5,12 @@ use std::fmt;
 use anyhow::{Context, Result, bail, ensure};
 use kube::Client;
 use nodekiln_apicheck::{Finding, Minor, Table};
+use nodekiln_project::UpgradeTarget;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::pods::NAMESPACE;
-use crate::{Cluster, UpgradeTarget, api, cluster::GateRefusal};
+use crate::{Cluster, api, cluster::GateRefusal};
 
 const NAME: &str = "nodekiln-planted";
 

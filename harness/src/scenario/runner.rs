@@ -4,16 +4,18 @@ use std::{path::PathBuf, pin::Pin, rc::Rc, sync::Arc};
 
 use anyhow::Result;
 use nodekiln_bootstrap::{Assignments, Contents, Plan};
-use nodekiln_host::{Home, Progress};
+use nodekiln_host::{Home, Progress, Settings, programs::HELM};
 use nodekiln_profiles::{ByteSize, ClusterFile, Name, cluster::ByPool};
+use nodekiln_project::{Blueprint, UpgradeTarget};
 
-use super::{Scenario, Snapshots, chart::HELM, nodes, session::Session, step::Step};
+use super::{Scenario, Snapshots, nodes, session::Session, step::Step};
 use crate::{
-    Accelerator, Blueprint, UpgradeTarget,
+    Accelerator,
     report::{Report, Timeline},
 };
 
 pub struct Runner {
+    pub settings: Settings,
     pub home: Home,
     pub blueprint: Blueprint,
     /// Without one, scenarios that upgrade are skipped.

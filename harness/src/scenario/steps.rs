@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nodekiln_bootstrap::{Node, operations};
 use nodekiln_host::files;
 use nodekiln_profiles::{Name, Role};
+use nodekiln_project::UpgradeTarget;
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -24,7 +25,7 @@ use super::{
     workload,
 };
 use crate::{
-    Cluster, UpgradeTarget,
+    Cluster,
     fault::{Fault, Log},
     report::{Excerpt, Outcome},
     supervisor,
@@ -135,7 +136,7 @@ impl Story {
             }
 
             Step::Apply { path } => objects::apply(self.cluster()?, path).await?,
-            Step::Chart(chart) => chart::install(self.cluster()?, chart).await?,
+            Step::Chart(chart) => chart::install(self.cluster()?, chart, &run.settings).await?,
             Step::LoadImages { path } => {
                 self.cluster()?.load_images(path).await?;
                 "on every node".to_owned()

@@ -2,11 +2,11 @@
 
 use std::{fmt::Write, path::Path};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use fs_err as fs;
 use nodekiln_profiles::{
     Profile, Sha256Digest,
-    custom::{FileContent, UnitState},
+    custom::{CustomFile, FileContent, NodePath, UnitState},
     gpu::Gpu,
 };
 use nodekiln_store::{
@@ -32,7 +32,7 @@ pub(crate) fn additions(profile: &Profile) -> Result<Inputs> {
             FileContent::Text(text) => Sha256Digest::of(text),
             FileContent::Source(source) => sha256_of_file(source)?,
         };
-        inputs = inputs.with(format!("the file {path}"), (file.mode, digest))?;
+        inputs = with_file(inputs, path, file, digest)?;
     }
     // A stage in the store counts as proven, so what the proof asks is part of its name.
     let asked = |gpu: &Gpu| {
@@ -52,6 +52,31 @@ pub(crate) fn additions(profile: &Profile) -> Result<Inputs> {
         .with("the profile's scripts", Vec::from_iter(custom.scripts.iter().map(|it| &it.text)))
 }
 
+fn with_file(
+    inputs: Inputs,
+    path: &NodePath,
+    file: &CustomFile,
+    digest: Sha256Digest,
+) -> Result<Inputs> {
+    inputs.with(format!("the file {path}"), (file.mode, digest))
+}
+
+/// A stage is named before it reads the user's files, so it is the copy that must be as it was.
+pub(super) fn copy_unchanged(
+    source: &Path,
+    copy: &Path,
+    is_named: impl FnOnce(Sha256Digest) -> Result<bool>,
+) -> Result<()> {
+    fs::create_dir_all(copy.parent().unwrap_or(copy))?;
+    fs::copy(source, copy)?;
+    ensure!(
+        is_named(sha256_of_file(copy)?)?,
+        "{} changed during the bake\nhint: run this again",
+        source.display()
+    );
+    Ok(())
+}
+
 /// Large files are copied to the folder `large`, and the layer holds empty ones in their place.
 pub(super) fn lay_out(kiln: &Kiln, sandbox: &Sandbox, large: &Path) -> Result<()> {
     let custom = &kiln.locked.profile().custom;
@@ -61,20 +86,23 @@ pub(super) fn lay_out(kiln: &Kiln, sandbox: &Sandbox, large: &Path) -> Result<()
         layer.add_file(SYSCTLS, Data::Bytes(String::from_iter(lines).into()))?;
     }
     fs::create_dir(large)?;
+    let small = tempfile::tempdir_in(sandbox.input("")?)?;
     for (path, file) in &custom.files {
         let data = match &file.content {
             FileContent::Text(text) => Data::Bytes(text.clone().into()),
-            // A script could neither move nor delete a file that is mounted.
-            FileContent::Source(source)
-                if custom.scripts.is_empty() && fs::metadata(source)?.len() > LARGE =>
-            {
-                let copy = large.join(path.as_str().trim_start_matches('/'));
-                fs::create_dir_all(copy.parent().unwrap_or(large))?;
-                kiln.store.require_space(2 * fs::metadata(source)?.len(), path.as_str())?;
-                fs::copy(source, copy)?;
-                Data::Bytes(Vec::new())
+            FileContent::Source(source) => {
+                let size = fs::metadata(source)?.len();
+                // A script could neither move nor delete a file that is mounted.
+                let is_mounted = custom.scripts.is_empty() && size > LARGE;
+                let folder = if is_mounted { large } else { small.path() };
+                let copy = folder.join(path.as_str().trim_start_matches('/'));
+                kiln.store.require_space(2 * size, path.as_str())?;
+                copy_unchanged(source, &copy, |found| {
+                    let Inputs(found) = with_file(Inputs::default(), path, file, found)?;
+                    Ok(found.iter().all(|(name, it)| kiln.additions.0.get(name) == Some(it)))
+                })?;
+                if is_mounted { Data::Bytes(Vec::new()) } else { Data::File(copy) }
             }
-            FileContent::Source(source) => Data::File(source.clone()),
         };
         layer.add(path.as_str(), Member::File { mode: file.mode.0, data })?;
         writeln!(paths, "{}", path.as_str().trim_start_matches('/'))?;

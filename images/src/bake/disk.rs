@@ -9,7 +9,7 @@ use nodekiln_profiles::Sha256Digest;
 use nodekiln_store::Entry;
 
 use super::{Kiln, containerd, content, custom, modules, os, tools};
-use crate::{gpu::proof, sandbox::Sandbox};
+use crate::{gpu::proof, os::repositories, sandbox::Sandbox};
 
 pub(super) const HYGIENE: &str = include_str!("hygiene.sh");
 const PROOF: &str = "gpu.json";
@@ -106,7 +106,7 @@ fn describe_host(kiln: &Kiln, sandbox: &Sandbox) -> Result<()> {
     let profile = kiln.locked.profile();
     lines(
         &sandbox.input("mirrors")?,
-        &crate::os::repositories::mirrors(profile)?.private_addresses(profile),
+        &repositories::mirrors(profile, kiln.store.settings())?.private_addresses(profile),
     )?;
     let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let is_own = !name.is_empty() && !name.starts_with("localhost");

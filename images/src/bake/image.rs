@@ -52,7 +52,7 @@ pub(crate) struct Installed {
     pub(crate) architecture: String,
 }
 
-/// What is known of a disk beside its files. Versioned by the stages' revision.
+/// What is known of a disk beside its files.
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     format: DiskFormat,

@@ -8,10 +8,10 @@ use nodekiln_profiles::{
     gpu::{Gpu, Signing},
     lock::PackageSet,
 };
-use nodekiln_store::{Entry, Inputs, Work, digest::sha256_of_file};
+use nodekiln_store::{Entry, Inputs, Work};
 
-use super::{Kiln, tools, unpacked_size};
-use crate::sandbox::Sandbox;
+use super::{Kiln, custom, tools, unpacked_size};
+use crate::sandbox::{ENTER, Sandbox};
 
 const LAYER: &str = "modules.tar";
 const COMPILE: &str = include_str!("modules/compile.sh");
@@ -21,7 +21,7 @@ const SIGN: &str = include_str!("modules/sign.sh");
 pub(super) fn entry(kiln: &Kiln) -> Result<Option<Entry>> {
     Modules::of(kiln)
         .map(|it| {
-            it.gpu.signing.as_ref().map_or_else(|| it.compiled_entry(), |key| it.signed_entry(key))
+            it.gpu.signing.as_ref().map_or_else(|| it.compiled_entry(), |_| it.signed_entry())
         })
         .transpose()
 }
@@ -58,7 +58,7 @@ impl<'a> Modules<'a> {
                 "the driver's patches",
                 Vec::from_iter(self.gpu.patches.iter().map(|it| &it.text)),
             )?
-            .with("nodekiln's script", self.script(COMPILE))?;
+            .with("nodekiln's script", (self.script(COMPILE), ENTER))?;
         for package in &self.set.packages {
             inputs = inputs.with(format!("the package {}", package.name), package.sha256)?;
         }
@@ -66,10 +66,10 @@ impl<'a> Modules<'a> {
     }
 
     /// The certificate stands for the key, of which the store keeps no trace.
-    fn signed_entry(&self, signing: &Signing) -> Result<Entry> {
+    fn signed_entry(&self) -> Result<Entry> {
         let inputs = Inputs::default()
             .with("the modules", self.compiled_entry()?)?
-            .with("the certificate", sha256_of_file(&signing.certificate)?)?
+            .with("the certificate", self.kiln.certificate)?
             .with("nodekiln's script", self.script(SIGN))?;
         super::entry_of("signed", inputs)
     }
@@ -88,7 +88,7 @@ impl<'a> Modules<'a> {
     }
 
     fn sign(&self, signing: &Signing) -> Result<PathBuf> {
-        let (entry, store) = (self.signed_entry(signing)?, self.kiln.store);
+        let (entry, store) = (self.signed_entry()?, self.kiln.store);
         if let Some(folder) = store.find(&entry) {
             return Ok(folder);
         }
@@ -98,7 +98,10 @@ impl<'a> Modules<'a> {
         let compiled = self.compile()?;
         self.stage(&entry, "the GPU modules' signatures", |mut sandbox| {
             sandbox.link(LAYER, &compiled.join(LAYER))?;
-            fs::copy(&signing.certificate, sandbox.input("certificate")?)?;
+            let copy = sandbox.input("certificate")?;
+            custom::copy_unchanged(&signing.certificate, &copy, |found| {
+                Ok(Some(found) == self.kiln.certificate)
+            })?;
             sandbox.give_secret(key);
             sandbox.run(&self.script(SIGN), &store.log(&entry))
         })
@@ -125,7 +128,7 @@ impl<'a> Modules<'a> {
         let mut sandbox = Sandbox::new(tools, work)?;
         let epoch = super::os::link_packages(kiln, self.set, &sandbox, |_| "packages")?;
         sandbox.set("SOURCE_DATE_EPOCH", epoch);
-        kiln.prepare(&mut sandbox).context("cannot lay out the repositories' keys")?;
+        kiln.prepare(&sandbox).context("cannot lay out the repositories' keys")?;
         Ok(sandbox)
     }
 

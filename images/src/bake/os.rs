@@ -21,7 +21,7 @@ pub(super) fn entry(kiln: &Kiln) -> Result<Entry> {
     let mut inputs = Inputs::default()
         .with("the tools", tools::entry(kiln)?)?
         .with("the platform", (profile.os, profile.platform))?
-        .with("the repositories' keys", &pins.repositories)?
+        .with("the repositories' keys", (&pins.repositories, kiln.script_inputs()))?
         .with("nodekiln's script", (script(kiln), INIT))?;
     for package in &pins.os.packages {
         inputs = inputs
@@ -49,7 +49,7 @@ pub(super) fn bake(kiln: &Kiln) -> Result<System> {
         if kiln.locked.pins().modules.is_some() {
             sandbox.set("MODULES_APART", true);
         }
-        kiln.prepare(&mut sandbox)?;
+        kiln.prepare(&sandbox)?;
         sandbox.run(&script(kiln), &kiln.store.log(&entry))
     })?;
     Ok(System(folder))

@@ -62,6 +62,26 @@ fn a_change_redoes_only_the_stages_that_it_reaches() {
     assert_eq!(stages_to_redo(&kiln(&old), &kiln(&patched)), ["os", "containerd", "disk"]);
 }
 
+#[test]
+fn a_file_that_is_edited_during_a_bake_is_not_stored_under_its_old_hash() {
+    let (folder, store) = store();
+    let (profile, motd) = (folder.path().join("own.toml"), folder.path().join("motd"));
+    fs::write(&profile, format!("extends = '{OLD}'\nfiles.'/etc/motd'.source = 'motd'")).unwrap();
+    fs::write(profile.with_extension("lock"), builtin(OLD, &store).lock_text()).unwrap();
+    fs::write(&motd, "before").unwrap();
+    let locked = open(&ProfileSource::File(profile), &store, LockMode::Locked, &Quiet).unwrap();
+    let kiln = Kiln::new(&locked, &store, &Quiet).unwrap();
+    let lay_out = || {
+        let work = store.work("disk")?;
+        let sandbox = sandbox::Sandbox::new(Path::new("tools"), &work)?;
+        custom::lay_out(&kiln, &sandbox, &work.out())
+    };
+    lay_out().unwrap();
+    fs::write(&motd, "after").unwrap();
+    let error = lay_out().unwrap_err().to_string();
+    assert!(error.contains("motd changed during the bake"), "{error}");
+}
+
 /// A built-in profile relocked to made-up packages, already in a new store. Each file that the
 /// recipe takes from them holds its own path.
 fn with_made_up_packages(name: &str) -> (TempDir, Store, Locked) {

@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeMap,
-    env,
     fmt::Display,
     path::{Path, PathBuf},
 };
@@ -10,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fs_err as fs;
 use nodekiln_bootstrap::recipe::ReleaseRequest;
-use nodekiln_host::{MIB, Progress, with_hint};
+use nodekiln_host::{MIB, Progress, Settings, with_hint};
 use nodekiln_profiles::{
     Distribution, KubernetesVersion, Profile, Sha256Digest, VersionRequest,
     lock::{Asset, ReleasePins},
@@ -29,7 +28,7 @@ const LARGEST_LIST: u64 = 4 * MIB;
 const LARGEST_ASSET: u64 = 8192 * MIB;
 
 /// What a profile asks of a release, and where that is to be found.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Release {
     distribution: Distribution,
     requested: VersionRequest,
@@ -37,34 +36,38 @@ pub(crate) struct Release {
     stated: BTreeMap<AssetRole, StatedAsset>,
     downloads: Url,
     channels: Url,
+    settings: Settings,
 }
 
 impl Release {
     pub(crate) fn new(profile: &Profile, wanted: ReleaseRequest) -> Self {
-        Self::with_settings(profile, wanted, |name| env::var(name).ok())
-    }
-
-    fn with_settings(
-        profile: &Profile,
-        wanted: ReleaseRequest,
-        read: fn(&str) -> Option<String>,
-    ) -> Self {
-        let distribution = profile.kubernetes.distribution;
-        let variable =
-            |what| read(&setting(distribution, what)).filter(|value| !value.trim().is_empty());
-        let mirror =
-            variable("MIRROR").or(profile.release.mirror.clone()).map(|url| Url::new(&url));
-        let channels = variable("CHANNELS").map(|url| Url::new(&url));
-        Self {
-            distribution,
+        let official = Self {
+            distribution: profile.kubernetes.distribution,
             requested: profile.kubernetes.version,
             stated: profile.release.assets.clone(),
-            channels: channels
-                .or(mirror.as_ref().map(|url| url.join("channels")))
-                .unwrap_or(Url::new(wanted.channels)),
-            downloads: mirror.unwrap_or(Url::new(wanted.downloads)),
+            channels: Url::new(wanted.channels),
+            downloads: Url::new(wanted.downloads),
+            settings: Settings::default(),
             wanted,
+        };
+        official.mirrored(profile.release.mirror.as_deref())
+    }
+
+    /// Their addresses beat the profile's.
+    pub(crate) fn with_settings(self, settings: &Settings) -> Self {
+        let [mirror, channels] =
+            ["MIRROR", "CHANNELS"].map(|it| settings.text(&setting(self.distribution, it)));
+        let this = self.mirrored(mirror);
+        Self {
+            channels: channels.map_or(this.channels, Url::new),
+            settings: settings.clone(),
+            ..this
         }
+    }
+
+    fn mirrored(self, mirror: Option<&str>) -> Self {
+        let Some(downloads) = mirror.map(Url::new) else { return self };
+        Self { channels: downloads.join("channels"), downloads, ..self }
     }
 
     /// Each way in which `pins` answer a different question.
@@ -138,7 +141,8 @@ impl Release {
                 Some(total) => progress.transfer(&what, size, total),
                 None => progress.activity(&format!("{what} ({} MiB)", size / MIB)),
             };
-            let download = Client::new().resume(&url, path, LARGEST_ASSET, *sha256, report);
+            let download =
+                Client::new(&self.settings).resume(&url, path, LARGEST_ASSET, *sha256, report);
             let hint = self.mirror_hint();
             match download.map_err(|error| with_hint(error, &hint))? {
                 Download::Saved { sha256: found, .. } => check(&url, found, &hint),
@@ -217,7 +221,7 @@ impl Release {
     /// `None` if the server has no such file.
     fn list(&self, url: &Url, scratch: &Path) -> Result<Option<String>> {
         let path = scratch.join("release-list");
-        let download = Client::new().download(url, &path, LARGEST_LIST, drop);
+        let download = Client::new(&self.settings).download(url, &path, LARGEST_LIST, drop);
         Ok(match download.map_err(|error| with_hint(error, &self.mirror_hint()))? {
             Download::Saved { .. } => {
                 Some(fs::read_to_string(&path)?.trim_start_matches('\u{feff}').to_owned())
@@ -287,11 +291,7 @@ mod tests {
         );
         fs::write(&path, text).unwrap();
         let profile = ProfileSource::File(path).load().unwrap();
-        Release::with_settings(
-            &profile,
-            nodekiln_bootstrap::requirements(&profile).unwrap().release.unwrap(),
-            |_| None,
-        )
+        Release::new(&profile, nodekiln_bootstrap::requirements(&profile).unwrap().release.unwrap())
     }
 
     #[test]

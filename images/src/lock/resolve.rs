@@ -98,8 +98,11 @@ impl<'a> Request<'a> {
 
         let old_release =
             old.and_then(|old| old.kubernetes.as_ref()).filter(|_| !freed.contains(KUBERNETES));
-        let kubernetes =
-            self.kubernetes.as_ref().map(|it| it.resolve(old_release, work.path())).transpose()?;
+        let kubernetes = self
+            .kubernetes
+            .as_ref()
+            .map(|it| it.clone().with_settings(store.settings()).resolve(old_release, work.path()))
+            .transpose()?;
         let digest = |image: &OciReference| {
             let locked = old.and_then(|old| old.images.get(image).copied());
             match image.digest().or(locked.filter(|_| !freed.contains(&image.to_string()))) {
@@ -117,7 +120,7 @@ impl<'a> Request<'a> {
         let repositories = self.repositories(&keys);
         let old_conda = old.map(|old| &old.conda);
         let conda = pin(old_conda, &self.conda_specs(), &|_| {
-            let newest = conda::resolve(&self.conda, mirrors, now, work.path(), progress)?;
+            let newest = conda::resolve(&self.conda, &lookup)?;
             let keep = |(request, newest): (&CondaRequest, Package)| {
                 let old = old_conda.filter(|old| old.requested.contains(&conda::spec(request)));
                 let kept = old

@@ -53,7 +53,13 @@ impl Family for Deb {
         // That is where Ubuntu keeps Fabric Manager.
         let multiverse = profile.gpu.as_ref().is_some_and(|gpu| gpu.fabric_manager);
         let sources = archive::sources(profile.os, repositories, multiverse);
-        let apt = Apt::update(&sources, &lookup.scratch.join("os"), lookup.mirrors, lookup.now)?;
+        let apt = Apt::update(
+            &sources,
+            &lookup.scratch.join("os"),
+            lookup.mirrors,
+            lookup.now,
+            lookup.store.settings(),
+        )?;
         Ok(Box::new(apt.for_system(packages::bootstrap(profile.os))))
     }
 
@@ -107,7 +113,13 @@ impl Family for Deb {
 pub(crate) fn tools_resolver(lookup: &Lookup) -> Result<impl Resolver + use<>> {
     lookup.progress.activity("resolving the tools");
     let sources = archive::sources(TOOLS_RELEASE, &BTreeMap::new(), false);
-    Apt::update(&sources, &lookup.scratch.join("tools"), lookup.mirrors, lookup.now)
+    Apt::update(
+        &sources,
+        &lookup.scratch.join("tools"),
+        lookup.mirrors,
+        lookup.now,
+        lookup.store.settings(),
+    )
 }
 
 /// The version without Debian's epoch, revision and repacking suffix.

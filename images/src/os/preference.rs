@@ -31,15 +31,7 @@ pub(crate) fn without_epoch(version: &PackageVersion) -> &str {
 }
 
 pub(crate) fn matches(patterns: &[&str], name: &str) -> bool {
-    patterns.iter().any(|pattern| {
-        let core = pattern.trim_matches('*');
-        match (pattern.starts_with('*'), pattern.ends_with('*')) {
-            (true, true) => name.contains(core),
-            (true, false) => name.ends_with(core),
-            (false, true) => name.starts_with(core),
-            (false, false) => name == core,
-        }
-    })
+    patterns.iter().any(|pattern| glob::Pattern::new(pattern).is_ok_and(|it| it.matches(name)))
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail};
 use fs_err as fs;
-use nodekiln_host::MIB;
+use nodekiln_host::{MIB, Settings};
 use nodekiln_profiles::{
     Name, Os, Profile,
     gpu::DriverSource,
@@ -54,14 +54,18 @@ pub(crate) fn of(profile: &Profile, keys: &Keys) -> Specs {
 }
 
 /// Where those and the stock ones are served from.
-pub(crate) fn mirrors(profile: &Profile) -> Result<Mirrors> {
+pub(crate) fn mirrors(profile: &Profile, settings: &Settings) -> Result<Mirrors> {
     let own = of(profile, &Keys::new()).into_iter();
-    Mirrors::of(own.map(|(name, spec)| (name, Url::new(&spec.url))).collect())
+    Mirrors::of(own.map(|(name, spec)| (name, Url::new(&spec.url))).collect(), settings)
 }
 
 /// Where `repository` is served from now, without any password.
-pub fn mirror_of(profile: &Profile, repository: &Repository) -> Result<String> {
-    Ok(mirrors(profile)?.root(repository, jiff::Timestamp::now())?.to_string())
+pub fn mirror_of(
+    profile: &Profile,
+    repository: &Repository,
+    settings: &Settings,
+) -> Result<String> {
+    Ok(mirrors(profile, settings)?.root(repository, jiff::Timestamp::now())?.to_string())
 }
 
 /// The CUDA repository's key is taken from it once, and from then on the lock holds it.
@@ -77,7 +81,7 @@ pub(crate) fn pin_keys(profile: &Profile, old: Option<&Keys>, lookup: &Lookup) -
         "set {} to a mirror, or give `[repositories.nvidia]` with an address and a key",
         mirrors::setting(&repository)
     );
-    let download = Client::new().download(&url, &path, MIB, |_| {});
+    let download = Client::new(lookup.store.settings()).download(&url, &path, MIB, |_| {});
     if let Download::Absent = download.map_err(|error| nodekiln_host::with_hint(error, &hint))? {
         bail!("{url} does not exist\nhint: {hint}");
     }

@@ -23,7 +23,6 @@ use self::dnf::Dnf;
 use crate::{
     gpu::{Driver, Needs},
     os::{Family, Index, Lookup, SEQUOIA_POLICY, repositories::Specs},
-    sandbox::Sandbox,
 };
 
 pub(crate) enum Rpm {
@@ -96,13 +95,11 @@ impl Family for Rpm {
         )
     }
 
-    fn prepare(&self, repositories: &Specs, sandbox: &mut Sandbox) -> Result<()> {
-        fs::write(sandbox.input("sequoia.toml")?, SEQUOIA_POLICY)?;
-        for (repository, key) in sources::keys(self, repositories) {
-            let name = format!("keys/{repository}.{}", key.extension());
-            fs::write(sandbox.input(&name)?, key.bytes())?;
-        }
-        Ok(())
+    fn script_inputs(&self, repositories: &Specs) -> Vec<(String, Vec<u8>)> {
+        let keys = sources::keys(self, repositories).into_iter().map(|(repository, key)| {
+            (format!("keys/{repository}.{}", key.extension()), key.bytes().to_vec())
+        });
+        keys.chain([("sequoia.toml".to_owned(), SEQUOIA_POLICY.into())]).collect()
     }
 
     fn build_time(&self, package: &Path) -> Result<u64> {

@@ -8,12 +8,12 @@ use nodekiln_store::{Entry, Inputs, Store, Work};
 
 use super::deb;
 use crate::{
-    sandbox::MOUNT_POINTS,
+    sandbox::{ENTER, MOUNT_POINTS},
     stage::{self, unpacked_size},
 };
 
 pub(crate) fn entry_of(tools: &PackageSet) -> Result<Entry> {
-    let mut inputs = Inputs::default().with("the mount points", MOUNT_POINTS)?;
+    let mut inputs = Inputs::default().with("the sandbox", (MOUNT_POINTS, ENTER))?;
     for package in &tools.packages {
         inputs = inputs.with(format!("the tool {}", package.name), package.sha256)?;
     }

@@ -11,7 +11,7 @@ use nodekiln_store::{
     fetch, registry,
 };
 
-use crate::{Locked, lock::kubernetes::Release};
+use crate::{Locked, lock::kubernetes::Release, os::repositories};
 
 /// Fetches what the store lacks, and writes the archive whole or not at all.
 pub fn export(
@@ -38,14 +38,15 @@ fn gather(
         fetch::fetch(
             &missing,
             locked.reference(),
-            &crate::os::repositories::mirrors(profile)?,
+            &repositories::mirrors(profile, store.settings())?,
             store,
             progress,
         )?;
     }
     if let Some(pinned) = &pins.kubernetes {
         let wanted = nodekiln_bootstrap::requirements(profile)?.release;
-        let release = Release::new(profile, wanted.context("the profile has no release")?);
+        let release = Release::new(profile, wanted.context("the profile has no release")?)
+            .with_settings(store.settings());
         for role in pinned.assets.keys() {
             release.fetch(pinned, *role, store, progress)?;
         }

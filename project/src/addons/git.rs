@@ -1,6 +1,7 @@
 //! Copies one path of a git commit into the store, through the `git` program.
 
 use std::{
+    ffi::OsString,
     path::{Path, PathBuf},
     process::Command,
 };
@@ -41,12 +42,15 @@ pub(super) fn fetch(
         let local = fs::canonicalize(base.join(url)).ok();
         let url = match local.as_deref().and_then(Path::to_str) {
             Some(local) => local.to_owned(),
-            None => mirror::of(url)?,
+            None => mirror::of(url, store.settings())?,
         };
         if local.is_none() && !url.starts_with("file://") {
             store.require_network(format_args!("commit {commit} of {}", Url::new(&url)))?;
         }
-        check_out(&url, commit, &tree, network::ca_bundle(work.path())?.as_deref())?;
+        let authorities = network::ca_bundle(store.settings(), work.path())?;
+        let mut variables = network::proxy_variables(store.settings());
+        variables.extend(authorities.map(|file| ("GIT_SSL_CAINFO", file.into())));
+        check_out(&url, commit, &tree, &variables)?;
         ensure!(
             tree.join(path).exists(),
             "commit {commit} has no `{}`\nhint: give `path` from the repository's root",
@@ -57,13 +61,12 @@ pub(super) fn fetch(
     Ok(stage.join("content"))
 }
 
-fn check_out(url: &str, commit: &str, tree: &Path, authorities: Option<&Path>) -> Result<()> {
+fn check_out(url: &str, commit: &str, tree: &Path, variables: &[(&str, OsString)]) -> Result<()> {
     fs::create_dir(tree)?;
     let git = |arguments: &[&str]| {
         let mut git = Command::new("git");
         git.current_dir(tree).env("GIT_DIR", tree.join(".git")).env("GIT_WORK_TREE", tree);
-        git.env("GIT_TERMINAL_PROMPT", "0").envs(network::proxy_variables());
-        git.envs(authorities.map(|file| ("GIT_SSL_CAINFO", file)));
+        git.env("GIT_TERMINAL_PROMPT", "0").envs(variables.iter().cloned());
         for name in INHERITED {
             git.env_remove(name);
         }

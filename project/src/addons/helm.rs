@@ -1,11 +1,6 @@
 //! Renders a chart with the host's `helm`, to learn which images it uses.
 
-use std::{
-    env,
-    os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::{path::Path, process::Command};
 
 use anyhow::{Result, anyhow};
 use fs_err as fs;
@@ -15,14 +10,6 @@ use nodekiln_profiles::Name;
 use serde_json::Value;
 
 use super::chart::Chart;
-
-pub(super) fn find() -> Option<PathBuf> {
-    let is_program = |it: std::fs::Metadata| it.is_file() && it.permissions().mode() & 0o111 != 0;
-    let folders = env::var_os("PATH")?;
-    env::split_paths(&folders)
-        .map(|folder| folder.join("helm"))
-        .find(|path| path.metadata().is_ok_and(is_program))
-}
 
 /// The objects that installing the chart makes, hooks included.
 pub(super) fn template(

@@ -3,9 +3,17 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
+use glob::{MatchOptions, Pattern, PatternError};
 use nodekiln_profiles::{FileError, read::Text};
 
-pub(super) struct HelmIgnore(Vec<String>);
+pub(super) struct HelmIgnore(Vec<Rule>);
+
+struct Rule {
+    pattern: Pattern,
+    /// Otherwise it is matched with the last part of a path.
+    is_rooted: bool,
+    is_for_folders: bool,
+}
 
 impl HelmIgnore {
     pub(super) fn of(chart: &Path) -> Result<Self> {
@@ -15,57 +23,51 @@ impl HelmIgnore {
 
     fn parse(text: &Text) -> Result<Self> {
         // Helm always leaves out the hidden files among templates.
-        let mut patterns = vec!["templates/.?*".to_owned()];
+        let mut patterns = vec![Rule::new("templates/.?*")?];
         for (line, number) in text.as_str().lines().map(str::trim).zip(1..) {
             if line.is_empty() || line.starts_with('#') {
                 continue;
             }
-            if line.starts_with('!') || line.contains("**") {
-                let error = text.error(format!("`{line}`: `!` and `**` are not supported"));
+            let refuse = |cause: &str| {
                 let hint = "rewrite the pattern, or give the output of `helm package` as `path`";
-                bail!(FileError { line: Some(number), ..error }.with_hint(hint));
+                FileError { line: Some(number), ..text.error(format!("`{line}`: {cause}")) }
+                    .with_hint(hint)
+            };
+            if line.starts_with('!') || line.contains("**") {
+                bail!(refuse("`!` and `**` are not supported"));
             }
-            patterns.push(line.to_owned());
+            patterns.push(Rule::new(line).map_err(|error| refuse(error.msg))?);
         }
         Ok(Self(patterns))
     }
 
     pub(super) fn skips(&self, path: &str, is_folder: bool) -> bool {
-        self.0.iter().filter(|pattern| is_folder || !pattern.ends_with('/')).any(|pattern| {
-            let pattern = pattern.trim_end_matches('/');
-            let base = path.rsplit('/').next().unwrap_or(path);
-            let subject = if pattern.contains('/') { path } else { base };
-            matches(pattern.trim_start_matches('/').as_bytes(), subject.as_bytes())
+        let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
+        let base = path.rsplit('/').next().unwrap_or(path);
+        self.0.iter().filter(|rule| is_folder || !rule.is_for_folders).any(|rule| {
+            rule.pattern.matches_with(if rule.is_rooted { path } else { base }, options)
         })
     }
 }
 
-/// Shell-style matching with `*`, `?` and `[…]`, none of which matches a slash.
-fn matches(pattern: &[u8], text: &[u8]) -> bool {
-    let class_end = pattern.iter().position(|byte| *byte == b']');
-    match (pattern, text, class_end) {
-        ([], ..) => text.is_empty(),
-        ([b'*', rest @ ..], ..) => {
-            matches(rest, text)
-                || text.first().is_some_and(|first| *first != b'/' && matches(pattern, &text[1..]))
+impl Rule {
+    fn new(line: &str) -> Result<Self, PatternError> {
+        let pattern = line.trim_end_matches('/');
+        // Go negates with `^` and escapes with a backslash.
+        let (mut letters, mut glob) = (pattern.trim_start_matches('/').chars(), String::new());
+        while let Some(letter) = letters.next() {
+            match letter {
+                '\\' => glob += &Pattern::escape(&String::from_iter(letters.next())),
+                '^' if glob.ends_with('[') => glob.push('!'),
+                letter => glob.push(letter),
+            }
         }
-        (_, [], _) => false,
-        ([b'?', rest @ ..], [first, tail @ ..], _) => *first != b'/' && matches(rest, tail),
-        ([b'[', ..], [first, tail @ ..], Some(end)) => {
-            *first != b'/'
-                && is_in_class(&pattern[1..end], *first)
-                && matches(&pattern[end + 1..], tail)
-        }
-        ([b'\\', wanted, rest @ ..] | [wanted, rest @ ..], [first, tail @ ..], _) => {
-            wanted == first && matches(rest, tail)
-        }
+        Ok(Self {
+            pattern: Pattern::new(&glob)?,
+            is_rooted: pattern.contains('/'),
+            is_for_folders: pattern != line,
+        })
     }
-}
-
-fn is_in_class(class: &[u8], byte: u8) -> bool {
-    let (is_negated, class) = class.strip_prefix(b"^").map_or((false, class), |rest| (true, rest));
-    let in_range = |range: &[u8]| range[1] == b'-' && (range[0]..=range[2]).contains(&byte);
-    is_negated != (byte != b'-' && class.contains(&byte) || class.windows(3).any(in_range))
 }
 
 #[cfg(test)]
@@ -75,11 +77,12 @@ mod tests {
     #[test]
     fn patterns_match_as_in_helm() {
         let ignore =
-            HelmIgnore::parse(&Text::new("i", "# c\n*.sw[n-p]\nci/\n/a?.md\nd/*.png\n")).unwrap();
-        for skipped in ["x/y.swo", "ab.md", "d/e.png", "templates/.keep"] {
+            HelmIgnore::parse(&Text::new("i", "# c\n*.sw[n-p]\nci/\n/a?.md\nd/*.png\n[^a]\\*\n"))
+                .unwrap();
+        for skipped in ["x/y.swo", "ab.md", "d/e.png", "templates/.keep", "b*"] {
             assert!(ignore.skips(skipped, false), "{skipped}");
         }
-        for kept in ["y.swq", "ci", "x/ab.md", "d/e/f.png", "templates/a.yaml"] {
+        for kept in ["y.swq", "ci", "x/ab.md", "d/e/f.png", "templates/a.yaml", "a*", "bc"] {
             assert!(!ignore.skips(kept, false), "{kept}");
         }
         assert!(ignore.skips("x/ci", true));

@@ -5,7 +5,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use nodekiln_host::files;
 use nodekiln_profiles::{
     Name, OciReference, Sha256Digest,
     addon::Source,
@@ -86,6 +87,5 @@ pub(super) fn read(path: &Path, command: &str) -> Result<Option<Pins>> {
 
 pub(super) fn write(path: &Path, addons: Pins) -> Result<()> {
     let text = toml::to_string_pretty(&LockFile { format: FORMAT, addons })?;
-    nodekiln_store::locks::write(path, &format!("{HEADER}{text}"))
-        .with_context(|| format!("cannot write {}", path.display()))
+    files::write(path, format!("{HEADER}{text}"))
 }

@@ -1,14 +1,13 @@
 //! Mirrors of chart repositories and git repositories.
 
-use std::env;
-
 use anyhow::{Context, Result};
+use nodekiln_host::Settings;
 
 const SETTING: &str = "NODEKILN_ADDON_MIRRORS";
 
 /// Where to fetch `address` from.
-pub(super) fn of(address: &str) -> Result<String> {
-    choose(&env::var(SETTING).unwrap_or_default(), address)
+pub(super) fn of(address: &str, settings: &Settings) -> Result<String> {
+    choose(settings.text(SETTING).unwrap_or_default(), address)
 }
 
 /// The longest prefix wins, and ends only where a part of the path does.

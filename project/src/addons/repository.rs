@@ -60,10 +60,10 @@ pub(super) fn fetch(
         let name = format!("{}/{chart}:{version}", root.trim_end_matches('/'));
         return registry::pull_chart(&reference(&name)?, store, progress);
     }
-    let root = Url::new(&mirror::of(repository)?);
+    let root = Url::new(&mirror::of(repository, store.settings())?);
     let work = store.work(&format!("charts-{}", Sha256Digest::of(root.to_string())))?;
     let (client, file, index_url) =
-        (Client::new().reporting_to(progress), work.out(), root.join("index.yaml"));
+        (Client::new(store.settings()).reporting_to(progress), work.out(), root.join("index.yaml"));
     download(&client, &index_url, &file)?;
     let index = read_yaml::<Index>(&index_url.to_string(), &fs::read_to_string(&file)?)
         .map_err(|error| error.with_hint("check that `repo` is what `helm repo add` takes"))?;
@@ -79,7 +79,7 @@ pub(super) fn fetch(
         release.check(&reference, sha256_of_file(&file)?)?;
         return Ok(file);
     }
-    let url = locate(&root, &mirror::of(url)?);
+    let url = locate(&root, &mirror::of(url, store.settings())?)?;
     let found = download(&client, &url, &file)?;
     release.check(&url, found)?;
     store.add_file(found, |path| Ok(fs::rename(&file, path)?))
@@ -131,25 +131,9 @@ impl Index {
 }
 
 /// An index gives full addresses or relative ones. The repository's password goes only to itself.
-fn locate(root: &Url, link: &str) -> Url {
-    let public = format!("{root}/");
-    let (link, root) = (link.strip_prefix(&public).unwrap_or(link), root.with_credentials());
-    if link.contains("://") {
-        return Url::new(link);
-    }
-    let mut parts: Vec<_> = root.split('/').collect();
-    const ORIGIN_PARTS: usize = 3;
-    if link.starts_with('/') {
-        parts.truncate(ORIGIN_PARTS);
-    }
-    for part in link.split('/') {
-        match part {
-            "" | "." => {}
-            ".." => parts.truncate(ORIGIN_PARTS.max(parts.len() - 1)),
-            part => parts.push(part),
-        }
-    }
-    Url::new(&parts.join("/"))
+fn locate(root: &Url, link: &str) -> Result<Url> {
+    let link = link.strip_prefix(&format!("{root}/")).unwrap_or(link);
+    root.follow(link).with_context(|| format!("the index of {root} has a faulty address"))
 }
 
 fn download(client: &Client, url: &Url, path: &Path) -> Result<Sha256Digest> {

@@ -1,6 +1,5 @@
 use std::{os::unix::fs::symlink, process::Command};
 
-use crate::testing::registry::{Notes, Server};
 use flate2::{Compression, write::GzEncoder};
 use fs_err as fs;
 use nodekiln_host::command;
@@ -8,6 +7,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use super::{chart::Chart, *};
+use crate::testing::registry::{Notes, Server};
 
 const POD: &str = "apiVersion: v1\nkind: Pod\nspec:\n  containers:\n  - image: r.test/pod:1\n";
 

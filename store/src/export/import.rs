@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fs_err as fs;
-use nodekiln_host::{MIB, Progress, with_hint};
+use nodekiln_host::{MIB, Progress, files, with_hint};
 use nodekiln_profiles::{Builtin, ProfileSource, Sha256Digest, lock::Lock, read::Text};
 use serde::{Deserialize, Serialize};
 
@@ -42,7 +42,7 @@ pub fn import(archive: &Path, store: &Store, progress: &dyn Progress) -> Result<
         Some(builtin) => install(builtin, &lock, store, progress)?,
         None => {
             let path = store.imported_lock(&manifest.profile);
-            crate::locks::write(&path, lock.as_str())?;
+            files::write(&path, lock.as_str())?;
             store.for_owner(Owner::lock(&path), None, &());
             Some(path)
         }
@@ -163,6 +163,6 @@ fn install(
         fs::copy(&path, &aside)?;
         progress.note(&format!("the earlier lock of {source} is now {}", aside.display()));
     }
-    crate::locks::write(&path, lock.as_str())?;
+    files::write(&path, lock.as_str())?;
     Ok(Some(path))
 }

@@ -47,7 +47,7 @@ impl<'a> Pacer<'a> {
 
     /// Closes `url`'s server for at least `pause`.
     pub(super) fn hold(&self, url: &Url, pause: Duration) {
-        let (server, now) = (server_of(url), self.clock.now());
+        let (server, now) = (url.server(), self.clock.now());
         let mut reopenings = self.reopenings();
         let reopening = reopenings.entry(server.clone()).or_insert(now);
         if let Some(progress) = self.progress.filter(|_| *reopening <= now) {
@@ -58,7 +58,7 @@ impl<'a> Pacer<'a> {
 
     /// Returns once `url`'s server is open. Another thread may put that off meanwhile.
     pub(super) fn await_turn(&self, url: &Url) {
-        let server = server_of(url);
+        let server = url.server();
         let reopening = || self.reopenings().get(&server).copied();
         while let Some(time) = reopening().filter(|time| *time > self.clock.now()) {
             self.clock.sleep_until(time);
@@ -68,11 +68,6 @@ impl<'a> Pacer<'a> {
     fn reopenings(&self) -> MutexGuard<'_, BTreeMap<String, Instant>> {
         self.reopenings.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-/// The host and port.
-fn server_of(url: &Url) -> String {
-    url.to_string().split('/').nth(2).unwrap_or_default().to_owned()
 }
 
 /// Stands still, and skips to the end of any sleep.

@@ -16,6 +16,10 @@ const WHOLE: &str = "200 -\r\ncontent-length: 10\r\n\r\n0123456789";
 const CUT: &str = "200 -\r\ncontent-length: 10\r\n\r\n0123";
 const REST: &str = "206 -\r\ncontent-range: bytes 4-9/10\r\ncontent-length: 6\r\n\r\n456789";
 
+fn client<'a>() -> Client<'a> {
+    Client::new(&Settings::default())
+}
+
 fn read_head(stream: impl Read) -> Vec<String> {
     let lines = BufReader::new(stream).lines().map_while(Result::ok);
     lines.take_while(|line| !line.is_empty()).collect()
@@ -46,8 +50,8 @@ fn requests_to_save(start: Option<&str>, answers: &[&str]) -> Vec<String> {
     let (path, sha256) = (folder.path().join("file"), Sha256Digest::of(BYTES));
     fs::write(&path, start.unwrap_or("left over")).unwrap();
     let download = match start {
-        Some(_) => Client::new().resume(&url, &path, 10, sha256, |_, _| {}),
-        None => Client::new().download(&url, &path, 10, drop),
+        Some(_) => client().resume(&url, &path, 10, sha256, |_, _| {}),
+        None => client().download(&url, &path, 10, drop),
     };
     assert_eq!(download.unwrap(), Download::Saved { size: 10, sha256 });
     assert_eq!(fs::read_to_string(path).unwrap(), BYTES);
@@ -108,7 +112,7 @@ fn a_rate_limit_is_waited_out() {
         (refusal(429, None), 6, 122),
     ] {
         let (url, _requests) = serve(&[vec![refusal.as_str(); times], vec![WHOLE]].concat());
-        let (download, waited) = paced(&Client::new(), &url);
+        let (download, waited) = paced(&client(), &url);
         assert_eq!(
             download.unwrap(),
             Download::Saved { size: 10, sha256: Sha256Digest::of(BYTES) }
@@ -120,7 +124,7 @@ fn a_rate_limit_is_waited_out() {
 #[test]
 fn a_limit_that_would_last_too_long_fails_at_once() {
     let (url, _requests) = serve(&[&refusal(429, Some(21_600)), WHOLE]);
-    let (download, waited) = paced(&Client::new(), &url);
+    let (download, waited) = paced(&client(), &url);
     let expected = format!(
         "cannot download {url} within 300 s: the server limits requests, and asks to wait 21600 s \
          (http status: 429)"
@@ -132,7 +136,7 @@ fn a_limit_that_would_last_too_long_fails_at_once() {
 fn a_limit_holds_every_request_to_that_server_and_no_other() {
     let ([(limited, _first), (other, _second)], notes) =
         ([(); 2].map(|()| serve(&[WHOLE, WHOLE])), Notes::default());
-    let client = Client::new().reporting_to(&notes);
+    let client = client().reporting_to(&notes);
     for seconds in [30, 40, 10] {
         client.pacer.hold(&limited.join(&seconds.to_string()), Duration::from_secs(seconds));
     }
@@ -150,7 +154,7 @@ fn a_password_is_decoded_sent_and_never_shown() {
     let (url, requests) = serve(&["401 -\r\ncontent-length: 0\r\n\r\n"]);
     let url = Url::new(&url.to_string().replace("//", "//me:se%2Fcret@"));
     let file = tempfile::NamedTempFile::new().unwrap();
-    let error = Client::new().download(&url, file.path(), 10, drop).unwrap_err().to_string();
+    let error = client().download(&url, file.path(), 10, drop).unwrap_err().to_string();
     assert!(error.contains("401\nhint: give the mirror as") && !error.contains("cret"), "{error}");
     let expected = format!("authorization: Basic {}", BASE64_STANDARD.encode("me:se/cret"));
     assert_eq!(requests.recv().unwrap(), expected);
@@ -159,7 +163,7 @@ fn a_password_is_decoded_sent_and_never_shown() {
 #[test]
 fn a_full_disk_is_not_blamed_on_the_mirror() {
     let (url, requests) = serve(&[WHOLE, WHOLE]);
-    let error = Client::new().download(&url, Path::new("/dev/full"), 10, drop).unwrap_err();
+    let error = client().download(&url, Path::new("/dev/full"), 10, drop).unwrap_err();
     let error = with_hint(error, "try another mirror").to_string();
     assert!(error.contains("hint: free some space") && !error.contains("mirror"), "{error}");
     assert_eq!(requests.try_iter().count(), 1);
@@ -189,7 +193,7 @@ fn a_private_authority_is_trusted_only_when_it_is_named() {
     let [ca_file, path] = ["ca.pem", "file"].map(|name| folder.path().join(name));
     fs::write(&ca_file, identity.cert.pem()).unwrap();
 
-    let client = |ca_file| Client { agent: agent(ca_file), ..Client::new() };
+    let client = |ca_file| Client { agent: agent(ca_file), ..client() };
     let error = client(None).download(&url, &path, 10, drop).unwrap_err().to_string();
     assert!(error.contains("set NODEKILN_CA_FILE"), "{error}");
     client(Some(&ca_file)).download(&url, &path, 10, drop).unwrap();

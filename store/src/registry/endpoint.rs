@@ -1,8 +1,9 @@
 //! Where a registry is reached: at its mirror, else at its own host.
 
-use std::{collections::BTreeMap, env, net::IpAddr};
+use std::{collections::BTreeMap, net::IpAddr};
 
 use anyhow::{Context, Result};
+use nodekiln_host::Settings;
 use nodekiln_profiles::OciReference;
 use ureq::http::Uri;
 
@@ -24,8 +25,8 @@ pub(super) struct Endpoint {
 }
 
 impl Mirrors {
-    pub(super) fn of_host() -> Result<Self> {
-        Self::parse(&env::var(SETTING).unwrap_or_default())
+    pub(super) fn of(settings: &Settings) -> Result<Self> {
+        Self::parse(settings.text(SETTING).unwrap_or_default())
     }
 
     pub(super) fn parse(setting: &str) -> Result<Self> {

@@ -41,7 +41,13 @@ pub(super) struct Session<'a> {
 
 impl<'a> Session<'a> {
     pub(super) fn new(image: &'a OciReference, mirrors: &Mirrors, store: &'a Store) -> Self {
-        Self { image, endpoint: mirrors.endpoint(image), store, client: Client::new(), token: None }
+        Self {
+            image,
+            endpoint: mirrors.endpoint(image),
+            store,
+            client: Client::new(store.settings()),
+            token: None,
+        }
     }
 
     pub(super) fn reporting_to(self, progress: &'a dyn Progress) -> Self {

@@ -10,6 +10,8 @@ pub struct Entry {
     kind: String,
     key: Sha256Digest,
     #[serde(skip)]
+    code: Option<Sha256Digest>,
+    #[serde(skip)]
     inputs: Inputs,
 }
 
@@ -20,7 +22,7 @@ pub struct Inputs(pub std::collections::BTreeMap<String, Sha256Digest>);
 impl Entry {
     pub fn new(kind: &str, inputs: &impl Serialize) -> Result<Self> {
         let key = Sha256Digest::of(serde_json::to_vec(inputs)?);
-        Ok(Self { kind: kind.to_owned(), key, inputs: Inputs::default() })
+        Ok(Self { kind: kind.to_owned(), key, code: None, inputs: Inputs::default() })
     }
 
     pub fn of(kind: &str, inputs: Inputs) -> Result<Self> {
@@ -28,11 +30,18 @@ impl Entry {
         Ok(Self { inputs, ..entry })
     }
 
+    /// Other code makes another entry. The key stays, and with it the ids that are derived from it.
+    pub fn made_by(mut self, code: &str) -> Self {
+        let code = Sha256Digest::of(code);
+        self.inputs.0.insert("nodekiln's code".to_owned(), code);
+        Self { code: Some(code), ..self }
+    }
+
     pub fn kind(&self) -> &str {
         &self.kind
     }
 
-    /// Empty unless it was made by [`Self::of`].
+    /// Whole only if it was made by [`Self::of`].
     pub fn inputs(&self) -> &Inputs {
         &self.inputs
     }
@@ -42,7 +51,9 @@ impl Entry {
     }
 
     pub(super) fn name(&self) -> String {
-        format!("{}-{:.32}", self.kind, self.key)
+        let key =
+            self.code.map_or(self.key, |code| Sha256Digest::of(format!("{} {code}", self.key)));
+        format!("{}-{key:.32}", self.kind)
     }
 }
 
@@ -50,5 +61,17 @@ impl Inputs {
     pub fn with(mut self, name: impl Into<String>, value: impl Serialize) -> Result<Self> {
         self.0.insert(name.into(), Sha256Digest::of(serde_json::to_vec(&value)?));
         Ok(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn other_code_gives_another_name_and_the_same_key() {
+        let [old, new] = ["old", "new"].map(|code| Entry::new("disk", &1).unwrap().made_by(code));
+        assert_ne!(old.name(), new.name());
+        assert_eq!(old.key(), new.key());
     }
 }

@@ -135,7 +135,7 @@ impl Store {
             };
             change(&mut new);
             if old.as_ref() != Some(&new) {
-                super::write_whole(&path, &serde_json::to_vec_pretty(&new)?)?;
+                nodekiln_host::files::write_durably(&path, &serde_json::to_vec_pretty(&new)?)?;
             }
             Ok(())
         };

@@ -59,7 +59,7 @@ impl Seal {
             #[cfg(not(target_os = "linux"))]
             rustix::fs::sync();
         }
-        super::write_whole(path, &serde_json::to_vec(&seal)?)
+        nodekiln_host::files::write_durably(path, &serde_json::to_vec(&seal)?)
     }
 
     /// Says how `folder` differs from the seal in `path`. One with no seal is taken as it is.

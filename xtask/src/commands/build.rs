@@ -2,12 +2,10 @@
 
 use anyhow::{Context, Result};
 use nodekiln_images::{DiskFormat, StageRun};
+use nodekiln_project::Workshop;
 use serde_json::json;
 
-use crate::{
-    output::Output,
-    profile::{LockArgs, Workshop},
-};
+use crate::{inputs::LockArgs, output::Output};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example: nodekiln build debian13-kubeadm-1.32 --format raw --output json")]
@@ -28,7 +26,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let (workshop, locked) = Workshop::for_baking(&args.profile, args.lock)?;
+    let (workshop, locked) = args.lock.for_baking(&args.profile)?;
     let (images, runs) =
         nodekiln_images::build_all(&locked, &workshop.store, &args.format, &*workshop.progress)?;
     drop(workshop);

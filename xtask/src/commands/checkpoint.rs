@@ -16,7 +16,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(Args { name, checkpoint }: Args) -> Result<()> {
-    let folder = ClusterFolder::existing(&Home::from_env()?, &name)?;
+    let folder = ClusterFolder::existing(&Home::of(crate::settings())?, &name)?;
     let place = folder.checkpoint(&checkpoint);
     Cluster::open(folder, crate::progress::start()).await?.checkpoint(&place).await?;
     crate::output::line(&format!("saved; `nodekiln restore {name} {checkpoint}` goes back to it"))

@@ -5,12 +5,12 @@ use std::{collections::BTreeMap, path::PathBuf};
 use anyhow::Result;
 use nodekiln_bootstrap::{API_PORT, Node, emit, payload::Payloads, seed_disk};
 use nodekiln_host::{Home, files};
+use nodekiln_project::{NeedsSecrets, Workshop};
 use serde_json::json;
 
 use crate::{
-    fleet::{FileArgs, NeedsSecrets},
+    inputs::{FileArgs, LockArgs},
     output::Output,
-    profile::{LockArgs, Workshop},
 };
 
 #[derive(clap::Args)]
@@ -34,18 +34,18 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let (mut fleet, home) = (args.file.load(NeedsSecrets::Yes)?, Home::from_env()?);
+    let (mut project, home) = (args.file.load(NeedsSecrets::Yes)?, Home::of(crate::settings())?);
     if args.existing {
-        fleet.mark_founded();
+        project.mark_founded();
     }
-    let workshop = Workshop::open(&home, args.lock)?;
-    let (contents, addons) = (workshop.contents(&fleet.profile)?, fleet.addons(&workshop)?);
-    let (plan, secrets) = (&fleet.plan, fleet.commit(&home)?);
+    let workshop = args.lock.workshop()?;
+    let (contents, addons) = (workshop.contents(&project.profile)?, project.addons(&workshop)?);
+    let (plan, secrets) = (&project.plan, project.commit(&home)?);
     let payloads = Payloads {
         plan,
         contents: &contents,
         secrets: &secrets,
-        inputs: &fleet.inputs,
+        inputs: &project.inputs,
         addons: &addons,
     };
 
@@ -54,8 +54,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
     if args.verify {
         args.lock.ensure_installed(&nodekiln_images::host_needs())?;
         workshop.bake_or_relock(
-            &fleet.profile,
-            workshop.locked(&fleet.profile)?,
+            &project.profile,
+            workshop.locked(&project.profile)?,
             |locked, store, progress| {
                 nodekiln_images::check_payloads(locked, store, &payloads, progress)
             },

@@ -18,7 +18,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(Args { name, yes }: Args) -> Result<()> {
-    let folder = ClusterFolder::existing(&Home::from_env()?, &name)?;
+    let folder = ClusterFolder::existing(&Home::of(crate::settings())?, &name)?;
     ensure!(
         yes || prompt::confirm(&format!("Delete cluster `{name}` with its disks and secrets?"))?,
         "cluster `{name}` was left as it is\nhint: --yes destroys it without asking"

@@ -5,11 +5,9 @@ use std::path::Path;
 use anyhow::Result;
 use nodekiln_host::Home;
 use nodekiln_images::Manifest;
+use nodekiln_project::{Workshop, workshop};
 
-use crate::{
-    output::Output,
-    profile::{self, LockArgs, Workshop},
-};
+use crate::{inputs::LockArgs, output::Output};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example: nodekiln diff releases/2026-11 worker.toml")]
@@ -25,10 +23,10 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let workshop = Workshop::open(&Home::from_env()?, args.lock)?;
+    let workshop = args.lock.workshop()?;
     let side = |reference: &str| {
         let release = Manifest::read(Path::new(reference))?;
-        anyhow::Ok((workshop.locked(&profile::find(reference)?)?, release))
+        anyhow::Ok((workshop.locked(&workshop::find(reference)?)?, release))
     };
     let sides = [side(&args.a)?, side(&args.b)?];
     drop(workshop);

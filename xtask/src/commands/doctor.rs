@@ -42,9 +42,9 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         })
         .collect();
     let sandbox = nodekiln_images::check_sandbox().map(|()| "user namespaces work".to_owned());
-    let accelerator = Accelerator::choose().map(|(_, explanation)| explanation);
+    let accelerator = Accelerator::choose(crate::settings()).map(|(_, explanation)| explanation);
     for (name, result) in [
-        ("host", host::describe(&Home::from_env()?)),
+        ("host", host::describe(&Home::of(crate::settings())?)),
         ("sandbox", sandbox),
         ("accelerator", accelerator),
         ("resources", resources()),
@@ -79,7 +79,7 @@ fn resources() -> Result<String> {
     let cluster = super::e2e::builtin_cluster()?;
     let images = nodekiln_bootstrap::Contents::of_profile(&cluster.profile()?.load()?).into();
     let needed = Resources::needed(&scenario::largest_plan(&cluster, &images, &scenarios)?);
-    let free = Resources::free(&Home::from_env()?)?;
+    let free = Resources::free(&Home::of(crate::settings())?)?;
     free.must_cover(needed)?;
     Ok(format!(
         "the default cluster needs {} of {} memory, and {} of {} disk",

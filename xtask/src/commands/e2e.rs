@@ -13,7 +13,7 @@ use anyhow::{Result, ensure};
 use choice::{Choice, Row};
 use nodekiln_bootstrap::{operations, text::quote};
 use nodekiln_harness::{
-    Accelerator, NodeImage, UpgradeTarget,
+    Accelerator,
     host::Resources,
     report::Matrix,
     scenario::{self, Runner, Scenario, Snapshots},
@@ -21,14 +21,14 @@ use nodekiln_harness::{
 use nodekiln_host::{Home, files};
 use nodekiln_images::Locked;
 use nodekiln_profiles::{ClusterFile, ProfileSource, read::Text};
+use nodekiln_project::{NeedsSecrets, NodeImage, Project, UpgradeTarget, Workshop, workshop};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::init;
 use crate::{
-    fleet::{EnvArgs, Fleet, NeedsSecrets},
     host_packages,
+    inputs::{EnvArgs, LockArgs},
     output::Output,
-    profile::{self, LockArgs, Workshop},
 };
 
 #[derive(clap::Args)]
@@ -71,7 +71,7 @@ pub(crate) struct Args {
 
 /// A row of the matrix that has been checked.
 struct Job {
-    fleet: Fleet,
+    project: Project,
     to: Option<ProfileSource>,
     scenarios: Vec<Rc<Scenario>>,
     needed: Resources,
@@ -93,28 +93,29 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     let jobs =
         rows.into_iter().map(|row| check(&args, cluster, row)).collect::<Result<Vec<_>>>()?;
     ensure!(
-        !(args.update_snapshots && crate::progress::in_ci()),
+        !(args.update_snapshots && crate::settings().in_ci()),
         "CI never accepts a snapshot\nhint: run with --update-snapshots by hand, and read the result"
     );
-    let home = Home::from_env()?;
+    let home = Home::of(crate::settings())?;
     jobs.iter().try_for_each(|job| Resources::free(&home)?.must_cover(job.needed))?;
-    let (accelerator, explanation) = Accelerator::choose()?;
+    let (accelerator, explanation) = Accelerator::choose(crate::settings())?;
     let of_scenarios = jobs.iter().flat_map(|job| &job.scenarios).flat_map(|it| it.host_needs());
     args.lock.ensure_installed(&[host_packages::for_e2e(), of_scenarios.collect()].concat())?;
 
     let out = std::path::absolute(args.out.clone().unwrap_or_else(|| home.new_run()))?;
-    let workshop = Workshop::open(&home, args.lock)?;
+    let workshop = args.lock.workshop()?;
     let starts = catalogue.all().iter().filter_map(|it| Some(it.after.as_ref()?.name.clone()));
     let (mut runs, is_single) = (Vec::new(), jobs.len() == 1);
-    for (index, Job { fleet, to, scenarios, needed }) in jobs.into_iter().enumerate() {
-        let own = format!("{}-{}", index + 1, fleet.profile.load()?.name);
+    for (index, Job { project, to, scenarios, needed }) in jobs.into_iter().enumerate() {
+        let own = format!("{}-{}", index + 1, project.profile.load()?.name);
         let evidence = if is_single { out.clone() } else { out.join(own) };
         let boots_target = scenarios.iter().any(|it| it.boots_new_image());
-        let (image, upgrade_to) = bake(&workshop, &fleet, to.as_ref(), boots_target, &evidence)?;
+        let (image, upgrade_to) = bake(&workshop, &project, to.as_ref(), boots_target, &evidence)?;
         let runner = Runner {
+            settings: crate::settings().clone(),
             home: home.clone(),
-            snapshots: snapshots(&fleet.file, args.update_snapshots),
-            blueprint: fleet.blueprint(image, &workshop)?,
+            snapshots: snapshots(&project.file, args.update_snapshots),
+            blueprint: project.blueprint(image, &workshop)?,
             upgrade_to,
             accelerator,
             evidence,
@@ -160,17 +161,17 @@ fn check(args: &Args, cluster: Option<&Path>, Row { profile, scenarios }: Row) -
         }
         None => builtin_cluster()?,
     };
-    let profile = profile.as_deref().map(profile::find).transpose()?;
-    let fleet = Fleet::new(cluster_file, profile, NeedsSecrets::Yes)?;
-    fleet.must_run_sealed()?;
+    let profile = profile.as_deref().map(workshop::find).transpose()?;
+    let project = crate::inputs::project(cluster_file, profile, NeedsSecrets::Yes)?;
+    project.must_run_sealed()?;
     let to = match &args.upgrade_to {
-        Some(reference) => Some(profile::find(reference)?),
-        None => ProfileSource::next_builtin(&fleet.profile.load()?),
+        Some(reference) => Some(workshop::find(reference)?),
+        None => ProfileSource::next_builtin(&project.profile.load()?),
     };
     let to = to.filter(|_| scenarios.iter().any(|it| it.upgrades()));
     let needed =
-        Resources::needed(&scenario::largest_plan(&fleet.file, &fleet.contents, &scenarios)?);
-    Ok(Job { fleet, to, scenarios, needed })
+        Resources::needed(&scenario::largest_plan(&project.file, &project.contents, &scenarios)?);
+    Ok(Job { project, to, scenarios, needed })
 }
 
 /// This run's command line, with the accelerator that it found.
@@ -189,19 +190,19 @@ fn replay(accelerator: Accelerator) -> Result<String> {
 /// Bakes the image to boot and the bundle to upgrade with, and files their locks as evidence.
 fn bake(
     workshop: &Workshop,
-    fleet: &Fleet,
+    project: &Project,
     to: Option<&ProfileSource>,
     boots_target: bool,
     evidence: &Path,
 ) -> Result<(NodeImage, Option<UpgradeTarget>)> {
-    let from = &fleet.profile;
+    let from = &project.profile;
     let from_lock = workshop.locked(from)?;
     let to_lock = to.map(|to| workshop.locked(to)).transpose()?;
     if let Some(to_lock) = &to_lock {
-        let (old, new) = (profile::software(&from_lock)?, profile::software(to_lock)?);
+        let (old, new) = (workshop::software(&from_lock)?, workshop::software(to_lock)?);
         operations::check_upgrade(&old, &new)?;
         operations::check_target(
-            &fleet.file.spec,
+            &project.file.spec,
             &old,
             &new,
             nodekiln_bootstrap::step::Reach::Sealed,

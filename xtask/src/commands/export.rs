@@ -4,12 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use nodekiln_host::Home;
+use nodekiln_project::{Workshop, workshop};
 use serde_json::json;
 
-use crate::{
-    output::Output,
-    profile::{self, LockArgs, Workshop},
-};
+use crate::{inputs::LockArgs, output::Output};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example: nodekiln export debian13-kubeadm-1.32 --out node.tar")]
@@ -27,8 +25,8 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let source = profile::find(&args.profile)?;
-    let workshop = Workshop::open(&Home::from_env()?, args.lock)?;
+    let source = workshop::find(&args.profile)?;
+    let workshop = args.lock.workshop()?;
     let locked = workshop.locked(&source)?;
     let done = nodekiln_images::export(&locked, &workshop.store, &args.out, &*workshop.progress)?;
     drop(workshop);

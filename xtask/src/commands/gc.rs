@@ -22,7 +22,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let home = Home::from_env()?;
+    let home = Home::of(crate::settings())?;
     let (store, held) = (Store::open(home.store())?, || nodekiln_harness::held_files(&home));
     let mut collection =
         nodekiln_store::gc::collect_garbage(&store, &args.forget, args.dry_run, held)?;

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use nodekiln_host::Home;
+use nodekiln_project::workshop;
 use nodekiln_store::export::Imported;
 
-use crate::{output::Output, profile, progress};
+use crate::{output::Output, progress};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example: nodekiln import node.tar")]
@@ -19,7 +20,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> Result<()> {
     let progress = progress::start();
-    let store = profile::store(&Home::from_env()?, &progress)?;
+    let store = crate::inputs::store(&progress)?;
     let imported = nodekiln_store::export::import(&args.file, &store, &*progress)?;
     drop(progress);
     let Imported { profile, builtin, files, added, lock } = &imported;

@@ -4,14 +4,14 @@ use anyhow::{Context, Result, ensure};
 use nodekiln_host::Home;
 use nodekiln_images::{LockMode, Update};
 use nodekiln_profiles::{ClusterFile, read::Text};
-use nodekiln_project::addons;
+use nodekiln_project::{NeedsSecrets, addons, workshop};
 use serde_json::json;
 
 use crate::{
-    fleet::{EnvArgs, FileArgs, NeedsSecrets},
     host_packages,
+    inputs::{EnvArgs, FileArgs},
     output::Output,
-    profile, progress,
+    progress,
 };
 
 #[derive(clap::Args)]
@@ -33,9 +33,9 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let source = profile::find(&args.profile)?;
+    let source = workshop::find(&args.profile)?;
     let progress = progress::start();
-    let store = profile::store(&Home::from_env()?, &progress)?;
+    let store = crate::inputs::store(&progress)?;
     let update = match args.update {
         None => Update::Nothing,
         Some(names) if names.is_empty() => Update::Everything,
@@ -43,23 +43,24 @@ pub(crate) fn run(args: Args) -> Result<()> {
     };
     let path = match source.path() {
         Some(file) if ClusterFile::is_one(&Text::load(file)?) => {
-            let fleet = FileArgs { file: file.to_owned(), env: args.env }.load(NeedsSecrets::No)?;
+            let project =
+                FileArgs { file: file.to_owned(), env: args.env }.load(NeedsSecrets::No)?;
             ensure!(
-                !fleet.plan.addons().is_empty(),
+                !project.plan.addons().is_empty(),
                 "{source} has no add-ons to lock\nhint: for its image, run `nodekiln lock {}`",
-                fleet.profile
+                project.profile
             );
-            let path = fleet.file.companion("lock").context("the cluster file has no path")?;
+            let path = project.file.companion("lock").context("the cluster file has no path")?;
             ensure!(
                 !matches!(update, Update::Only(_)),
                 "add-ons cannot be updated by name\nhint: change that one's version in {source}, or leave the name out"
             );
             if args.check {
-                addons::open(&fleet.plan, &fleet.file, &store, LockMode::Locked, &*progress)?;
+                addons::open(&project.plan, &project.file, &store, LockMode::Locked, &*progress)?;
             } else {
                 addons::lock(
-                    &fleet.plan,
-                    &fleet.file,
+                    &project.plan,
+                    &project.file,
                     &store,
                     update == Update::Everything,
                     &*progress,
@@ -69,7 +70,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         }
         _ if args.check => {
             let locked = nodekiln_images::open(&source, &store, LockMode::Locked, &*progress)?;
-            profile::remind(&locked, &*progress)?;
+            workshop::remind(&locked, &*progress)?;
             drop(progress);
             return args.output.print(
                 format!("the lock of {source} is fresh"),
@@ -79,7 +80,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         _ => {
             host_packages::ensure_installed(&nodekiln_images::host_needs())?;
             let (locked, path) = nodekiln_images::lock(&source, &store, &update, &*progress)?;
-            profile::remind(&locked, &*progress)?;
+            workshop::remind(&locked, &*progress)?;
             path
         }
     };

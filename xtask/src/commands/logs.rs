@@ -18,6 +18,6 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(Args { name, node, log }: Args) -> Result<()> {
-    let folder = ClusterFolder::existing(&Home::from_env()?, &name)?;
+    let folder = ClusterFolder::existing(&Home::of(crate::settings())?, &name)?;
     crate::output::line(&folder.log(node.as_ref(), log, crate::progress::start()).await?)
 }

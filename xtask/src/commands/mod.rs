@@ -181,17 +181,19 @@ fn exit_code(passed: bool) -> ExitCode {
 
 /// The source tree, when the program was started by `cargo xtask`.
 fn checkout() -> Option<PathBuf> {
-    std::env::var_os("NODEKILN_CHECKOUT")
-        .map(|path| std::path::Path::new(&path).components().collect())
+    crate::settings().path("NODEKILN_CHECKOUT").map(|path| path.components().collect())
 }
 
 async fn inspect(name: &Name) -> Result<Cluster> {
-    Cluster::inspect(ClusterFolder::existing(&Home::from_env()?, name)?, crate::progress::start())
-        .await
+    Cluster::inspect(
+        ClusterFolder::existing(&Home::of(crate::settings())?, name)?,
+        crate::progress::start(),
+    )
+    .await
 }
 
 async fn open(name: &Name, progress: Arc<dyn Progress>) -> Result<Cluster> {
-    Cluster::open(ClusterFolder::existing(&Home::from_env()?, name)?, progress).await
+    Cluster::open(ClusterFolder::existing(&Home::of(crate::settings())?, name)?, progress).await
 }
 
 /// Ends a change to a cluster: waits for its health, or says where to look for what went wrong.

@@ -6,12 +6,12 @@ use anyhow::Result;
 use nodekiln_bootstrap::{Plan, firewall::Rule};
 use nodekiln_harness::{Cluster, ClusterFolder};
 use nodekiln_host::Home;
+use nodekiln_project::{NeedsSecrets, Project, Workshop};
 use serde::Serialize;
 
 use crate::{
-    fleet::{FileArgs, Fleet, NeedsSecrets},
+    inputs::{FileArgs, LockArgs},
     output::{self, Output},
-    profile::{LockArgs, Workshop},
 };
 
 #[derive(clap::Args)]
@@ -37,34 +37,36 @@ struct Shown<'a> {
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let (fleet, home) = (args.file.load(NeedsSecrets::No)?, Home::from_env()?);
-    let addons = match fleet.plan.addons().is_empty() {
+    let (project, home) = (args.file.load(NeedsSecrets::No)?, Home::of(crate::settings())?);
+    let addons = match project.plan.addons().is_empty() {
         true => Vec::new(),
-        false => fleet.addons(&Workshop::open(&home, args.lock)?)?,
+        false => project.addons(&args.lock.workshop()?)?,
     };
-    let running = ClusterFolder::new(&home, &fleet.plan.name);
+    let running = ClusterFolder::new(&home, &project.plan.name);
     let differences = match running.is_running().await? {
-        true => {
-            Some(differences(&fleet, &Cluster::inspect(running, crate::progress::start()).await?)?)
-        }
+        true => Some(differences(
+            &project,
+            &Cluster::inspect(running, crate::progress::start()).await?,
+        )?),
         false => None,
     };
     let shown = Shown {
-        profile: fleet.profile.to_string(),
-        plan: &fleet.plan,
+        profile: project.profile.to_string(),
+        plan: &project.plan,
         addons: addons.iter().map(|addon| addon.name.to_string()).collect(),
-        not_baked: fleet.plan.unbaked(&fleet.contents.cluster, &addons),
+        not_baked: project.plan.unbaked(&project.contents.cluster, &addons),
         differences,
     };
     args.output.print(text(&shown), &shown)
 }
 
-fn differences(fleet: &Fleet, running: &Cluster) -> Result<Vec<String>> {
-    let profile = fleet.profile.to_string();
+fn differences(project: &Project, running: &Cluster) -> Result<Vec<String>> {
+    let profile = project.profile.to_string();
     let resolve = |path: &str| std::fs::canonicalize(path).unwrap_or_else(|_| path.into());
     let upgrade = (resolve(&profile) != resolve(running.profile()))
         .then(|| format!("~ profile: {} to {profile}", running.profile()));
-    let others = running.differences_from_file(&fleet.file, &fleet.contents, &fleet.inputs)?;
+    let others =
+        running.differences_from_file(&project.file, &project.contents, &project.inputs)?;
     Ok(upgrade.into_iter().chain(others).collect())
 }
 

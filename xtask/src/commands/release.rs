@@ -4,11 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use nodekiln_images::DiskFormat;
+use nodekiln_project::Workshop;
 
-use crate::{
-    output::Output,
-    profile::{LockArgs, Workshop},
-};
+use crate::{inputs::LockArgs, output::Output};
 
 #[derive(clap::Args)]
 #[command(
@@ -36,7 +34,7 @@ pub(crate) struct Args {
 pub(crate) fn run(mut args: Args) -> Result<()> {
     let key = args.sign_key.as_deref();
     args.lock.ensure_installed(key.map(|_| nodekiln_images::SIGNER).as_slice())?;
-    let (workshop, locked) = Workshop::for_baking(&args.profile, args.lock)?;
+    let (workshop, locked) = args.lock.for_baking(&args.profile)?;
     args.format.sort();
     args.format.dedup();
     let manifest = nodekiln_images::publish(

@@ -15,7 +15,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(Args { name, checkpoint }: Args) -> Result<()> {
-    let home = Home::from_env()?;
+    let home = Home::of(crate::settings())?;
     let folder = ClusterFolder::existing(&home, &name)?;
     let known = folder.checkpoints()?;
     let newest = known.iter().max_by_key(|it| folder.checkpoint(it).taken().ok());

@@ -22,7 +22,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args) -> Result<ExitCode> {
-    let home = Home::from_env()?;
+    let home = Home::of(crate::settings())?;
     let folders = match &args.name {
         Some(name) => vec![ClusterFolder::existing(&home, name)?],
         None => ClusterFolder::all(&home)?,

@@ -1,8 +1,6 @@
 //! `test`: every check that a change must pass.
 
 use std::{
-    env,
-    ffi::OsString,
     path::Path,
     process::{Command, ExitCode},
 };
@@ -10,7 +8,7 @@ use std::{
 use anyhow::{Context, Result};
 use nodekiln_host::programs::HostNeed;
 
-use crate::{host_packages, profile::LockArgs};
+use crate::{host_packages, inputs::LockArgs};
 
 const MICROMAMBA: HostNeed = HostNeed::new("micromamba", ["micromamba"; 2], "fetches API servers");
 
@@ -66,12 +64,9 @@ fn passes(check: &str, root: &Path) -> Result<bool> {
     let mut shell = Command::new("sh");
     shell.args(["-c", check]).current_dir(root);
     // `cargo run` set these for this program. Build scripts watch them, and would all run again.
-    let is_cargos = |name: &OsString| {
-        name.to_str().is_some_and(|name| {
-            name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")
-        })
-    };
-    for name in env::vars_os().map(|(name, _)| name).filter(is_cargos) {
+    for name in
+        ["CARGO_PKG_", "CARGO_MANIFEST_"].into_iter().flat_map(|it| crate::settings().family(it))
+    {
         shell.env_remove(name);
     }
     Ok(shell.status().with_context(|| format!("cannot run `{check}`"))?.success())

@@ -4,12 +4,12 @@ use anyhow::{Result, ensure};
 use nodekiln_harness::{Accelerator, Change, Cluster, ClusterFolder, host::Resources};
 use nodekiln_host::Home;
 use nodekiln_profiles::Name;
+use nodekiln_project::{NeedsSecrets, Workshop};
 
 use crate::{
-    fleet::{FileArgs, NeedsSecrets},
     host_packages,
+    inputs::{FileArgs, LockArgs},
     output::Output,
-    profile::{LockArgs, Workshop},
     prompt,
 };
 
@@ -28,20 +28,20 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let (fleet, home) = (args.file.load(NeedsSecrets::Yes)?, Home::from_env()?);
-    fleet.must_run_sealed()?;
+    let (project, home) = (args.file.load(NeedsSecrets::Yes)?, Home::of(crate::settings())?);
+    project.must_run_sealed()?;
     let (folder, needed) =
-        (ClusterFolder::new(&home, &fleet.plan.name), Resources::needed(&fleet.plan));
+        (ClusterFolder::new(&home, &project.plan.name), Resources::needed(&project.plan));
     let is_running = folder.is_running().await?;
     if !is_running {
         Resources::free(&home)?.must_cover(needed)?;
     }
-    let (accelerator, explanation) = Accelerator::choose()?;
+    let (accelerator, explanation) = Accelerator::choose(crate::settings())?;
     args.lock.ensure_installed(&host_packages::for_e2e())?;
 
-    let workshop = Workshop::open(&home, args.lock)?;
-    let (_, image) = workshop.node_image(&fleet.profile, workshop.locked(&fleet.profile)?)?;
-    let blueprint = fleet.blueprint(image, &workshop)?;
+    let workshop = args.lock.workshop()?;
+    let (_, image) = workshop.node_image(&project.profile, workshop.locked(&project.profile)?)?;
+    let blueprint = project.blueprint(image, &workshop)?;
     if is_running {
         let mut cluster = Cluster::open(folder, workshop.progress.clone()).await?;
         let change = cluster.change_to(&blueprint)?;

@@ -7,11 +7,11 @@ use nodekiln_bootstrap::{Software, operations, step::Reach};
 use nodekiln_harness::Cluster;
 use nodekiln_host::Home;
 use nodekiln_profiles::{ClusterFile, ClusterSpec, Minor, Name, ProfileSource, Role};
+use nodekiln_project::{Workshop, workshop};
 
 use crate::{
-    fleet::EnvArgs,
+    inputs::{EnvArgs, LockArgs},
     output::{self, Output},
-    profile::{self, LockArgs, Workshop},
     prompt,
 };
 
@@ -54,10 +54,10 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             false => list_targets(&super::inspect(&name).await?, &args.output),
         };
     };
-    let to = profile::find(to)?;
-    let workshop = Workshop::open(&Home::from_env()?, args.lock)?;
+    let to = workshop::find(to)?;
+    let workshop = args.lock.workshop()?;
     let locked = workshop.locked(&to)?;
-    let software = profile::software(&locked)?;
+    let software = workshop::software(&locked)?;
     if args.emit_plans {
         // The controller itself would try a downgrade or skip a minor.
         let check = |spec: &ClusterSpec, from: &Software| {
@@ -67,7 +67,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         match args.name.as_deref() {
             Some(path) if Path::new(path).is_file() => {
                 let file = ClusterFile::load(Path::new(path), args.env.env.as_deref())?;
-                check(&file.spec, &profile::software(&workshop.locked(&file.profile()?)?)?)?;
+                check(&file.spec, &workshop::software(&workshop.locked(&file.profile()?)?)?)?;
             }
             Some(name) => {
                 let cluster = super::inspect(&name.parse()?).await?;
@@ -83,19 +83,12 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let name: Name = args.name.unwrap_or_default().parse()?;
     let mut cluster = super::open(&name, workshop.progress.clone()).await?;
     operations::check_one_image(cluster.plan())?;
-    let mut hops = Vec::new();
-    for stop in stops(cluster.software().kubernetes.minor, &to)? {
-        hops.push((workshop.locked(&stop)?, stop));
-    }
-    hops.push((locked, to));
-    let mut from = cluster.software().clone();
-    for (locked, _) in &hops {
-        let next = profile::software(locked)?;
-        operations::check_upgrade(&std::mem::replace(&mut from, next.clone()), &next)?;
-        cluster.check_target(&next)?;
+    let route = workshop.route(cluster.software(), to)?;
+    for (_, locked) in &route {
+        cluster.check_target(&workshop::software(locked)?)?;
     }
     args.lock.ensure_installed(&nodekiln_images::host_needs())?;
-    for (locked, to) in hops {
+    for (to, locked) in route {
         let (_, target) = workshop.upgrade_target(&to, locked, true)?;
         let upgraded = match args.replace {
             true => cluster.upgrade_by_replacing(&target, Role::Agent).await,
@@ -117,20 +110,8 @@ async fn roll_back(name: &Name, yes: bool, output: &Output) -> Result<()> {
     super::settle(&cluster, rolled_back, output).await
 }
 
-/// The built-in profiles of the minors between `from` and `to`. A profile of one's own has none,
-/// since they would lack what it adds.
-fn stops(from: Minor, to: &ProfileSource) -> Result<Vec<ProfileSource>> {
-    let profile = to.load()?;
-    let Some(last) = profile.kubernetes.version.minor().filter(|_| to.path().is_none()) else {
-        return Ok(Vec::new());
-    };
-    let minors = std::iter::successors(Some(from.next()), |minor| Some(minor.next()));
-    let between = minors.take_while(|minor| *minor < last);
-    Ok(between.map_while(|minor| ProfileSource::builtin_at(&profile, minor)).collect())
-}
-
 fn list_targets(cluster: &Cluster, output: &Output) -> Result<()> {
-    let own = profile::find(cluster.profile()).map_err(|_| {
+    let own = workshop::find(cluster.profile()).map_err(|_| {
         anyhow!(
             "the cluster's profile, {}, is not to be found from here\n\
              hint: run this in the folder where `up` ran, or name a target with --to",
@@ -139,24 +120,10 @@ fn list_targets(cluster: &Cluster, output: &Output) -> Result<()> {
     })?;
     let profile = own.load()?;
     let from = cluster.software().kubernetes.minor;
-    let minors = std::iter::successors(Some(from.next()), |minor| Some(minor.next()));
-    let targets =
-        Vec::from_iter(minors.map_while(|minor| ProfileSource::builtin_at(&profile, minor)));
+    let targets = Vec::from_iter(nodekiln_project::builtins_after(from, &profile).map(|it| it.1));
     if targets.is_empty() {
         eprintln!("no built-in profile follows {}; --to also takes a path", cluster.profile());
     }
     let names = Vec::from_iter(targets.iter().map(ToString::to_string));
     output.print(names.join("\n"), &serde_json::json!({"targets": names}))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_far_target_is_reached_through_each_minor_between() {
-        let k3s = |minor| profile::find(&format!("rocky9-k3s-1.{minor}")).unwrap();
-        assert_eq!(stops(Minor::new(1, 35), &k3s(36)).unwrap(), []);
-        assert_eq!(stops(Minor::new(1, 34), &k3s(37)).unwrap(), [k3s(35), k3s(36)]);
-    }
 }

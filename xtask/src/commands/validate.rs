@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use anyhow::Result;
 use nodekiln_harness::scenario::{Catalogue, Scenario};
 use nodekiln_profiles::{ClusterFile, ProfileSource, read::Text};
+use nodekiln_project::NeedsSecrets;
 
 use crate::{
-    fleet::{EnvArgs, FileArgs, NeedsSecrets},
+    inputs::{EnvArgs, FileArgs},
     output::Output,
 };
 

@@ -4,12 +4,10 @@ use std::{fmt::Write, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use nodekiln_images::DiskFormat;
+use nodekiln_project::Workshop;
 use serde_json::json;
 
-use crate::{
-    output::Output,
-    profile::{LockArgs, Workshop},
-};
+use crate::{inputs::LockArgs, output::Output};
 
 #[derive(clap::Args)]
 #[command(
@@ -32,7 +30,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
-    let (workshop, locked) = Workshop::for_baking(&args.profile, args.lock)?;
+    let (workshop, locked) = args.lock.for_baking(&args.profile)?;
     let against = args.against.as_deref();
     let name = against.map(|path| path.display().to_string()).unwrap_or_default();
     let by_name = name.match_indices('.').find_map(|(at, _)| name[at + 1..].parse().ok());

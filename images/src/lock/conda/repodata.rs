@@ -1,23 +1,24 @@
 //! Picks packages from a channel's index.
 
-use std::{borrow::Cow, collections::BTreeMap, path::Path};
+use std::{borrow::Cow, collections::BTreeMap};
 
 use anyhow::{Context, Result, bail};
 use fs_err as fs;
-use jiff::Timestamp;
 use nodekiln_bootstrap::recipe::CondaRequest;
-use nodekiln_host::{MIB, Progress};
+use nodekiln_host::MIB;
 use nodekiln_profiles::{
     KubernetesVersion, Sha256Digest, VersionRequest,
     lock::{Package, PackageVersion, Repository},
 };
 use nodekiln_store::{
     http::{Client, Download},
-    mirrors::{self, Mirrors},
+    mirrors,
 };
 use rattler_conda_types::Version;
 use serde::Deserialize;
 use serde_json::value::RawValue;
+
+use crate::os::Lookup;
 
 const SUBDIR: &str = "linux-64";
 
@@ -55,19 +56,14 @@ pub(crate) fn spec(request: &CondaRequest) -> String {
     }
 }
 
-pub(crate) fn resolve(
-    requests: &[CondaRequest],
-    mirrors: &Mirrors,
-    now: Timestamp,
-    scratch: &Path,
-    progress: &dyn Progress,
-) -> Result<Vec<Package>> {
+pub(crate) fn resolve(requests: &[CondaRequest], lookup: &Lookup) -> Result<Vec<Package>> {
+    let Lookup { mirrors, now, scratch, store, progress } = *lookup;
     if requests.is_empty() {
         return Ok(Vec::new());
     }
     let url = mirrors.root(&Repository::CondaForge, now)?.join(SUBDIR).join("repodata.json.zst");
     let path = scratch.join("repodata.json.zst");
-    let download = Client::new().download(&url, &path, u64::MAX, |size| {
+    let download = Client::new(store.settings()).download(&url, &path, u64::MAX, |size| {
         progress.activity(&format!("reading conda-forge's index ({} MiB)", size / MIB));
     })?;
     if download == Download::Absent {

@@ -4,6 +4,7 @@ mod targets;
 
 use std::{
     collections::BTreeSet,
+    ffi::OsString,
     fmt::Write,
     path::{Path, PathBuf},
 };
@@ -12,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use fs_err as fs;
 use jiff::Timestamp;
 use nodekiln_host::{
-    command,
+    Settings, command,
     programs::{APT_CONFIG, APT_GET},
 };
 use nodekiln_profiles::lock::{Package, PackageVersion, Repository};
@@ -40,6 +41,7 @@ const POLICY_FILE: &str = "sequoia.toml";
 /// An apt whose indexes are fetched and checked.
 pub(super) struct Apt {
     config: PathBuf,
+    proxies: Vec<(&'static str, OsString)>,
     roots: Vec<(Repository, Url)>,
     /// Added to every question, and marked in the answer.
     bootstrap: &'static [&'static str],
@@ -79,6 +81,7 @@ impl Apt {
         folder: &Path,
         mirrors: &Mirrors,
         now: Timestamp,
+        settings: &Settings,
     ) -> Result<Self> {
         for part in [
             "apt.conf.d",
@@ -128,11 +131,12 @@ impl Apt {
         {
             writeln!(config, "Dir::{key} \"{path}/{part}\";")?;
         }
-        if let Some(bundle) = network::ca_bundle(folder)? {
+        if let Some(bundle) = network::ca_bundle(settings, folder)? {
             writeln!(config, "Acquire::https::CaInfo \"{}\";", bundle.display())?;
         }
         let apt = Self {
             config: folder.join("private.conf"),
+            proxies: network::proxy_variables(settings),
             roots,
             bootstrap: &[],
             preferences: Vec::new(),
@@ -214,7 +218,7 @@ impl Apt {
         command::output(
             APT_GET
                 .command()?
-                .envs(network::proxy_variables())
+                .envs(self.proxies.clone())
                 .env("APT_CONFIG", &self.config)
                 .env("APT_SEQUOIA_CRYPTO_POLICY", self.config.with_file_name(POLICY_FILE))
                 .arg("-q")

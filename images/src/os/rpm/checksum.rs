@@ -64,7 +64,12 @@ impl<'a> Pinner<'a> {
         progress.activity(&format!("downloading {}", path.file_name()));
         let (url, work) = (mirrors.root(repository, now)?.join(path.as_str()), store.work("pin")?);
         let hint = format!("try again, or set {} to another mirror", mirrors::setting(repository));
-        let download = Client::new().reporting_to(progress).download(&url, &work.out(), size, drop);
+        let download = Client::new(store.settings()).reporting_to(progress).download(
+            &url,
+            &work.out(),
+            size,
+            drop,
+        );
         let Download::Saved { sha256, .. } =
             download.map_err(|it| nodekiln_host::with_hint(it, &hint))?
         else {

@@ -10,6 +10,7 @@ use nodekiln_store::{
     http::{Client, Download},
     mirrors,
 };
+use serde::Deserialize;
 
 use super::sources::Source;
 use crate::os::Lookup;
@@ -25,7 +26,10 @@ const PART_LIMIT: u64 = 1024 * MIB;
 
 /// Lays the index out in `folder` as it is on the mirror.
 pub(super) fn download(source: &Source, folder: &Path, lookup: &Lookup) -> Result<()> {
-    let (client, root) = (Client::new(), lookup.mirrors.root(&source.repository, lookup.now)?);
+    let (client, root) = (
+        Client::new(lookup.store.settings()),
+        lookup.mirrors.root(&source.repository, lookup.now)?,
+    );
     let hint = format!(
         "check the repository's address, or set {} to another mirror",
         mirrors::setting(&source.repository)
@@ -52,20 +56,29 @@ pub(super) fn download(source: &Source, folder: &Path, lookup: &Lookup) -> Resul
     parts.iter().try_for_each(|part| save(part.as_str(), PART_LIMIT).map(drop))
 }
 
-/// The paths of the wanted parts. dnf reads the same text properly once its signature is checked,
-/// so a misreading here can only leave it short of a file.
+/// The paths of the wanted parts.
 fn parts(contents: &str) -> Result<Vec<RepositoryPath>> {
-    let path_of = |part: &str| {
-        let mut records = contents.split("<data").skip(1);
-        let record = records.find(|record| attribute(record, "type") == Some(part))?;
-        attribute(record.split_once("<location")?.1, "href")
-    };
+    #[derive(Deserialize)]
+    struct Contents {
+        #[serde(default)]
+        data: Vec<Part>,
+    }
+    #[derive(Deserialize)]
+    struct Part {
+        #[serde(rename = "@type")]
+        kind: String,
+        location: Location,
+    }
+    #[derive(Deserialize)]
+    struct Location {
+        #[serde(rename = "@href")]
+        path: String,
+    }
+
+    let Contents { data } = quick_xml::de::from_str(contents)?;
+    let path_of = |kind: &str| Some(&data.iter().find(|part| part.kind == kind)?.location.path);
     path_of(PARTS[0]).context("it names no list of packages")?;
     PARTS.into_iter().filter_map(path_of).map(|path| Ok(path.parse()?)).collect()
-}
-
-fn attribute<'a>(element: &'a str, name: &str) -> Option<&'a str> {
-    element.split_once(&format!("{name}="))?.1.split(['"', '\'']).nth(1)
 }
 
 #[cfg(test)]
@@ -84,16 +97,23 @@ mod tests {
         let all = ["primary_db", "other", "modules", "primary"];
         let contents = String::from_iter(all.map(|it| record(it, &format!("repodata/{it}.gz"))));
         assert_eq!(
-            Vec::from_iter(parts(&contents).unwrap().iter().map(RepositoryPath::as_str)),
+            Vec::from_iter(
+                parts(&format!("<repomd>{contents}</repomd>"))
+                    .unwrap()
+                    .iter()
+                    .map(RepositoryPath::as_str)
+            ),
             ["repodata/primary.gz", "repodata/modules.gz"]
         );
     }
 
     #[test]
     fn a_page_or_a_path_that_leaves_the_repository_is_refused() {
-        assert_eq!(parts("<html>").unwrap_err().to_string(), "it names no list of packages");
+        assert_eq!(parts("<html></html>").unwrap_err().to_string(), "it names no list of packages");
         for path in ["../../keys/rocky.asc", "/etc/passwd"] {
-            let error = parts(&record("primary", path)).unwrap_err().to_string();
+            let error = parts(&format!("<repomd>{}</repomd>", record("primary", path)))
+                .unwrap_err()
+                .to_string();
             assert!(error.contains("a path within a repository"), "{error}");
         }
     }

@@ -1,7 +1,7 @@
-use crate::testing::{Quiet, registry::Server, store};
 use serde_json::json;
 
 use super::*;
+use crate::testing::{Quiet, registry::Server, store};
 
 const CHART: &str = "the chart's archive";
 
@@ -51,6 +51,9 @@ fn links_resolve_against_the_repository() {
         ("https://r.test/x/a.tgz", "https://me:pw@r.test/x/a.tgz"),
         ("https://other.test/a.tgz", "https://other.test/a.tgz"),
     ] {
-        assert_eq!(locate(&Url::new("https://me:pw@r.test/x/"), link).with_credentials(), expected);
+        assert_eq!(
+            locate(&Url::new("https://me:pw@r.test/x/"), link).unwrap().with_credentials(),
+            expected
+        );
     }
 }

@@ -63,7 +63,7 @@ fn sources(locked: &Locked) -> Result<String> {
         anyhow::Ok(format!(
             "Types: deb\nURIs: {}\nSuites: {suites}\nComponents: main\n\
              Signed-By: /usr/share/keyrings/debian-archive-keyring.gpg\n\n",
-            mirror_of(locked.profile(), &repository)?
+            mirror_of(locked.profile(), &repository, crate::settings())?
         ))
     };
     Ok(source(Repository::Debian, format!("{SUITE} {SUITE}-updates"))?

@@ -21,7 +21,7 @@ pub(super) fn compare(scratch: &Scratch) -> Result<Comparison> {
 fn median(scratch: &Scratch, nodes: u16) -> Result<f64> {
     let mut times = Vec::new();
     for run in 0..RUNS {
-        let (name, agents) = (format!("fleet-{nodes}-{run}"), nodes - 3);
+        let (name, agents) = (format!("project-{nodes}-{run}"), nodes - 3);
         let cluster = toml::toml! {
             name = (name.as_str())
             profile = "debian13-k3s-1.36"

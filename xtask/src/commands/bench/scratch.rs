@@ -9,9 +9,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use nodekiln_host::{Home, files};
 use nodekiln_images::Locked;
+use nodekiln_project::Workshop;
 use nodekiln_store::Store;
 
-use crate::profile::{LockArgs, Workshop};
+use crate::inputs::LockArgs;
 
 pub(super) struct Scratch {
     folder: tempfile::TempDir,
@@ -20,8 +21,8 @@ pub(super) struct Scratch {
 
 impl Scratch {
     pub(super) fn new() -> Result<Self> {
-        let home = Home::from_env()?;
-        let store = Store::open(home.store())?;
+        let home = Home::of(crate::settings())?;
+        let store = Store::open(home.store())?.with_settings(crate::settings());
         // Beside the store, since sandboxes take its files by hard link.
         let folder = tempfile::Builder::new().prefix("bench-").tempdir_in(home.store())?;
         let scratch = Self { folder, store };
@@ -41,8 +42,9 @@ impl Scratch {
 
     /// A profile's lock, and the bundle of its Kubernetes files and OCI images.
     pub(super) fn bundle(&self, profile: &str) -> Result<(Locked, PathBuf)> {
-        let workshop = Workshop::open(&self.home(), LockArgs::default())?;
-        let locked = workshop.locked(&crate::profile::find(profile)?)?;
+        let store = Store::open(self.home().store())?.with_settings(crate::settings());
+        let workshop = Workshop { store, ..LockArgs::default().workshop()? };
+        let locked = workshop.locked(&nodekiln_project::workshop::find(profile)?)?;
         let bundle = nodekiln_images::bundle(&locked, &workshop.store, &*workshop.progress)?;
         Ok((locked, bundle))
     }

@@ -22,7 +22,7 @@ fn resolve(keys: &'static str, index: &str, name: &str) -> Result<Vec<Package>> 
     let mut mirrors = mirror.mirrors();
     let with_password = Url::new(&mirror.url.replace("//", "//me:secret@"));
     mirrors.chosen.insert(Repository::Debian, with_password);
-    Apt::update(&[source], folder.path(), &mirrors, Timestamp::UNIX_EPOCH)?
+    Apt::update(&[source], folder.path(), &mirrors, Timestamp::UNIX_EPOCH, &Settings::default())?
         .for_system(&["?essential", "apt"])
         .resolve(&[name.to_owned()].into(), &[])
 }
@@ -77,7 +77,13 @@ fn update_flat(release: &str) -> Result<(TempDir, Apt)> {
     mirrors.chosen.insert(repository.clone(), Url::new(&mirror.url));
     let key = SigningKey::armoured(include_str!("../fixture/flat/key.asc"));
     let source = Source { repository, key, selection: "./".into() };
-    let apt = Apt::update(&[source], folder.path(), &mirrors, Timestamp::UNIX_EPOCH)?;
+    let apt = Apt::update(
+        &[source],
+        folder.path(),
+        &mirrors,
+        Timestamp::UNIX_EPOCH,
+        &Settings::default(),
+    )?;
     Ok((folder, apt))
 }
 

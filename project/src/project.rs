@@ -1,69 +1,49 @@
 //! A cluster file with what it points at, and with what is remembered of it between runs.
 
-use std::{collections::BTreeMap, path::PathBuf, time::SystemTime};
+use std::{collections::BTreeMap, time::SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use nodekiln_bootstrap::{Assignments, Contents, Plan, Secrets, addons::Addon};
-use nodekiln_harness::{Blueprint, NodeImage};
-use nodekiln_host::{Home, files};
+use nodekiln_host::{Home, Settings, files};
 use nodekiln_profiles::{
     ClusterFile, FileError, FileErrors, Name, ProfileSource,
     cluster::{ByPool, Inputs},
     read::Text,
 };
 
-use crate::profile::Workshop;
+use crate::{Blueprint, NodeImage, Workshop};
 
 const SECRETS_FORMAT: u32 = 1;
 
 /// `X.nodes.toml` beside `X.toml` exists once payloads have been emitted.
 const ASSIGNMENTS: &str = "nodes.toml";
 
-#[derive(clap::Args)]
-pub(crate) struct FileArgs {
-    /// A cluster file
-    pub(crate) file: PathBuf,
-    #[command(flatten)]
-    pub(crate) env: EnvArgs,
-}
-
-#[derive(clap::Args)]
-pub(crate) struct EnvArgs {
-    /// Lay the cluster file's [env.NAME] table over the rest of it
-    #[arg(long, value_name = "NAME")]
-    pub(crate) env: Option<String>,
-}
-
 /// Whether a secret that cannot be read is an error, or only a warning.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum NeedsSecrets {
+pub enum NeedsSecrets {
     Yes,
     No,
 }
 
-pub(crate) struct Fleet {
-    pub(crate) file: ClusterFile,
-    pub(crate) profile: ProfileSource,
+pub struct Project {
+    pub file: ClusterFile,
+    pub profile: ProfileSource,
     /// What the profiles say of their images, without a lock.
-    pub(crate) contents: ByPool<Contents>,
+    pub contents: ByPool<Contents>,
     pools: BTreeMap<Name, ProfileSource>,
-    pub(crate) plan: Plan,
-    pub(crate) inputs: Inputs,
+    pub plan: Plan,
+    pub inputs: Inputs,
+    pub warnings: Vec<FileError>,
     assignments: Assignments,
 }
 
-impl FileArgs {
-    pub(crate) fn load(&self, secrets: NeedsSecrets) -> Result<Fleet> {
-        Fleet::new(ClusterFile::load(&self.file, self.env.env.as_deref())?, None, secrets)
-    }
-}
-
-impl Fleet {
-    /// Reports every problem at once, and prints the warnings. `profile` overrides the file's.
-    pub(crate) fn new(
+impl Project {
+    /// Reports every problem at once. `profile` overrides the file's.
+    pub fn new(
         file: ClusterFile,
         profile: Option<ProfileSource>,
         secrets: NeedsSecrets,
+        settings: &Settings,
     ) -> Result<Self> {
         let profiles = file.profiles(profile.map_or_else(|| file.profile(), Ok)?)?;
         let contents = profiles.try_map(|source| {
@@ -74,7 +54,8 @@ impl Fleet {
             Some(path) => Assignments::parse(&Text::load(&path)?)?,
             None => Assignments::default(),
         };
-        let (inputs, mut errors, mut warnings) = file.read_inputs(|name| std::env::var(name).ok());
+        let (inputs, mut errors, mut warnings) =
+            file.read_inputs(|name| Some(settings.raw(name)?.to_str()?.to_owned()));
         if secrets == NeedsSecrets::Yes {
             errors.append(&mut warnings);
         }
@@ -85,30 +66,27 @@ impl Fleet {
             errors.sort_by_key(|error| error.line);
             return Err(FileErrors(errors).into());
         };
-        warnings
-            .iter()
-            .chain(&plan.warnings)
-            .for_each(|warning: &FileError| eprintln!("warning: {warning}"));
+        warnings.extend(plan.warnings.iter().cloned());
         let ByPool { cluster: profile, pools } = profiles;
-        Ok(Self { file, profile, contents, pools, plan, inputs, assignments })
+        Ok(Self { file, profile, contents, pools, plan, inputs, warnings, assignments })
     }
 
     /// From now on, and in later runs once committed, no server's payload founds the cluster.
-    pub(crate) fn mark_founded(&mut self) {
+    pub fn mark_founded(&mut self) {
         (self.assignments.founded, self.plan.founded) = (true, true);
     }
 
     /// The add-ons as their lock pins them. A missing lock is made first, if the workshop may.
-    pub(crate) fn addons(&self, workshop: &Workshop) -> Result<Vec<Addon>> {
+    pub fn addons(&self, workshop: &Workshop) -> Result<Vec<Addon>> {
         if self.file.path.is_none() {
             return Ok(Vec::new());
         }
         let Workshop { store, mode, progress, .. } = workshop;
-        nodekiln_project::addons::open(&self.plan, &self.file, store, *mode, &**progress)
+        crate::addons::open(&self.plan, &self.file, store, *mode, &**progress)
     }
 
-    /// For a copy of the cluster in QEMU. `image` is the cluster's, and pools' own are baked here.
-    pub(crate) fn blueprint(self, image: NodeImage, workshop: &Workshop) -> Result<Blueprint> {
+    /// `image` is the cluster's, and pools' own are baked here.
+    pub fn blueprint(self, image: NodeImage, workshop: &Workshop) -> Result<Blueprint> {
         let addons = self.addons(workshop)?;
         for image in self.plan.unbaked(&image.software.contents(), &addons) {
             workshop
@@ -126,7 +104,7 @@ impl Fleet {
     }
 
     /// Nothing in QEMU's network would answer for an outside balancer.
-    pub(crate) fn must_run_sealed(&self) -> Result<()> {
+    pub fn must_run_sealed(&self) -> Result<()> {
         ensure!(
             self.plan.api_address.is_none() || self.plan.kube_vip,
             "{}: the API address is an outside balancer's, which sealed nodes cannot reach\n\
@@ -137,7 +115,7 @@ impl Fleet {
     }
 
     /// Fixes the nodes' addresses and secrets for good, and returns the secrets.
-    pub(crate) fn commit(&self, home: &Home) -> Result<Secrets> {
+    pub fn commit(&self, home: &Home) -> Result<Secrets> {
         let assignments =
             self.file.companion(ASSIGNMENTS).context("the cluster file has no path")?;
         let path = home.secrets(self.plan.name.as_str());

@@ -1,35 +1,24 @@
 //! From the word that names a profile to its lock, and to what is baked from that.
 
-use std::{env, path::Path, sync::Arc};
+use std::{path::Path, sync::Arc};
 
 use anyhow::Result;
 use nodekiln_bootstrap::{Contents, Software};
-use nodekiln_harness::{NodeImage, UpgradeTarget};
-use nodekiln_host::{Home, Progress, programs::HostNeed};
+use nodekiln_host::Progress;
 use nodekiln_images::{DiskFormat, Image, LockMode, Locked, Manifest};
 use nodekiln_profiles::ProfileSource;
 use nodekiln_store::{Store, fetch::DroppedFile};
 
-use crate::host_packages;
+use crate::{NodeImage, UpgradeTarget};
 
-#[derive(Clone, Copy, Default, clap::Args)]
-pub(crate) struct LockArgs {
-    /// Fail rather than make or replace a lock
-    #[arg(long)]
-    pub(crate) locked: bool,
-    /// Use only what the store holds, and never the network [env: NODEKILN_OFFLINE=1]
-    #[arg(long)]
-    offline: bool,
-}
-
-pub(crate) struct Workshop {
-    pub(crate) store: Store,
-    pub(crate) progress: Arc<dyn Progress>,
-    pub(crate) mode: LockMode,
+pub struct Workshop {
+    pub store: Store,
+    pub progress: Arc<dyn Progress>,
+    pub mode: LockMode,
 }
 
 /// Parses a built-in name, or the path of a profile or a release from the working folder.
-pub(crate) fn find(reference: &str) -> Result<ProfileSource> {
+pub fn find(reference: &str) -> Result<ProfileSource> {
     if let Some(release) = Manifest::read(Path::new(reference))? {
         return Ok(ProfileSource::File(Path::new(reference).join(release.profile)));
     }
@@ -46,47 +35,19 @@ fn shipped_image(source: &ProfileSource, locked: &Locked) -> Result<Option<Image
 }
 
 /// Says what `lock --update` would add to an earlier nodekiln's lock.
-pub(crate) fn remind(locked: &Locked, progress: &dyn Progress) -> Result<()> {
+pub fn remind(locked: &Locked, progress: &dyn Progress) -> Result<()> {
     if let Some(reminder) = locked.reminder()? {
         progress.note(&format!("note: {reminder}"));
     }
     Ok(())
 }
 
-pub(crate) fn software(locked: &Locked) -> Result<Software> {
+pub fn software(locked: &Locked) -> Result<Software> {
     Software::new(locked.profile(), locked.versions()?)
 }
 
-pub(crate) fn is_offline_by_setting() -> bool {
-    env::var("NODEKILN_OFFLINE").is_ok_and(|value| !matches!(value.trim(), "" | "0" | "false"))
-}
-
-pub(crate) fn store(home: &Home, progress: &Arc<dyn Progress>) -> Result<Store> {
-    Ok(Store::open(home.store())?.offline(is_offline_by_setting()).reporting_to(progress))
-}
-
-impl LockArgs {
-    pub(crate) fn is_offline(self) -> bool {
-        self.offline || is_offline_by_setting()
-    }
-
-    /// Installs the host programs that are missing, unless that takes a network that is forbidden.
-    pub(crate) fn ensure_installed(self, needs: &[HostNeed]) -> Result<()> {
-        match self.is_offline() {
-            true => host_packages::require_installed(needs),
-            false => host_packages::ensure_installed(needs),
-        }
-    }
-}
-
 impl Workshop {
-    pub(crate) fn open(home: &Home, args: LockArgs) -> Result<Self> {
-        let mode = if args.locked { LockMode::Locked } else { LockMode::CreateMissing };
-        let progress = crate::progress::start();
-        Ok(Self { store: store(home, &progress)?.offline(args.is_offline()), progress, mode })
-    }
-
-    pub(crate) fn locked(&self, source: &ProfileSource) -> Result<Locked> {
+    pub fn locked(&self, source: &ProfileSource) -> Result<Locked> {
         let locked = nodekiln_images::open(source, &self.store, self.mode, &*self.progress)?;
         if let Some(caveat) = nodekiln_images::caveat(locked.profile()) {
             self.progress.note(&format!("note: {caveat}"));
@@ -95,18 +56,9 @@ impl Workshop {
         Ok(locked)
     }
 
-    /// Finds the profile and its lock, on a host that has what baking needs.
-    pub(crate) fn for_baking(reference: &str, args: LockArgs) -> Result<(Self, Locked)> {
-        let source = find(reference)?;
-        args.ensure_installed(&nodekiln_images::host_needs())?;
-        let workshop = Self::open(&Home::from_env()?, args)?;
-        let locked = workshop.locked(&source)?;
-        Ok((workshop, locked))
-    }
-
     /// Locks the profile only if its payloads cannot be made without. Otherwise a fresh lock, if
     /// there is one, tells the exact release.
-    pub(crate) fn contents(&self, source: &ProfileSource) -> Result<Contents> {
+    pub fn contents(&self, source: &ProfileSource) -> Result<Contents> {
         let profile = source.load()?;
         if Contents::needs_lock(&profile) {
             return Ok(software(&self.locked(source)?)?.contents());
@@ -118,7 +70,7 @@ impl Workshop {
         }
     }
 
-    pub(crate) fn node_image(
+    pub fn node_image(
         &self,
         source: &ProfileSource,
         locked: Locked,
@@ -133,7 +85,7 @@ impl Workshop {
         Ok((locked, image))
     }
 
-    pub(crate) fn upgrade_target(
+    pub fn upgrade_target(
         &self,
         source: &ProfileSource,
         locked: Locked,
@@ -157,7 +109,7 @@ impl Workshop {
 
     /// Calls `bake`. If the mirror has dropped a pinned file, and `--locked` does not forbid it,
     /// calls it again with a scratch lock. Returns the lock that was used.
-    pub(crate) fn bake_or_relock<T>(
+    pub fn bake_or_relock<T>(
         &self,
         source: &ProfileSource,
         locked: Locked,

@@ -1,0 +1,87 @@
+//! The arguments that name a cluster file or say how to lock, and what they open.
+
+use std::{path::PathBuf, sync::Arc};
+
+use anyhow::Result;
+use nodekiln_host::{Home, Progress, programs::HostNeed};
+use nodekiln_images::{LockMode, Locked};
+use nodekiln_profiles::{ClusterFile, ProfileSource};
+use nodekiln_project::{NeedsSecrets, Project, Workshop, workshop};
+use nodekiln_store::Store;
+
+use crate::{host_packages, progress, settings};
+
+#[derive(clap::Args)]
+pub(crate) struct FileArgs {
+    /// A cluster file
+    pub(crate) file: PathBuf,
+    #[command(flatten)]
+    pub(crate) env: EnvArgs,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct EnvArgs {
+    /// Lay the cluster file's [env.NAME] table over the rest of it
+    #[arg(long, value_name = "NAME")]
+    pub(crate) env: Option<String>,
+}
+
+#[derive(Clone, Copy, Default, clap::Args)]
+pub(crate) struct LockArgs {
+    /// Fail rather than make or replace a lock
+    #[arg(long)]
+    pub(crate) locked: bool,
+    /// Use only what the store holds, and never the network [env: NODEKILN_OFFLINE=1]
+    #[arg(long)]
+    offline: bool,
+}
+
+impl FileArgs {
+    pub(crate) fn load(&self, secrets: NeedsSecrets) -> Result<Project> {
+        project(ClusterFile::load(&self.file, self.env.env.as_deref())?, None, secrets)
+    }
+}
+
+/// As [`Project::new`], and prints the warnings.
+pub(crate) fn project(
+    file: ClusterFile,
+    profile: Option<ProfileSource>,
+    secrets: NeedsSecrets,
+) -> Result<Project> {
+    let project = Project::new(file, profile, secrets, settings())?;
+    project.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+    Ok(project)
+}
+
+pub(crate) fn store(progress: &Arc<dyn Progress>) -> Result<Store> {
+    Ok(Store::open(Home::of(settings())?.store())?.with_settings(settings()).reporting_to(progress))
+}
+
+impl LockArgs {
+    pub(crate) fn is_offline(self) -> bool {
+        self.offline || settings().is_offline()
+    }
+
+    /// Installs the host programs that are missing, unless that takes a network that is forbidden.
+    pub(crate) fn ensure_installed(self, needs: &[HostNeed]) -> Result<()> {
+        match self.is_offline() {
+            true => host_packages::require_installed(needs),
+            false => host_packages::ensure_installed(needs),
+        }
+    }
+
+    pub(crate) fn workshop(self) -> Result<Workshop> {
+        let mode = if self.locked { LockMode::Locked } else { LockMode::CreateMissing };
+        let progress = progress::start();
+        Ok(Workshop { store: store(&progress)?.offline(self.is_offline()), progress, mode })
+    }
+
+    /// Finds the profile and its lock, on a host that has what baking needs.
+    pub(crate) fn for_baking(self, reference: &str) -> Result<(Workshop, Locked)> {
+        let source = workshop::find(reference)?;
+        self.ensure_installed(&nodekiln_images::host_needs())?;
+        let workshop = self.workshop()?;
+        let locked = workshop.locked(&source)?;
+        Ok((workshop, locked))
+    }
+}
