@@ -20,6 +20,6 @@ pub mod text;
 
 pub use distribution::{CniChart, recipe, requirements};
 pub use payload::seed_disk;
-pub use plan::{API_PORT, Assignments, Network, Nic, Node, Plan};
+pub use plan::{API_PORT, Assignments, Difference, Network, Nic, Node, Plan};
 pub use secrets::{Secret, Secrets, SshKey};
 pub use software::{Contents, Software};

@@ -1,6 +1,7 @@
-//! The steps that operations are made of.
+//! The steps that operations are made of. Each can be run twice.
 
 use nodekiln_profiles::Name;
+use serde::{Deserialize, Serialize};
 
 use crate::Node;
 
@@ -23,6 +24,23 @@ pub enum Step {
         what: &'static str,
         scripts: Vec<(Name, String)>,
     },
+    /// Runs a script that changes nothing, and must succeed.
+    Ask {
+        what: &'static str,
+        node: Name,
+        script: String,
+    },
+    /// Puts the upgrade's bundle within every node's reach.
+    OfferBundle,
+    WithdrawBundle,
+    /// Makes the node's machine from its pool's image, and powers it on.
+    Create(Name),
+    /// Boots the disks that a machine has.
+    PowerOn(Name),
+    AwaitBoots(Vec<Name>),
+    AwaitJoins(Vec<Name>),
+    /// Waits until the API server on each is ready, so that etcd can spare another.
+    AwaitServers(Vec<Name>),
     Drain(Name),
     Uncordon(Name),
     /// Waits until the node is Ready and its kubelet and any API server report the target version.
@@ -36,6 +54,37 @@ pub enum Step {
         node: Name,
         secret: Option<String>,
     },
+    /// Saves how far the operation has come. One that is planned from that record goes on from here.
+    Record(Mark),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Mark {
+    /// The node is about to get a machine.
+    Joining(Name),
+    /// Every new node has joined.
+    Joined,
+    Leaving(Option<Leaving>),
+    /// The wanted plan is now the cluster's.
+    Adopted,
+    Sized {
+        pool: Name,
+        size: u16,
+    },
+    /// This many of the distribution's steps are done.
+    Upgrading(usize),
+    /// New nodes boot the upgrade's image.
+    NewImage,
+    Upgraded,
+    RollingBack(usize),
+    RolledBack,
+}
+
+/// A node on its way out. Until a step is done, it may yet stay.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Leaving {
+    pub node: Name,
+    pub steps_done: usize,
 }
 
 impl Step {

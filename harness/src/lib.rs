@@ -1,12 +1,10 @@
 //! Boots clusters in QEMU and runs scenarios on them.
 //!
-//! A [`Cluster`] is state on disk plus a supervisor process that owns its QEMUs. A
+//! A [`LocalCluster`] is state on disk plus a supervisor process that owns its QEMUs. A
 //! [`scenario::Runner`] takes one through steps, and yields a [`report::Report`].
 
-mod api;
-mod cluster;
-mod fault;
 pub mod host;
+mod local;
 mod qemu;
 pub mod report;
 pub mod scenario;
@@ -15,5 +13,5 @@ pub mod supervisor;
 #[cfg(test)]
 mod testing;
 
-pub use cluster::{Change, Checkpoint, Cluster, ClusterFolder, NodeLog, Status, held_files};
+pub use local::{Checkpoint, ClusterFolder, LocalCluster, NodeLog, Qemu, Status, held_files};
 pub use qemu::{Accelerator, Aid};

@@ -4,6 +4,7 @@ use std::{net::Ipv4Addr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use nodekiln_bootstrap::{SshKey, text::quote};
+use nodekiln_cluster::Output;
 use russh::{
     ChannelMsg,
     client::{self, Handle},
@@ -14,12 +15,6 @@ use russh::{
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(45);
 
 pub(crate) struct Ssh(Handle<KnownHost>);
-
-pub(crate) struct Output {
-    pub(crate) succeeded: bool,
-    /// Standard output and standard error, as they came.
-    pub(crate) text: String,
-}
 
 struct KnownHost(PublicKey);
 

@@ -1,8 +1,10 @@
-//! The arguments that name a cluster file or say how to lock, and what they open.
+//! The arguments that several commands share, and what they open.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{path::PathBuf, rc::Rc, sync::Arc};
 
 use anyhow::Result;
+use nodekiln_apicheck::Ignores;
+use nodekiln_cluster::Allowances;
 use nodekiln_host::{Home, Progress, programs::HostNeed};
 use nodekiln_images::{LockMode, Locked};
 use nodekiln_profiles::{ClusterFile, ProfileSource};
@@ -34,6 +36,35 @@ pub(crate) struct LockArgs {
     /// Use only what the store holds, and never the network [env: NODEKILN_OFFLINE=1]
     #[arg(long)]
     offline: bool,
+}
+
+#[derive(Clone, Copy, clap::Args)]
+pub(crate) struct ForceArgs {
+    /// Let a drain delete pods that no controller will bring back
+    #[arg(long)]
+    force: bool,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct UpgradeArgs {
+    /// A TOML file of findings for the gate to excuse, as `check-apis` takes it
+    #[arg(long, value_name = "FILE")]
+    ignore: Option<PathBuf>,
+    #[command(flatten)]
+    force: ForceArgs,
+}
+
+impl ForceArgs {
+    pub(crate) fn allowances(self) -> Rc<Allowances> {
+        Allowances { force: self.force, ..Allowances::default() }.into()
+    }
+}
+
+impl UpgradeArgs {
+    pub(crate) fn allowances(&self) -> Result<Rc<Allowances>> {
+        let ignores = self.ignore.as_deref().map(Ignores::load).transpose()?.unwrap_or_default();
+        Ok(Allowances { ignores, force: self.force.force }.into())
+    }
 }
 
 impl FileArgs {

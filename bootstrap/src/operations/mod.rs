@@ -1,8 +1,15 @@
-//! What a running cluster should look like, and the steps that upgrade it and shrink it.
+//! Operations as data: each is a list of steps, computed from the record and the wanted plan.
 
-use anyhow::{Context, Result, bail, ensure};
+mod nodes;
+mod upgrade;
+
+use anyhow::{Result, bail, ensure};
 use nodekiln_profiles::{ClusterSpec, Role};
 
+pub use self::{
+    nodes::{Standing, destroy, power_on, replace, resize},
+    upgrade::{Renewal, roll_back, upgrade, upgrade_by_replacing},
+};
 use crate::{
     Node, Plan, Software,
     distribution::{self, backup},
@@ -65,7 +72,7 @@ pub fn check_one_image(plan: &Plan) -> Result<()> {
     )
 }
 
-pub fn upgrade(plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>> {
+pub(crate) fn upgrade_steps(plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>> {
     check_upgrade(from, to)?;
     check_one_image(plan)?;
     let mut steps = distribution::of(to.distribution).upgrade(plan, from, to)?;
@@ -73,15 +80,15 @@ pub fn upgrade(plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>>
     Ok(steps)
 }
 
-pub fn replacement(plan: &Plan, from: &Software, to: &Software) -> Result<Replacement> {
+pub(crate) fn replacement(plan: &Plan, from: &Software, to: &Software) -> Result<Replacement> {
     check_upgrade(from, to)?;
     check_one_image(plan)?;
     distribution::of(to.distribution).replacement(plan, from, to)
 }
 
-/// Takes back an [`upgrade`] that has stopped after its first step. All that was written to the
+/// Takes back an upgrade that has stopped after its first step. All that was written to the
 /// datastore since is lost.
-pub fn rollback(plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>> {
+pub(crate) fn rollback(plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>> {
     distribution::of(to.distribution).rollback(plan, from, to)
 }
 
@@ -90,18 +97,16 @@ pub fn upgrade_plans(to: &Software) -> Result<String> {
     distribution::of(to.distribution).upgrade_plans(to)
 }
 
-/// Takes `node` out so completely that a new machine can join under its name.
-pub fn leave(plan: &Plan, node: &Node) -> Result<Vec<Step>> {
+/// Takes `node` out so completely that a new machine can join under its name. `helper` is a server
+/// that stays.
+pub(crate) fn leave(plan: &Plan, node: &Node, helper: &Node) -> Vec<Step> {
     let bootstrap = distribution::of(plan.distribution);
-    let helper = plan.servers().find(|server| server.name != node.name);
-    let helper =
-        helper.with_context(|| format!("{} is the only server, and cannot leave", node.name))?;
     let mut steps = vec![Step::Drain(node.name.clone())];
     // etcd must lose the member while it still runs, or two servers would lose their quorum.
     steps.extend(bootstrap.leave(plan, node, helper));
     steps.push(Step::PowerOff(node.name.clone()));
     steps.push(Step::Forget { node: node.name.clone(), secret: bootstrap.node_secret(node) });
-    Ok(steps)
+    steps
 }
 
 #[cfg(test)]
@@ -115,6 +120,7 @@ mod tests {
                 .iter()
                 .map(|(node, script)| format!("== {what} on {node}\n{script}"))
                 .collect(),
+            Step::Ask { what, node, script } => format!("== {what} on {node}\n{script}"),
             other => format!("== {other:?}\n"),
         };
         steps.iter().map(describe).collect()
@@ -149,7 +155,7 @@ mod tests {
                 Fixture::new(distribution, &SMALL.replace("'server'", "'server'\ncount = 2"));
             let mut to = software(to);
             to.versions.packages.insert("etcd-server".into(), "3.5.21".into());
-            let steps = upgrade(&cluster.plan, &cluster.software, &to).unwrap();
+            let steps = upgrade_steps(&cluster.plan, &cluster.software, &to).unwrap();
             insta::assert_snapshot!(format!("upgrade-{distribution}"), describe(&steps));
         }
     }
@@ -178,10 +184,14 @@ mod tests {
     #[test]
     fn a_server_leaves_etcd_before_it_is_powered_off_and_its_password_goes() {
         let plan = Fixture::new("rke2", THREE_SERVERS).plan;
-        insta::assert_snapshot!(describe(&leave(&plan, &plan.nodes()[2]).unwrap()));
+        insta::assert_snapshot!(describe(&leave(&plan, &plan.nodes()[2], plan.first_server())));
 
         let plan = Fixture::new("k3s", SMALL).plan;
-        let error = leave(&plan, plan.first_server()).unwrap_err().to_string();
+        let standing = Standing {
+            machines: plan.nodes().iter().map(|it| it.name.clone()).collect(),
+            ..Standing::default()
+        };
+        let error = replace(&plan, plan.first_server(), &standing).unwrap_err().to_string();
         assert_eq!(error, "edge-cp-1 is the only server, and cannot leave");
     }
 

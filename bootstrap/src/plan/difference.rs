@@ -1,16 +1,34 @@
 //! How one plan differs from another.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fmt};
 
-use nodekiln_profiles::{Spanned, cluster::Pool};
+use nodekiln_profiles::{Name, Spanned, cluster::Pool};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::{Node, Plan};
 
+/// Displays as a line that starts with `+`, `-` or `~`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Difference {
+    Added(Name),
+    Removed(Name),
+    /// A setting, or those of a node.
+    Changed(String),
+}
+
+impl fmt::Display for Difference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Added(node) => write!(f, "+ {node}"),
+            Self::Removed(node) => write!(f, "- {node}"),
+            Self::Changed(what) => write!(f, "~ {what}"),
+        }
+    }
+}
+
 impl Plan {
-    /// A line for each node added (`+`), removed (`-`) or changed (`~`), and each changed setting.
-    pub fn differences_from(&self, old: &Plan) -> Vec<String> {
+    pub fn differences_from(&self, old: &Plan) -> Vec<Difference> {
         let derived = ["firewall", "founded", "nodes"];
         let mut settings = changed_keys(old, self);
         settings.retain(|key| !derived.contains(&key.as_str()));
@@ -38,20 +56,22 @@ impl Plan {
         settings.extend(
             as_written.iter().filter(|(_, differs)| *differs).map(|(key, _)| key.to_string()),
         );
-        let mut lines: Vec<String> = settings.iter().map(|key| format!("~ {key}")).collect();
+        let mut lines = Vec::from_iter(settings.into_iter().map(Difference::Changed));
 
         let mut gone: BTreeMap<_, &Node> =
             old.nodes.iter().map(|node| (&node.name, node)).collect();
         for node in &self.nodes {
             match gone.remove(&node.name) {
-                None => lines.push(format!("+ {}", node.name)),
-                Some(was) if was != node => {
-                    lines.push(format!("~ {}: {}", node.name, changed_keys(was, node).join(", ")))
-                }
+                None => lines.push(Difference::Added(node.name.clone())),
+                Some(was) if was != node => lines.push(Difference::Changed(format!(
+                    "{}: {}",
+                    node.name,
+                    changed_keys(was, node).join(", ")
+                ))),
                 Some(_) => {}
             }
         }
-        lines.extend(gone.keys().map(|name| format!("- {name}")));
+        lines.extend(gone.into_keys().cloned().map(Difference::Removed));
         lines
     }
 }
@@ -73,18 +93,22 @@ fn changed_keys<T: Serialize>(old: &T, new: &T) -> Vec<String> {
 mod tests {
     use crate::testing::{Fixture, SMALL};
 
+    fn lines(new: &crate::Plan, old: &crate::Plan) -> Vec<String> {
+        new.differences_from(old).iter().map(ToString::to_string).collect()
+    }
+
     #[test]
     fn nodes_and_settings_that_differ_are_named() {
         let old = Fixture::new("k3s", &format!("{SMALL}count = 2")).plan;
-        assert_eq!(old.differences_from(&old), [""; 0]);
+        assert_eq!(lines(&old, &old), [""; 0]);
         let text = format!(
             "cni = 'none'\ndisable = ['traefik']\n{SMALL}cpus = 4\n[pools.x]\nrole = 'agent'"
         );
         assert_eq!(
-            Fixture::new("k3s", &text).plan.differences_from(&old),
+            lines(&Fixture::new("k3s", &text).plan, &old),
             ["~ cni", "~ disable", "~ edge-work-1: cpus", "+ edge-x-1", "- edge-work-2"]
         );
         let new = Fixture::new("k3s", &format!("{SMALL}count = 2\nconfig.debug = true")).plan;
-        assert_eq!(new.differences_from(&old), ["~ config"]);
+        assert_eq!(lines(&new, &old), ["~ config"]);
     }
 }

@@ -13,6 +13,7 @@ use std::{collections::BTreeMap, net::Ipv4Addr};
 
 pub use addresses::Assignments;
 pub(crate) use check::{Check, span};
+pub use difference::Difference;
 use ipnet::Ipv4Net;
 pub use networks::{Network, Nic};
 use nodekiln_profiles::{

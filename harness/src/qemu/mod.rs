@@ -19,7 +19,7 @@ pub(crate) use memory::{load_memory, save_memory};
 use nodekiln_host::programs::HostNeed;
 use nodekiln_images::Image;
 use nodekiln_profiles::ByteSize;
-pub(crate) use qmp::Qmp;
+pub(crate) use qmp::{Qmp, Silence};
 pub(crate) use vfio::check_vfio;
 
 pub(crate) const IMAGE_PROGRAM: &str = "qemu-img";

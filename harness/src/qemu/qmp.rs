@@ -1,6 +1,9 @@
 //! A client of QEMU's monitor.
 
-use std::{path::Path, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
@@ -11,13 +14,27 @@ use tokio::{
 
 use super::machine::SPARE_PORT;
 
-pub(crate) struct Qmp(BufReader<UnixStream>);
+/// No command here takes QEMU long, but it shares a host that the guests keep busy.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub(crate) struct Qmp {
+    stream: BufReader<UnixStream>,
+    patience: Duration,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("QEMU has not answered on its monitor for {} s\nhint: `nodekiln status` shows the machines, and `nodekiln destroy` ends them", .0.as_secs())]
+pub(crate) struct Silence(Duration);
 
 impl Qmp {
     pub(crate) async fn connect(socket: &Path) -> Result<Self> {
+        Self::connect_within(socket, PATIENCE).await
+    }
+
+    async fn connect_within(socket: &Path, patience: Duration) -> Result<Self> {
         let stream =
             UnixStream::connect(socket).await.context("QEMU's monitor is not listening")?;
-        let mut qmp = Self(BufReader::new(stream));
+        let mut qmp = Self { stream: BufReader::new(stream), patience };
         qmp.execute("qmp_capabilities", json!({})).await?;
         Ok(qmp)
     }
@@ -89,18 +106,27 @@ impl Qmp {
         self.execute("blockdev-del", json!({"node-name": id})).await.map(drop)
     }
 
-    pub(crate) async fn has_disk(&mut self, id: &str) -> Result<bool> {
+    /// The file behind a disk, if there is such a disk.
+    pub(crate) async fn file_of(&mut self, id: &str) -> Result<Option<PathBuf>> {
         let nodes = self.execute("query-named-block-nodes", json!({"flat": true})).await?;
-        Ok(nodes.as_array().into_iter().flatten().any(|node| node["node-name"] == id))
+        let node = nodes.as_array().into_iter().flatten().find(|node| node["node-name"] == id);
+        Ok(node.map(|node| node["file"].as_str().unwrap_or_default().into()))
+    }
+
+    async fn execute(&mut self, command: &str, arguments: Value) -> Result<Value> {
+        let patience = self.patience;
+        tokio::time::timeout(patience, self.exchange(command, arguments))
+            .await
+            .map_err(|_| Silence(patience))?
     }
 
     /// Skips the greeting and events, which come on the same stream as replies.
-    async fn execute(&mut self, command: &str, arguments: Value) -> Result<Value> {
+    async fn exchange(&mut self, command: &str, arguments: Value) -> Result<Value> {
         let request = json!({"execute": command, "arguments": arguments});
-        self.0.write_all(format!("{request}\n").as_bytes()).await?;
+        self.stream.write_all(format!("{request}\n").as_bytes()).await?;
         loop {
             let mut line = String::new();
-            if self.0.read_line(&mut line).await? == 0 {
+            if self.stream.read_line(&mut line).await? == 0 {
                 bail!("QEMU closed its monitor during `{command}`");
             }
             let mut message: Value = serde_json::from_str(&line)?;
@@ -126,6 +152,15 @@ fn find_forward(table: &str, guest_port: u16) -> Option<u16> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn a_qemu_that_does_not_answer_is_given_up_on() {
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("qmp");
+        let _silent = tokio::net::UnixListener::bind(&socket).unwrap();
+        let error = Qmp::connect_within(&socket, Duration::from_millis(10)).await.err().unwrap();
+        assert!(error.is::<Silence>(), "{error}");
+    }
 
     #[test]
     fn a_forward_is_told_from_a_connection_through_it() {

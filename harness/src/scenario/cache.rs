@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Runner, Scenario, steps::Memory};
-use crate::{Checkpoint, Cluster, qemu};
+use crate::{Checkpoint, LocalCluster, qemu};
 
 const FORMAT: u32 = 1;
 const NOTE: &str = "scenario.json";
@@ -46,7 +46,7 @@ pub(super) fn find(run: &Runner, scenario: &Scenario) -> Option<(Checkpoint, Mem
 pub(super) async fn save(
     run: &Runner,
     scenario: &Scenario,
-    cluster: &Cluster,
+    cluster: &LocalCluster,
     memory: Memory,
 ) -> Result<()> {
     let checkpoint = place(run, scenario)?;

@@ -4,10 +4,10 @@ use anyhow::{Result, ensure};
 use nodekiln_host::{Settings, files, programs::HELM};
 
 use super::{objects::DEFAULT_NAMESPACE, pods::DEADLINE, step::Chart};
-use crate::Cluster;
+use crate::LocalCluster;
 
 pub(super) async fn install(
-    cluster: &Cluster,
+    cluster: &LocalCluster,
     chart: &Chart,
     settings: &Settings,
 ) -> Result<String> {
@@ -24,7 +24,7 @@ pub(super) async fn install(
     }
     let run = async { Ok(helm.env("NO_PROXY", "*").kill_on_drop(true).output().await?) };
     let output = cluster.within("helm", 3 * DEADLINE, run).await?;
-    let said = cluster.redact(&String::from_utf8_lossy(&output.stderr));
+    let said = cluster.record().redact(&String::from_utf8_lossy(&output.stderr));
     ensure!(output.status.success(), "helm failed: {}", files::tail(&said, 10));
     Ok(format!("installed in {namespace}"))
 }

@@ -2,22 +2,23 @@
 
 use anyhow::{Result, ensure};
 use nodekiln_bootstrap::Node;
+use nodekiln_cluster::api;
 use serde_json::json;
 
 use super::pods;
-use crate::{Cluster, api, report::Outcome};
+use crate::{LocalCluster, report::Outcome};
 
 /// The kernel's name for the profile that holds a process, and its mode.
 const OWN_PROFILE: &str = "cat /proc/self/attr/apparmor/current";
 
 /// Runs a pod that asks for the runtime's profile, which a node without AppArmor refuses to start.
-pub(super) async fn probe(cluster: &Cluster, node: &Node) -> Result<Outcome> {
-    if cluster.image(node).selinux {
+pub(super) async fn probe(cluster: &LocalCluster, node: &Node) -> Result<Outcome> {
+    if cluster.record().image(node).selinux {
         return Ok(Outcome::NotApplicable { reason: "the image uses SELinux".to_owned() });
     }
     let namespace =
         json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": pods::NAMESPACE}});
-    api::apply(cluster.api().await?, &namespace).await?;
+    api::apply(&cluster.api().await?, &namespace).await?;
     let mut spec = pods::pod_spec(OWN_PROFILE, &[]);
     spec["securityContext"]["appArmorProfile"] = json!({"type": "RuntimeDefault"});
     let profile = pods::run_to_end(cluster, "confined", &node.name, spec).await?;

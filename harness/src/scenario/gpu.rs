@@ -4,13 +4,11 @@ use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::{core::v1::Node as KubeNode, node::v1::RuntimeClass};
 use kube::{Api, ResourceExt};
 use nodekiln_bootstrap::{Node, gpu};
+use nodekiln_cluster::fault::{Fault, Log};
 use serde_json::json;
 
 use super::pods::{self, DEADLINE};
-use crate::{
-    Cluster,
-    fault::{Fault, Log},
-};
+use crate::LocalCluster;
 
 /// Prints what loading the module does, and a line for each other thing that is amiss.
 const SURVEY: &str = r#"set +e +o pipefail
@@ -33,10 +31,10 @@ const FAULTS: [&str; 7] = [
     "not found in directory",
 ];
 
-pub(super) async fn check(cluster: &Cluster) -> Result<String> {
+pub(super) async fn check(cluster: &LocalCluster) -> Result<String> {
     let mut results = Vec::new();
     for node in cluster.plan().nodes() {
-        if let Some(proof) = &cluster.image(node).gpu {
+        if let Some(proof) = &cluster.record().image(node).gpu {
             let result = check_node(cluster, node).await;
             let result = result.map_err(|error| Fault::blame(&node.name, Log::Journal, error))?;
             results.push(format!("{}: driver {} {result}", node.name, proof.driver));
@@ -46,8 +44,8 @@ pub(super) async fn check(cluster: &Cluster) -> Result<String> {
     Ok(results.join("; "))
 }
 
-async fn check_node(cluster: &Cluster, node: &Node) -> Result<String> {
-    let (name, client) = (&node.name, cluster.api().await?);
+async fn check_node(cluster: &LocalCluster, node: &Node) -> Result<String> {
+    let (name, client) = (&node.name, &cluster.api().await?);
     let said = cluster.within("the driver to load", DEADLINE, cluster.run(name, SURVEY)).await?;
     judge(&said, !node.vfio.is_empty())?;
     let nodes = Api::<KubeNode>::all(client.clone());

@@ -6,15 +6,13 @@ use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Node, Pod};
 use kube::{Api, ResourceExt};
+use nodekiln_cluster::api::{self, PodExt, SYSTEM_NAMESPACE};
 use nodekiln_profiles::Sha256Digest;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::pods;
-use crate::{
-    Cluster,
-    api::{self, PodExt, SYSTEM_NAMESPACE},
-};
+use crate::LocalCluster;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(super) struct Identity {
@@ -28,8 +26,8 @@ pub(super) struct Identity {
 }
 
 impl Identity {
-    pub(super) async fn read(cluster: &Cluster) -> Result<Self> {
-        let client = cluster.api().await?;
+    pub(super) async fn read(cluster: &LocalCluster) -> Result<Self> {
+        let client = &cluster.api().await?;
         let mut identity = Self::of(&api::nodes(client).await?, &api::pods(client).await?);
         let namespace = Api::<Namespace>::all(client.clone()).get(SYSTEM_NAMESPACE).await?;
         identity.ids.insert("the cluster's id".into(), namespace.uid().unwrap_or_default());
@@ -78,14 +76,14 @@ impl Identity {
     }
 
     /// The API takes a write, and each node that has power has been Ready ever since the record.
-    pub(super) async fn check_survivors(&self, cluster: &Cluster) -> Result<String> {
+    pub(super) async fn check_survivors(&self, cluster: &LocalCluster) -> Result<String> {
         let metadata = json!({"name": "nodekiln-written", "namespace": SYSTEM_NAMESPACE});
         let data = json!({"at": Timestamp::now()});
         let object =
             json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data});
-        let write = async || api::apply(cluster.api().await?, &object).await;
+        let write = async || api::apply(&cluster.api().await?, &object).await;
         cluster.until("the API to take a write", pods::DEADLINE, write).await?;
-        let now = Self::of(&api::nodes(cluster.api().await?).await?, &[]);
+        let now = Self::of(&api::nodes(&cluster.api().await?).await?, &[]);
         let names = Vec::from_iter(cluster.powered_on().map(|node| node.name.as_str()));
         for name in &names {
             let since =

@@ -3,15 +3,16 @@
 use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Api;
+use nodekiln_cluster::{
+    api,
+    fault::{Fault, Log},
+};
 use nodekiln_profiles::Name;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::pods::{self, NAMESPACE};
-use crate::{
-    Cluster, api,
-    fault::{Fault, Log},
-};
+use crate::LocalCluster;
 
 const NAME: &str = "marker";
 const VOLUME: &str = "/var/lib/nodekiln-e2e";
@@ -38,7 +39,7 @@ pub(super) struct Found {
 }
 
 impl Markers {
-    pub(super) async fn write(cluster: &Cluster, node: &Name) -> Result<Self> {
+    pub(super) async fn write(cluster: &LocalCluster, node: &Name) -> Result<Self> {
         let value = format!("written-{}", jiff::Timestamp::now().as_nanosecond());
         let config_map = json!({
             "apiVersion": "v1",
@@ -46,7 +47,7 @@ impl Markers {
             "metadata": pods::metadata(NAME),
             "data": {NAME: value},
         });
-        api::apply(cluster.api().await?, &config_map).await?;
+        api::apply(&cluster.api().await?, &config_map).await?;
 
         let script = format!("echo \"$VALUE\" > /volume/{NAME} && sync");
         let mut pod = pods::pod_spec(&script, &[("VALUE", &value)]);
@@ -59,7 +60,7 @@ impl Markers {
         Ok(Self { value, node: node.clone() })
     }
 
-    pub(super) async fn find(&self, cluster: &Cluster) -> Result<Found> {
+    pub(super) async fn find(&self, cluster: &LocalCluster) -> Result<Found> {
         let judge = |found: Option<String>| match found {
             Some(value) if value == self.value => Condition::Intact,
             Some(_) => Condition::Changed,
@@ -71,7 +72,7 @@ impl Markers {
         })
     }
 
-    pub(super) async fn check(&self, cluster: &Cluster) -> Result<String> {
+    pub(super) async fn check(&self, cluster: &LocalCluster) -> Result<String> {
         let Found { config_map, volume } = self.find(cluster).await?;
         ensure!(config_map == Condition::Intact, "the ConfigMap's marker is {config_map:?}");
         if volume != Condition::Intact {
@@ -82,7 +83,7 @@ impl Markers {
     }
 }
 
-pub(super) async fn check_none(cluster: &Cluster) -> Result<String> {
+pub(super) async fn check_none(cluster: &LocalCluster) -> Result<String> {
     ensure!(in_config_map(cluster).await?.is_none(), "the marker's ConfigMap exists");
     for node in cluster.plan().nodes() {
         if on_volume(cluster, &node.name).await?.is_some() {
@@ -94,24 +95,24 @@ pub(super) async fn check_none(cluster: &Cluster) -> Result<String> {
 }
 
 /// Rolls an upgrade back, and shows that the datastore is the backup's: a later write is gone.
-pub(super) async fn roll_back(cluster: &mut Cluster) -> Result<String> {
+pub(super) async fn roll_back(cluster: &mut LocalCluster) -> Result<String> {
     let name = "after-the-backup";
     let later = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": pods::metadata(name)});
-    api::apply(cluster.api().await?, &later).await?;
+    api::apply(&cluster.api().await?, &later).await?;
     cluster.roll_back().await?;
-    let read = async || Ok(api::endpoint(cluster.api().await?, &later)?.get_opt(name).await?);
+    let read = async || Ok(api::endpoint(&cluster.api().await?, &later)?.get_opt(name).await?);
     let found = cluster.until("the API to answer", 2 * pods::DEADLINE, read).await?;
     ensure!(found.is_none(), "a ConfigMap that was written after the backup is still there");
     Ok(format!("to {}; a write made after the backup is gone", cluster.software().kubernetes))
 }
 
-async fn in_config_map(cluster: &Cluster) -> Result<Option<String>> {
-    let config_maps = Api::<ConfigMap>::namespaced(cluster.api().await?.clone(), NAMESPACE);
+async fn in_config_map(cluster: &LocalCluster) -> Result<Option<String>> {
+    let config_maps = Api::<ConfigMap>::namespaced(cluster.api().await?, NAMESPACE);
     let config_map = config_maps.get_opt(NAME).await?;
     Ok(config_map.map(|map| map.data.unwrap_or_default().remove(NAME).unwrap_or_default()))
 }
 
-async fn on_volume(cluster: &Cluster, node: &Name) -> Result<Option<String>> {
+async fn on_volume(cluster: &LocalCluster, node: &Name) -> Result<Option<String>> {
     let script = format!("if [ -e {VOLUME}/{NAME} ]; then echo -n =; cat {VOLUME}/{NAME}; fi");
     let output = cluster.within("the marker", pods::DEADLINE, cluster.run(node, &script)).await?;
     Ok(output.trim_end().strip_prefix('=').map(str::to_owned))

@@ -10,6 +10,7 @@ use kube::{
     discovery::{Scope, pinned_kind},
 };
 use nodekiln_bootstrap::text::yaml;
+use nodekiln_cluster::api;
 use nodekiln_host::files;
 use nodekiln_profiles::{Name, read::Text};
 use serde_json::{Value, json};
@@ -18,7 +19,7 @@ use super::{
     pods::DEADLINE,
     step::{Selection, Wait},
 };
-use crate::{Cluster, api};
+use crate::LocalCluster;
 
 pub(super) const DEFAULT_NAMESPACE: &str = "default";
 
@@ -68,7 +69,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<Value>> {
     Ok(objects)
 }
 
-pub(super) async fn apply(cluster: &Cluster, path: &Path) -> Result<String> {
+pub(super) async fn apply(cluster: &LocalCluster, path: &Path) -> Result<String> {
     let objects = read(path)?;
     for object in &objects {
         let text = |key| object.pointer(key).and_then(Value::as_str);
@@ -85,7 +86,7 @@ pub(super) async fn apply(cluster: &Cluster, path: &Path) -> Result<String> {
     Ok(format!("{} objects", objects.len()))
 }
 
-pub(super) async fn wait(cluster: &Cluster, wait: &Wait) -> Result<String> {
+pub(super) async fn wait(cluster: &LocalCluster, wait: &Wait) -> Result<String> {
     let Wait { api_version, kind, name, namespace, .. } = wait;
     let condition = wait.condition.as_deref();
     let deadline = wait.seconds.map_or(DEADLINE, |seconds| Duration::from_secs(seconds.into()));
@@ -117,7 +118,7 @@ fn holds(object: &Value, generation: Option<i64>, condition: &str) -> Result<()>
     }
 }
 
-pub(super) async fn describe(cluster: &Cluster, selection: &Selection) -> Result<String> {
+pub(super) async fn describe(cluster: &LocalCluster, selection: &Selection) -> Result<String> {
     let Selection { api_version, kind, namespace, selector, .. } = selection;
     let list = async {
         let namespace = namespace.as_ref().map(Name::as_str);
@@ -130,7 +131,7 @@ pub(super) async fn describe(cluster: &Cluster, selection: &Selection) -> Result
         found.iter().map(|object| Ok(normalise(serde_json::to_value(object)?, selection)));
     let mut objects: Vec<Value> = objects.collect::<Result<_>>()?;
     objects.sort_by_cached_key(Value::to_string);
-    Ok(cluster.redact(&yaml(&objects)?))
+    Ok(cluster.record().redact(&yaml(&objects)?))
 }
 
 fn normalise(mut object: Value, selection: &Selection) -> Value {
@@ -164,12 +165,12 @@ fn redact(value: &mut Value, keys: &[String]) {
 }
 
 async fn endpoint(
-    cluster: &Cluster,
+    cluster: &LocalCluster,
     api_version: Option<&str>,
     kind: &str,
     namespace: Option<&str>,
 ) -> Result<Api<DynamicObject>> {
-    let (client, api_version) = (cluster.api().await?, api_version.unwrap_or("v1"));
+    let (client, api_version) = (&cluster.api().await?, api_version.unwrap_or("v1"));
     let wanted = api_version.parse::<GroupVersion>()?.with_kind(kind);
     let (resource, capabilities) = (pinned_kind(client, &wanted).await)
         .with_context(|| format!("the cluster does not serve {kind} in {api_version}"))?;

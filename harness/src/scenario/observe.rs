@@ -11,6 +11,7 @@ use k8s_openapi::api::core::v1::{Node, Pod, Service};
 use kube::{Api, ResourceExt, api::ListParams};
 use nodekiln_apicheck::Finding;
 use nodekiln_bootstrap::text::yaml;
+use nodekiln_cluster::api;
 use nodekiln_profiles::KubernetesVersion;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -24,7 +25,7 @@ use super::{
     snapshot::Form,
     workload::{self, WEB},
 };
-use crate::{Cluster, api};
+use crate::LocalCluster;
 
 /// What the cluster showed.
 #[derive(Clone)]
@@ -44,7 +45,7 @@ struct Live {
 
 /// The text for each of `forms`, from one reading.
 pub(super) async fn describe(
-    cluster: &Cluster,
+    cluster: &LocalCluster,
     run: &Runner,
     forms: &[Form],
     markers: Option<&Markers>,
@@ -72,12 +73,12 @@ pub(super) async fn describe(
 
 impl Live {
     async fn read(
-        cluster: &Cluster,
+        cluster: &LocalCluster,
         run: &Runner,
         markers: Option<&Markers>,
         planted: Option<&Planted>,
     ) -> Result<Self> {
-        let client = cluster.api().await?;
+        let client = &cluster.api().await?;
         let settled = async || workload::ready_replicas(cluster).await;
         cluster.until("the web replicas", pods::DEADLINE, settled).await?;
 
@@ -87,7 +88,8 @@ impl Live {
         Ok(Self {
             version,
             is_upgraded: *cluster.software() != first.software
-                || cluster.image(cluster.plan().first_server()).sha256 != first.image.sha256,
+                || cluster.record().image(cluster.plan().first_server()).sha256
+                    != first.image.sha256,
             api_server: client.apiserver_version().await?.git_version,
             nodes,
             pods,
@@ -134,8 +136,8 @@ impl Live {
 }
 
 /// Distributions name the Service differently, so it is found by its address.
-async fn read_dns(cluster: &Cluster, address: Ipv4Addr) -> Result<Dns> {
-    let services = Api::<Service>::all(cluster.api().await?.clone());
+async fn read_dns(cluster: &LocalCluster, address: Ipv4Addr) -> Result<Dns> {
+    let services = Api::<Service>::all(cluster.api().await?);
     let services = services.list(&ListParams::default()).await?;
     let address = Some(address.to_string());
     let holds_it = |service: &&Service| service.spec.iter().any(|spec| spec.cluster_ip == address);

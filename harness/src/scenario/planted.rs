@@ -5,12 +5,13 @@ use std::fmt;
 use anyhow::{Context, Result, bail, ensure};
 use kube::Client;
 use nodekiln_apicheck::{Finding, Minor, Table};
+use nodekiln_cluster::{GateRefusal, api};
 use nodekiln_project::UpgradeTarget;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::pods::NAMESPACE;
-use crate::{Cluster, api, cluster::GateRefusal};
+use crate::LocalCluster;
 
 const NAME: &str = "nodekiln-planted";
 
@@ -25,8 +26,11 @@ pub(super) struct Planted {
 
 impl Planted {
     /// Returns `None` if the hop removes nothing that can be planted.
-    pub(super) async fn plant(cluster: &Cluster, target: &UpgradeTarget) -> Result<Option<Self>> {
-        let client = cluster.api().await?;
+    pub(super) async fn plant(
+        cluster: &LocalCluster,
+        target: &UpgradeTarget,
+    ) -> Result<Option<Self>> {
+        let client = &cluster.api().await?;
         let minor = target.software.kubernetes.minor;
         if minor == cluster.software().kubernetes.minor {
             return Ok(None);
@@ -56,7 +60,7 @@ impl Planted {
     /// Tries the real upgrade, which must stop at the gate and name this object.
     pub(super) async fn expect_refusal(
         &self,
-        cluster: &mut Cluster,
+        cluster: &mut LocalCluster,
         target: &UpgradeTarget,
     ) -> Result<String> {
         let Err(error) = cluster.upgrade(target).await else {
@@ -76,13 +80,13 @@ impl Planted {
     }
 
     /// The same manager applies it again, which replaces its record of the old API.
-    pub(super) async fn migrate(&self, cluster: &Cluster) -> Result<String> {
-        api::apply(cluster.api().await?, &self.object(&self.new_api)).await?;
+    pub(super) async fn migrate(&self, cluster: &LocalCluster) -> Result<String> {
+        api::apply(&cluster.api().await?, &self.object(&self.new_api)).await?;
         Ok(format!("to {}", self.new_api))
     }
 
-    pub(super) async fn check_gone(&self, cluster: &Cluster) -> Result<String> {
-        let client = cluster.api().await?;
+    pub(super) async fn check_gone(&self, cluster: &LocalCluster) -> Result<String> {
+        let client = &cluster.api().await?;
         ensure!(!self.is_served(client).await?, "{} {} is still served", self.old_api, self.kind);
         let object = self.object(&self.new_api);
         let found = api::endpoint(client, &object)?.get_opt(NAME).await?;

@@ -9,15 +9,15 @@ use kube::{
     api::{DeleteParams, LogParams},
 };
 use nodekiln_bootstrap::recipe::TOOLBOX_IMAGE;
+use nodekiln_cluster::{
+    api::{self, PodExt},
+    fault::{Fault, Log},
+};
 use nodekiln_host::files;
 use nodekiln_profiles::Name;
 use serde_json::{Value, json};
 
-use crate::{
-    Cluster,
-    api::{self, PodExt},
-    fault::{Fault, Log},
-};
+use crate::LocalCluster;
 
 pub(super) const NAMESPACE: &str = "nodekiln-e2e";
 pub(super) const DEADLINE: Duration = Duration::from_secs(120);
@@ -25,7 +25,7 @@ const NOBODY: u32 = 65534;
 
 /// Runs a pod on `node` until it ends, and returns its output.
 pub(super) async fn run_to_end(
-    cluster: &Cluster,
+    cluster: &LocalCluster,
     name: &str,
     node: &Name,
     spec: Value,
@@ -73,7 +73,7 @@ pub(super) fn pod_spec(script: &str, env: &[(&str, &str)]) -> Value {
 
 /// The scheduler places the pod, so a node that is cordoned or tainted does not pass unseen.
 pub(super) async fn create_pod(
-    cluster: &Cluster,
+    cluster: &LocalCluster,
     name: &str,
     node: &Name,
     mut spec: Value,
@@ -84,18 +84,18 @@ pub(super) async fn create_pod(
     // A new namespace's service account, which every pod needs, comes a moment after it.
     cluster
         .until(&format!("pod {name} to be admitted"), DEADLINE, async || {
-            api::apply(cluster.api().await?, &pod).await
+            api::apply(&cluster.api().await?, &pod).await
         })
         .await
 }
 
-pub(super) async fn delete_pod(cluster: &Cluster, name: &str) -> Result<()> {
+pub(super) async fn delete_pod(cluster: &LocalCluster, name: &str) -> Result<()> {
     pods(cluster).await?.delete(name, &DeleteParams::default().grace_period(0)).await?;
     Ok(())
 }
 
-pub(super) async fn pods(cluster: &Cluster) -> Result<Api<Pod>> {
-    Ok(Api::namespaced(cluster.api().await?.clone(), NAMESPACE))
+pub(super) async fn pods(cluster: &LocalCluster) -> Result<Api<Pod>> {
+    Ok(Api::namespaced(cluster.api().await?, NAMESPACE))
 }
 
 pub(super) fn metadata(name: &str) -> Value {

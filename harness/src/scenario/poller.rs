@@ -3,17 +3,17 @@
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::Service;
 use kube::{Api, api::LogParams};
+use nodekiln_cluster::{
+    api::PodExt,
+    fault::{Fault, Log},
+};
 use nodekiln_profiles::Name;
 
 use super::{
     pods::{DEADLINE, NAMESPACE, create_pod, delete_pod, pod_spec, pods},
     workload::WEB,
 };
-use crate::{
-    Cluster,
-    api::PodExt,
-    fault::{Fault, Log},
-};
+use crate::LocalCluster;
 
 const POLLER: &str = "poller";
 
@@ -24,9 +24,8 @@ const POLL: &str = r#"while :; do
 done"#;
 
 /// The poller asks by cluster address, and its node must not be drained while it does.
-pub(super) async fn start(cluster: &Cluster, node: &Name) -> Result<String> {
-    let service =
-        Api::<Service>::namespaced(cluster.api().await?.clone(), NAMESPACE).get(WEB).await?;
+pub(super) async fn start(cluster: &LocalCluster, node: &Name) -> Result<String> {
+    let service = Api::<Service>::namespaced(cluster.api().await?, NAMESPACE).get(WEB).await?;
     let address =
         service.spec.and_then(|spec| spec.cluster_ip).context("the Service has no address")?;
     create_pod(cluster, POLLER, node, pod_spec(POLL, &[("HOST", &address)])).await?;
@@ -34,7 +33,7 @@ pub(super) async fn start(cluster: &Cluster, node: &Name) -> Result<String> {
     Ok(format!("from {node}"))
 }
 
-pub(super) async fn check(cluster: &Cluster) -> Result<String> {
+pub(super) async fn check(cluster: &LocalCluster) -> Result<String> {
     // A further line proves that the poller was still at work when the step began.
     let so_far = log_beyond(cluster, 0).await?.lines().count();
     let log = log_beyond(cluster, so_far).await?;
@@ -48,7 +47,7 @@ pub(super) async fn check(cluster: &Cluster) -> Result<String> {
     Ok(format!("{requests} requests, none failed"))
 }
 
-async fn log_beyond(cluster: &Cluster, lines: usize) -> Result<String> {
+async fn log_beyond(cluster: &LocalCluster, lines: usize) -> Result<String> {
     let read = async || {
         let pods = pods(cluster).await?;
         let pod = pods.get(POLLER).await?;

@@ -4,6 +4,7 @@ use std::{path::PathBuf, pin::Pin, rc::Rc, sync::Arc};
 
 use anyhow::Result;
 use nodekiln_bootstrap::{Assignments, Contents, Plan};
+use nodekiln_cluster::Allowances;
 use nodekiln_host::{Home, Progress, Settings, programs::HELM};
 use nodekiln_profiles::{ByteSize, ClusterFile, Name, cluster::ByPool};
 use nodekiln_project::{Blueprint, UpgradeTarget};
@@ -17,6 +18,7 @@ use crate::{
 pub struct Runner {
     pub settings: Settings,
     pub home: Home,
+    pub allowances: Rc<Allowances>,
     pub blueprint: Blueprint,
     /// Without one, scenarios that upgrade are skipped.
     pub upgrade_to: Option<UpgradeTarget>,

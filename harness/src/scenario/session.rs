@@ -12,7 +12,7 @@ use super::{
     steps::{Memory, Story},
 };
 use crate::{
-    Cluster, ClusterFolder,
+    ClusterFolder, LocalCluster,
     report::{Failure, Matrix, Outcome, Report, ScenarioReport, StepReport, Timeline},
 };
 
@@ -135,8 +135,13 @@ impl<'a> Session<'a> {
         // A cluster of this name that is in the way is no fault of the checkpoint's.
         folder.must_be_free().await?;
         let (logs, started) = (self.story.next_logs(run), self.timeline.now());
-        let outcome = match Cluster::create_from(folder, &checkpoint, logs, run.progress.clone())
-            .await
+        let outcome = match LocalCluster::create_from(
+            folder,
+            &checkpoint,
+            logs,
+            run.progress.clone(),
+        )
+        .await
         {
             Ok(cluster) => {
                 let detail = format!("{} nodes, and the API answers", cluster.plan().nodes().len());
@@ -182,7 +187,7 @@ impl<'a> Session<'a> {
             steps.push(done);
             let nodes = self.story.cluster.iter().flat_map(|cluster| cluster.plan().nodes());
             self.report.nodes.extend(nodes.map(|node| node.name.clone()));
-            self.report.aids.extend(self.story.cluster.iter().flat_map(Cluster::aids));
+            self.report.aids.extend(self.story.cluster.iter().flat_map(LocalCluster::aids));
             if self.at.is_none() {
                 self.report.interrupted = interrupted;
                 if interrupted || self.run.keep {

@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use nodekiln_bootstrap::{Node, operations};
+use nodekiln_cluster::fault::{Fault, Log};
 use nodekiln_host::files;
 use nodekiln_profiles::{Name, Role};
 use nodekiln_project::UpgradeTarget;
@@ -25,15 +26,14 @@ use super::{
     workload,
 };
 use crate::{
-    Cluster,
-    fault::{Fault, Log},
+    LocalCluster,
     report::{Excerpt, Outcome},
     supervisor,
 };
 
 #[derive(Default)]
 pub(super) struct Story {
-    pub(super) cluster: Option<Cluster>,
+    pub(super) cluster: Option<LocalCluster>,
     pub(super) memory: Memory,
     /// The ends of the logs of each cluster that is gone.
     pub(super) excerpts: Vec<Excerpt>,
@@ -55,11 +55,12 @@ pub(super) struct Memory {
 
 impl Story {
     pub(super) async fn perform(&mut self, run: &Runner, step: &Step) -> Result<Outcome> {
+        self.cluster.iter_mut().for_each(|cluster| cluster.allow(run.allowances.clone()));
         let detail = match step {
             Step::Up { servers_only, apparmor } => {
                 let cluster = self.create(run, servers_only.map(Into::into)).await?;
                 if *apparmor {
-                    cluster.confine();
+                    cluster.site().confine()?;
                 }
                 cluster.boot().await?;
                 format!("{} nodes formed a cluster", cluster.plan().nodes().len())
@@ -74,7 +75,7 @@ impl Story {
             Step::CheckGpu {} => gpu::check(self.cluster()?).await?,
             Step::Replace { node } => {
                 let node = self.node(node)?.clone();
-                self.cluster_mut()?.replace(&node).await?;
+                self.cluster_mut()?.replace(&node.name).await?;
                 format!("{} left, and a new machine joined under its name", node.name)
             }
             Step::Health { expect_failure } => {
@@ -103,20 +104,22 @@ impl Story {
 
             Step::CutPower { node } => {
                 let node = self.node(node)?.name.clone();
-                self.cluster_mut()?.cut_power(&node).await?;
+                self.cluster()?.site().cut_power(&node).await?;
                 format!("of {node}")
             }
             Step::RestorePower { node } => {
                 let node = self.node(node)?.clone();
-                self.cluster_mut()?.restore_power(&node).await?;
+                self.cluster_mut()?.restore_power(&node.name).await?;
                 format!("{} has booted again", node.name)
             }
             Step::Partition { node } => {
                 let node = &self.node(node)?.name;
-                self.cluster()?.partition(vec![node.clone()]).await?;
+                self.cluster()?.site().partition(vec![node.clone()]).await?;
                 format!("{node} is cut off")
             }
-            Step::Heal {} => self.cluster()?.partition(Vec::new()).await.map(|()| String::new())?,
+            Step::Heal {} => {
+                self.cluster()?.site().partition(Vec::new()).await.map(|()| String::new())?
+            }
             Step::AwaitNotReady { node } => {
                 let node = &self.node(node)?.name;
                 self.cluster()?.await_not_ready(node).await?;
@@ -138,7 +141,7 @@ impl Story {
             Step::Apply { path } => objects::apply(self.cluster()?, path).await?,
             Step::Chart(chart) => chart::install(self.cluster()?, chart, &run.settings).await?,
             Step::LoadImages { path } => {
-                self.cluster()?.load_images(path).await?;
+                self.cluster_mut()?.load_images(path).await?;
                 "on every node".to_owned()
             }
             Step::Wait(wait) => objects::wait(self.cluster()?, wait).await?,
@@ -238,12 +241,22 @@ impl Story {
         Ok(format!("on {node}"))
     }
 
-    async fn create(&mut self, run: &Runner, servers_only: Option<u16>) -> Result<&mut Cluster> {
+    async fn create(
+        &mut self,
+        run: &Runner,
+        servers_only: Option<u16>,
+    ) -> Result<&mut LocalCluster> {
         ensure!(self.cluster.is_none(), "the cluster is already up");
         let logs = self.next_logs(run);
         let (blueprint, progress) = (run.blueprint.clone(), run.progress.clone());
-        let cluster =
-            Cluster::create(&run.home, blueprint, servers_only, run.accelerator, logs, progress);
+        let cluster = LocalCluster::create(
+            &run.home,
+            blueprint,
+            servers_only,
+            run.accelerator,
+            logs,
+            progress,
+        );
         Ok(self.cluster.insert(cluster.await?))
     }
 
@@ -301,11 +314,11 @@ impl Story {
         Ok("matches".to_owned())
     }
 
-    fn cluster(&self) -> Result<&Cluster> {
+    fn cluster(&self) -> Result<&LocalCluster> {
         self.cluster.as_ref().context(NO_CLUSTER)
     }
 
-    fn cluster_mut(&mut self) -> Result<&mut Cluster> {
+    fn cluster_mut(&mut self) -> Result<&mut LocalCluster> {
         self.cluster.as_mut().context(NO_CLUSTER)
     }
 

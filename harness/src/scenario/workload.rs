@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use kube::api::ListParams;
+use nodekiln_cluster::api::{self, PodExt};
 use nodekiln_profiles::{Minor, Name};
 use serde_json::{Value, json};
 
@@ -10,10 +11,7 @@ use super::{
     pods::{DEADLINE, NAMESPACE, metadata, pod_spec, pods, run_to_end},
     step::Request,
 };
-use crate::{
-    Cluster,
-    api::{self, PodExt},
-};
+use crate::LocalCluster;
 
 pub(super) const WEB: &str = "web";
 const PINNED: &str = "nodekiln-pinned";
@@ -39,8 +37,8 @@ const REQUEST: &str = r#"for try in $(seq 30); do
 done
 echo "the last answer was: $answer"; exit 1"#;
 
-pub(super) async fn start(cluster: &Cluster) -> Result<String> {
-    let client = cluster.api().await?;
+pub(super) async fn start(cluster: &LocalCluster) -> Result<String> {
+    let client = &cluster.api().await?;
     for object in web_objects(cluster) {
         api::apply(client, &object).await?;
     }
@@ -48,12 +46,12 @@ pub(super) async fn start(cluster: &Cluster) -> Result<String> {
 }
 
 /// The version under which the cluster serves disruption budgets and endpoint slices.
-fn stable_since_1_21(cluster: &Cluster) -> &'static str {
+fn stable_since_1_21(cluster: &LocalCluster) -> &'static str {
     if cluster.software().kubernetes.minor < Minor::new(1, 21) { "v1beta1" } else { "v1" }
 }
 
 pub(super) async fn ready_endpoints(
-    cluster: &Cluster,
+    cluster: &LocalCluster,
     namespace: &str,
     service: &str,
 ) -> Result<usize> {
@@ -61,13 +59,13 @@ pub(super) async fn ready_endpoints(
     let metadata = json!({"namespace": namespace});
     let kind = json!({"apiVersion": api_version, "kind": "EndpointSlice", "metadata": metadata});
     let own = ListParams::default().labels(&format!("kubernetes.io/service-name={service}"));
-    let slices = api::endpoint(cluster.api().await?, &kind)?.list(&own).await?;
+    let slices = api::endpoint(&cluster.api().await?, &kind)?.list(&own).await?;
     let endpoints = slices.iter().filter_map(|slice| slice.data["endpoints"].as_array()).flatten();
     Ok(endpoints.filter(|endpoint| endpoint["conditions"]["ready"] == true).count())
 }
 
 /// Says where the replicas run, if all of them are ready.
-pub(super) async fn ready_replicas(cluster: &Cluster) -> Result<String> {
+pub(super) async fn ready_replicas(cluster: &LocalCluster) -> Result<String> {
     let replicas = ListParams::default().labels(&format!("app={WEB}"));
     let pods = pods(cluster).await?.list(&replicas).await?.items;
     if let Some(pod) = pods.iter().find(|pod| !pod.is_ready()) {
@@ -79,13 +77,17 @@ pub(super) async fn ready_replicas(cluster: &Cluster) -> Result<String> {
     Ok(format!("replicas on {}", nodes.join(" and ")))
 }
 
-pub(super) async fn probe(cluster: &Cluster, from: &Name) -> Result<String> {
+pub(super) async fn probe(cluster: &LocalCluster, from: &Name) -> Result<String> {
     let host = format!("{WEB}.{NAMESPACE}.svc.cluster.local");
     let answer = run_to_end(cluster, "probe", from, pod_spec(PROBE, &[("HOST", &host)])).await?;
     Ok(format!("a pod on {from} reached {host}, answered from {}", answer.trim()))
 }
 
-pub(super) async fn request(cluster: &Cluster, from: &Name, request: &Request) -> Result<String> {
+pub(super) async fn request(
+    cluster: &LocalCluster,
+    from: &Name,
+    request: &Request,
+) -> Result<String> {
     let url = format!(
         "http://{}.{}.svc.cluster.local:{}/{}",
         request.service,
@@ -96,7 +98,7 @@ pub(super) async fn request(cluster: &Cluster, from: &Name, request: &Request) -
     // Kubernetes expands `$(NAME)` in a variable's value, and reads `$$` as one `$`.
     let [address, expect] =
         [&url, request.expect.as_deref().unwrap_or_default()].map(|it| it.replace('$', "$$"));
-    api::apply(cluster.api().await?, &namespace(NAMESPACE)).await?;
+    api::apply(&cluster.api().await?, &namespace(NAMESPACE)).await?;
     run_to_end(
         cluster,
         "request",
@@ -109,8 +111,8 @@ pub(super) async fn request(cluster: &Cluster, from: &Name, request: &Request) -
 
 /// Two replicas that only `node` can run, with a budget that lets one go. So the gate passes, and
 /// a drain of that node cannot finish.
-pub(super) async fn pin(cluster: &Cluster, node: &Name) -> Result<String> {
-    let client = cluster.api().await?;
+pub(super) async fn pin(cluster: &LocalCluster, node: &Name) -> Result<String> {
+    let client = &cluster.api().await?;
     let mut pod = pod_spec("trap 'exit 0' TERM; sleep 86400 & wait", &[]);
     pod["nodeSelector"] = json!({"kubernetes.io/hostname": node});
     let [budget, deployment] = replicated(cluster, PINNED, PINNED, pod);
@@ -131,7 +133,7 @@ fn namespace(name: &str) -> Value {
     json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
 }
 
-fn web_objects(cluster: &Cluster) -> [Value; 4] {
+fn web_objects(cluster: &LocalCluster) -> [Value; 4] {
     let labels = json!({"app": WEB});
     let selector = json!({"matchLabels": labels});
     let mut pod = pod_spec(SERVE, &[]);
@@ -153,7 +155,7 @@ fn web_objects(cluster: &Cluster) -> [Value; 4] {
 }
 
 /// A budget that keeps one replica of `pod`, and the Deployment that runs them.
-fn replicated(cluster: &Cluster, namespace: &str, name: &str, pod: Value) -> [Value; 2] {
+fn replicated(cluster: &LocalCluster, namespace: &str, name: &str, pod: Value) -> [Value; 2] {
     let (labels, metadata) = (json!({"app": name}), json!({"name": name, "namespace": namespace}));
     let selector = json!({"matchLabels": labels});
     let template = json!({"metadata": {"labels": labels}, "spec": pod});

@@ -65,6 +65,7 @@ unmount_system
 check_hygiene /in/host-name /in/mirrors /in/custom-paths
 
 # Stamps as new as /usr tell systemd that the caches under /etc and /var are current.
+# shellcheck disable=SC2174
 mkdir -p -m 700 "$root/lost+found"
 touch "$root/usr" "$root/etc/.updated" "$root/var/.updated"
 copy_xattrs >/work/xattrs

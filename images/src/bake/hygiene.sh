@@ -12,6 +12,7 @@ check_hygiene() (
     }
     # Packages own /usr, and the distribution owns its container store.
     find_files() {
+        # shellcheck disable=SC2010
         { ls -A | grep -vxE 'boot|dev|proc|sys|usr'; printf '%s\n' usr/local etc/containerd/* etc/dpkg/*; cat "$more"; } |
             while read -r path; do
                 [ ! -e "$path" ] ||

@@ -2,7 +2,6 @@
 
 use anyhow::{Context, Result};
 use nodekiln_images::{DiskFormat, StageRun};
-use nodekiln_project::Workshop;
 use serde_json::json;
 
 use crate::{inputs::LockArgs, output::Output};

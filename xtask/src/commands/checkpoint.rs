@@ -1,7 +1,7 @@
 //! `checkpoint`: saves the memory and disks of a whole cluster.
 
 use anyhow::Result;
-use nodekiln_harness::{Cluster, ClusterFolder};
+use nodekiln_harness::{ClusterFolder, LocalCluster};
 use nodekiln_host::Home;
 use nodekiln_profiles::Name;
 
@@ -18,6 +18,6 @@ pub(crate) struct Args {
 pub(crate) async fn run(Args { name, checkpoint }: Args) -> Result<()> {
     let folder = ClusterFolder::existing(&Home::of(crate::settings())?, &name)?;
     let place = folder.checkpoint(&checkpoint);
-    Cluster::open(folder, crate::progress::start()).await?.checkpoint(&place).await?;
+    LocalCluster::open(folder, crate::progress::start()).await?.checkpoint(&place).await?;
     crate::output::line(&format!("saved; `nodekiln restore {name} {checkpoint}` goes back to it"))
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use anyhow::Result;
 use nodekiln_bootstrap::{API_PORT, Node, emit, payload::Payloads, seed_disk};
 use nodekiln_host::{Home, files};
-use nodekiln_project::{NeedsSecrets, Workshop};
+use nodekiln_project::NeedsSecrets;
 use serde_json::json;
 
 use crate::{

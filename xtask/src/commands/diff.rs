@@ -3,9 +3,8 @@
 use std::path::Path;
 
 use anyhow::Result;
-use nodekiln_host::Home;
 use nodekiln_images::Manifest;
-use nodekiln_project::{Workshop, workshop};
+use nodekiln_project::workshop;
 
 use crate::{inputs::LockArgs, output::Output};
 

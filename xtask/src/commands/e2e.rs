@@ -27,7 +27,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::init;
 use crate::{
     host_packages,
-    inputs::{EnvArgs, LockArgs},
+    inputs::{EnvArgs, LockArgs, UpgradeArgs},
     output::Output,
 };
 
@@ -66,6 +66,8 @@ pub(crate) struct Args {
     #[command(flatten)]
     lock: LockArgs,
     #[command(flatten)]
+    allowed: UpgradeArgs,
+    #[command(flatten)]
     output: Output,
 }
 
@@ -79,6 +81,7 @@ struct Job {
 
 pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     // Everything that can be wrong with the request is found before anything slow starts.
+    let allowances = args.allowed.allowances()?;
     let is_project = args.cluster.is_none() && choice::is_project();
     let (catalogue, rows) = args.choice.resolve(is_project)?;
     if args.choice.list {
@@ -114,6 +117,7 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
         let runner = Runner {
             settings: crate::settings().clone(),
             home: home.clone(),
+            allowances: allowances.clone(),
             snapshots: snapshots(&project.file, args.update_snapshots),
             blueprint: project.blueprint(image, &workshop)?,
             upgrade_to,

@@ -3,8 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use nodekiln_host::Home;
-use nodekiln_project::{Workshop, workshop};
+use nodekiln_project::workshop;
 use serde_json::json;
 
 use crate::{inputs::LockArgs, output::Output};

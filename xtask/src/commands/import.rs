@@ -3,8 +3,6 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use nodekiln_host::Home;
-use nodekiln_project::workshop;
 use nodekiln_store::export::Imported;
 
 use crate::{output::Output, progress};

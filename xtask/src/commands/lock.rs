@@ -1,7 +1,6 @@
 //! `lock`: pins every file that a profile needs.
 
 use anyhow::{Context, Result, ensure};
-use nodekiln_host::Home;
 use nodekiln_images::{LockMode, Update};
 use nodekiln_profiles::{ClusterFile, read::Text};
 use nodekiln_project::{NeedsSecrets, addons, workshop};

@@ -35,7 +35,7 @@ mod verify;
 use std::{path::PathBuf, process::ExitCode, sync::Arc};
 
 use anyhow::{Result, bail, ensure};
-use nodekiln_harness::{Cluster, ClusterFolder, supervisor};
+use nodekiln_harness::{ClusterFolder, LocalCluster, supervisor};
 use nodekiln_host::{Home, Progress};
 use nodekiln_profiles::Name;
 use serde_json::json;
@@ -184,20 +184,21 @@ fn checkout() -> Option<PathBuf> {
     crate::settings().path("NODEKILN_CHECKOUT").map(|path| path.components().collect())
 }
 
-async fn inspect(name: &Name) -> Result<Cluster> {
-    Cluster::inspect(
+async fn inspect(name: &Name) -> Result<LocalCluster> {
+    LocalCluster::inspect(
         ClusterFolder::existing(&Home::of(crate::settings())?, name)?,
         crate::progress::start(),
     )
     .await
 }
 
-async fn open(name: &Name, progress: Arc<dyn Progress>) -> Result<Cluster> {
-    Cluster::open(ClusterFolder::existing(&Home::of(crate::settings())?, name)?, progress).await
+async fn open(name: &Name, progress: Arc<dyn Progress>) -> Result<LocalCluster> {
+    LocalCluster::open(ClusterFolder::existing(&Home::of(crate::settings())?, name)?, progress)
+        .await
 }
 
 /// Ends a change to a cluster: waits for its health, or says where to look for what went wrong.
-async fn check(cluster: &Cluster, change: Result<()>) -> Result<()> {
+async fn check(cluster: &LocalCluster, change: Result<()>) -> Result<()> {
     if let Err(error) = async {
         change?;
         cluster.await_health().await
@@ -210,7 +211,7 @@ async fn check(cluster: &Cluster, change: Result<()>) -> Result<()> {
 }
 
 /// As [`check`], and then says what the cluster has become.
-async fn settle(cluster: &Cluster, change: Result<()>, output: &Output) -> Result<()> {
+async fn settle(cluster: &LocalCluster, change: Result<()>, output: &Output) -> Result<()> {
     check(cluster, change).await?;
     let (plan, version) = (cluster.plan(), cluster.software().kubernetes);
     let nodes = Vec::from_iter(plan.nodes().iter().map(|node| &node.name));

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use nodekiln_bootstrap::{Plan, firewall::Rule};
-use nodekiln_harness::{Cluster, ClusterFolder};
+use nodekiln_harness::{ClusterFolder, LocalCluster};
 use nodekiln_host::Home;
-use nodekiln_project::{NeedsSecrets, Project, Workshop};
+use nodekiln_project::{NeedsSecrets, Project};
 use serde::Serialize;
 
 use crate::{
@@ -46,7 +46,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let differences = match running.is_running().await? {
         true => Some(differences(
             &project,
-            &Cluster::inspect(running, crate::progress::start()).await?,
+            &LocalCluster::inspect(running, crate::progress::start()).await?,
         )?),
         false => None,
     };
@@ -60,14 +60,14 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     args.output.print(text(&shown), &shown)
 }
 
-fn differences(project: &Project, running: &Cluster) -> Result<Vec<String>> {
+fn differences(project: &Project, running: &LocalCluster) -> Result<Vec<String>> {
     let profile = project.profile.to_string();
     let resolve = |path: &str| std::fs::canonicalize(path).unwrap_or_else(|_| path.into());
     let upgrade = (resolve(&profile) != resolve(running.profile()))
         .then(|| format!("~ profile: {} to {profile}", running.profile()));
     let others =
         running.differences_from_file(&project.file, &project.contents, &project.inputs)?;
-    Ok(upgrade.into_iter().chain(others).collect())
+    Ok(upgrade.into_iter().chain(others.iter().map(ToString::to_string)).collect())
 }
 
 fn text(Shown { profile, plan, addons, not_baked, differences }: &Shown) -> String {

@@ -4,7 +4,6 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use nodekiln_images::DiskFormat;
-use nodekiln_project::Workshop;
 
 use crate::{inputs::LockArgs, output::Output};
 

@@ -1,7 +1,7 @@
 //! `restore`: takes a cluster, running or not, back to a checkpoint.
 
 use anyhow::{Context, Result, ensure};
-use nodekiln_harness::{Cluster, ClusterFolder};
+use nodekiln_harness::{ClusterFolder, LocalCluster};
 use nodekiln_host::Home;
 use nodekiln_profiles::{Name, read};
 
@@ -29,6 +29,6 @@ pub(crate) async fn run(Args { name, checkpoint }: Args) -> Result<()> {
         read::suggestion(checkpoint.as_str(), &Vec::from_iter(known.iter().map(Name::as_str)))
     );
     let from = folder.checkpoint(checkpoint);
-    Cluster::restore(folder, &from, home.new_run(), crate::progress::start()).await?;
+    LocalCluster::restore(folder, &from, home.new_run(), crate::progress::start()).await?;
     crate::output::line(&format!("{name} is back at `{checkpoint}`"))
 }

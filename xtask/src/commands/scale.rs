@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use nodekiln_profiles::Name;
 
-use crate::output::Output;
+use crate::{inputs::ForceArgs, output::Output};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example: nodekiln scale edge work=3")]
@@ -14,11 +14,14 @@ pub(crate) struct Args {
     #[arg(value_name = "POOL=N", value_parser = parse_size)]
     size: (Name, u16),
     #[command(flatten)]
+    force: ForceArgs,
+    #[command(flatten)]
     output: Output,
 }
 
-pub(crate) async fn run(Args { name, size: (pool, count), output }: Args) -> Result<()> {
+pub(crate) async fn run(Args { name, size: (pool, count), force, output }: Args) -> Result<()> {
     let mut cluster = super::open(&name, crate::progress::start()).await?;
+    cluster.allow(force.allowances());
     let scaled = cluster.scale(&pool, count).await;
     super::settle(&cluster, scaled, &output).await
 }

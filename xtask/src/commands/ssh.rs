@@ -19,8 +19,9 @@ pub(crate) struct Args {
 
 pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     let cluster = super::inspect(&args.name).await?;
-    let mut ssh =
-        cluster.ssh_command(args.node.as_ref().unwrap_or(&cluster.plan().first_server().name))?;
+    let mut ssh = cluster
+        .site()
+        .ssh_command(args.node.as_ref().unwrap_or(&cluster.plan().first_server().name))?;
     drop(cluster);
     Err(ssh.arg("--").args(args.command).exec()).context("cannot run ssh")
 }

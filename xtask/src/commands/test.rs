@@ -12,6 +12,9 @@ use crate::{host_packages, inputs::LockArgs};
 
 const MICROMAMBA: HostNeed = HostNeed::new("micromamba", ["micromamba"; 2], "fetches API servers");
 
+/// Templates for `format!`, and the initramfs' script, which BusyBox runs.
+const NOT_BASH: &str = "':!*/files/*' ':!*/proxmox.sh' ':!*/vendor-data.sh' ':!*/init.sh'";
+
 #[derive(clap::Args)]
 #[command(after_help = "Example: cargo xtask test --quick")]
 pub(crate) struct Args {
@@ -31,6 +34,10 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let mut checks = vec![
         "cargo fmt --all --check".to_owned(),
         "grep -l '^#!.* bash$' .ci/run ci/* | xargs shellcheck".to_owned(),
+        // These are parts of longer scripts, which set their variables and stop at any error.
+        format!(
+            "git ls-files '*.sh' {NOT_BASH} | xargs shellcheck -s bash -S warning -e SC2034,SC2154,SC2164"
+        ),
         "cargo clippy --workspace --all-targets -- -D warnings".to_owned(),
         "cargo test --workspace --no-fail-fast".to_owned(),
     ];

@@ -1,14 +1,15 @@
 //! `up`: boots a cluster in QEMU and leaves it running, or brings one into line with its file.
 
 use anyhow::{Result, ensure};
-use nodekiln_harness::{Accelerator, Change, Cluster, ClusterFolder, host::Resources};
+use nodekiln_cluster::Change;
+use nodekiln_harness::{Accelerator, ClusterFolder, LocalCluster, host::Resources};
 use nodekiln_host::Home;
 use nodekiln_profiles::Name;
-use nodekiln_project::{NeedsSecrets, Workshop};
+use nodekiln_project::NeedsSecrets;
 
 use crate::{
     host_packages,
-    inputs::{FileArgs, LockArgs},
+    inputs::{FileArgs, ForceArgs, LockArgs},
     output::Output,
     prompt,
 };
@@ -20,9 +21,11 @@ pub(crate) struct Args {
     file: FileArgs,
     #[command(flatten)]
     lock: LockArgs,
-    /// Don't ask before undoing a `scale`, or making a running cluster anew
+    /// Don't ask before undoing a `scale`, or making a cluster anew
     #[arg(long, short)]
     yes: bool,
+    #[command(flatten)]
+    force: ForceArgs,
     #[command(flatten)]
     output: Output,
 }
@@ -42,12 +45,20 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let workshop = args.lock.workshop()?;
     let (_, image) = workshop.node_image(&project.profile, workshop.locked(&project.profile)?)?;
     let blueprint = project.blueprint(image, &workshop)?;
-    if is_running {
-        let mut cluster = Cluster::open(folder, workshop.progress.clone()).await?;
+    if is_running || folder.is_lasting() {
+        let progress = || workshop.progress.clone();
+        let mut cluster = match is_running {
+            true => LocalCluster::open(folder.clone(), progress()).await?,
+            false => LocalCluster::as_it_is(folder.clone(), progress())?,
+        };
         let change = cluster.change_to(&blueprint)?;
-        change.differences.iter().for_each(|line| workshop.progress.note(line));
+        change.differences.iter().for_each(|it| workshop.progress.note(&it.to_string()));
         must_be_allowed(&change, &blueprint.file.spec.name, args.yes)?;
-        if change.in_place {
+        if !is_running {
+            cluster = LocalCluster::revive(folder, accelerator, progress()).await?;
+        }
+        if change.is_in_place() {
+            cluster.allow(args.force.allowances());
             let changed = cluster.converge(blueprint).await;
             return super::settle(&cluster, changed, &args.output).await;
         }
@@ -57,9 +68,15 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         cluster.destroy().await?;
     }
     workshop.progress.note(&format!("running on {explanation}"));
-    let mut cluster =
-        Cluster::create(&home, blueprint, None, accelerator, home.new_run(), workshop.progress)
-            .await?;
+    let mut cluster = LocalCluster::create(
+        &home,
+        blueprint,
+        None,
+        accelerator,
+        home.new_run(),
+        workshop.progress,
+    )
+    .await?;
     cluster.detach().await?;
     let booted = cluster.boot().await;
     super::settle(&cluster, booted, &args.output).await
@@ -67,9 +84,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 
 fn must_be_allowed(change: &Change, name: &Name, yes: bool) -> Result<()> {
     let harm = match change {
-        Change { in_place: false, .. } => {
-            "delete it, with its data and checkpoints, and boot it anew"
-        }
+        _ if !change.is_in_place() => "delete it, with its data and checkpoints, and boot it anew",
         Change { undoes_scale: true, .. } => "undo a `scale`",
         _ => return Ok(()),
     };

@@ -4,13 +4,12 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
 use nodekiln_bootstrap::{Software, operations, step::Reach};
-use nodekiln_harness::Cluster;
-use nodekiln_host::Home;
-use nodekiln_profiles::{ClusterFile, ClusterSpec, Minor, Name, ProfileSource, Role};
-use nodekiln_project::{Workshop, workshop};
+use nodekiln_harness::LocalCluster;
+use nodekiln_profiles::{ClusterFile, ClusterSpec, Name, Role};
+use nodekiln_project::workshop;
 
 use crate::{
-    inputs::{EnvArgs, LockArgs},
+    inputs::{EnvArgs, LockArgs, UpgradeArgs},
     output::{self, Output},
     prompt,
 };
@@ -43,6 +42,8 @@ pub(crate) struct Args {
     #[command(flatten)]
     lock: LockArgs,
     #[command(flatten)]
+    allowed: UpgradeArgs,
+    #[command(flatten)]
     output: Output,
 }
 
@@ -54,7 +55,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             false => list_targets(&super::inspect(&name).await?, &args.output),
         };
     };
-    let to = workshop::find(to)?;
+    let (to, allowances) = (workshop::find(to)?, args.allowed.allowances()?);
     let workshop = args.lock.workshop()?;
     let locked = workshop.locked(&to)?;
     let software = workshop::software(&locked)?;
@@ -82,6 +83,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 
     let name: Name = args.name.unwrap_or_default().parse()?;
     let mut cluster = super::open(&name, workshop.progress.clone()).await?;
+    cluster.allow(allowances);
     operations::check_one_image(cluster.plan())?;
     let route = workshop.route(cluster.software(), to)?;
     for (_, locked) in &route {
@@ -110,7 +112,7 @@ async fn roll_back(name: &Name, yes: bool, output: &Output) -> Result<()> {
     super::settle(&cluster, rolled_back, output).await
 }
 
-fn list_targets(cluster: &Cluster, output: &Output) -> Result<()> {
+fn list_targets(cluster: &LocalCluster, output: &Output) -> Result<()> {
     let own = workshop::find(cluster.profile()).map_err(|_| {
         anyhow!(
             "the cluster's profile, {}, is not to be found from here\n\

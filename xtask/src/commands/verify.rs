@@ -4,7 +4,6 @@ use std::{fmt::Write, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use nodekiln_images::DiskFormat;
-use nodekiln_project::Workshop;
 use serde_json::json;
 
 use crate::{inputs::LockArgs, output::Output};

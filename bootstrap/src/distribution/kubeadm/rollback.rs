@@ -1,7 +1,6 @@
 //! The backup that an upgrade begins with, and the way back to it.
 
 use anyhow::{Result, ensure};
-use nodekiln_profiles::Role;
 
 use super::{image, upgrade::RESTART_KUBELET};
 use crate::{
@@ -51,10 +50,11 @@ pub(super) fn steps(plan: &Plan, from: &Software) -> Result<Vec<Step>> {
         control_plane = filters.join(" "),
     );
     let files = backup::put_back() + RESTART_KUBELET;
-    Ok(vec![Step::on_each("restore the backup", plan.nodes(), |node| match node.role {
-        Role::Server => format!("{datastore}{files}"),
-        Role::Agent => files.clone(),
-    })])
+    // No kubelet may be newer than its API server.
+    Ok(vec![
+        Step::on_each("restore the programs", plan.agents(), |_| files.clone()),
+        Step::run("restore the backup", plan.first_server(), datastore + &files),
+    ])
 }
 
 /// Only etcd's image has it.

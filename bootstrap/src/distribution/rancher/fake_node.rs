@@ -62,7 +62,11 @@ impl FakeNode {
         let root = self.root.path().to_str().unwrap();
         self.write("/calls", "");
         for step in steps {
-            let Step::Run { scripts, .. } = step else { continue };
+            let scripts = match step.clone() {
+                Step::Run { scripts, .. } => scripts,
+                Step::Ask { node, script, .. } => vec![(node, script)],
+                _ => continue,
+            };
             for (_, script) in scripts.iter().filter(|(node, _)| *node == self.name) {
                 let script =
                     ["/var/", "/run/", "/proc"].iter().fold(script.clone(), |script, top| {

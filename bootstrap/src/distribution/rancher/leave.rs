@@ -43,7 +43,7 @@ mod tests {
         for (distribution, unit) in [("k3s", "k3s"), ("rke2", "rke2-server")] {
             let plan = Fixture::new(distribution, THREE_SERVERS).plan;
             let server = &plan.nodes()[2];
-            let steps = leave(&plan, server).unwrap();
+            let steps = leave(&plan, server, plan.first_server());
             let is_removal =
                 |step: &Step| matches!(step, Step::Run { what: "remove an etcd member", .. });
             let node = FakeNode::new(server);

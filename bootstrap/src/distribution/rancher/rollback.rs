@@ -53,7 +53,7 @@ pub(super) fn steps(rancher: Rancher, plan: &Plan, to: &Software) -> Result<Vec<
         start(first)
     );
     let mut steps = vec![
-        Step::run("find the backup", first, find),
+        Step::Ask { what: "find the backup", node: first.name.clone(), script: find },
         Step::on_each("restore the programs", plan.nodes(), |node| restore(rancher, plan, node)),
         Step::run("restore the datastore", first, reset),
     ];
@@ -63,7 +63,10 @@ pub(super) fn steps(rancher: Rancher, plan: &Plan, to: &Software) -> Result<Vec<
             format!("until [ -n \"$(ip -4 address show {address})\" ]; do sleep 2; done\n");
         Step::run("take the API address", first, script)
     }));
-    let rejoin = |server| Step::run("join anew", server, format!("rm -rf {db}\n{}", start(server)));
+    // A second run must not take the datastore from a server that has joined.
+    let once =
+        format!("[ -e {0}/rejoining ] || rm -rf {db}\ntouch {0}/rejoining\n", backup::FOLDER);
+    let rejoin = |server| Step::run("join anew", server, format!("{once}{}", start(server)));
     steps.extend(plan.servers().skip(1).map(rejoin));
     steps.push(Step::on_each("start", plan.agents(), start));
     Ok(steps)

@@ -7,14 +7,12 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
+use nodekiln_cluster::api::{self, SYSTEM_NAMESPACE};
 use serde::Serialize;
 use serde_json::Value;
 
 use super::{Live, finding, groups::PodGroup};
-use crate::{
-    api::{self, SYSTEM_NAMESPACE},
-    scenario::{markers::Found, pods::NAMESPACE},
-};
+use crate::scenario::{markers::Found, pods::NAMESPACE};
 
 #[derive(Serialize)]
 struct Observation {

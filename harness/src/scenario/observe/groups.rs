@@ -4,9 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
+use nodekiln_cluster::api::PodExt;
 use serde::Serialize;
-
-use crate::api::PodExt;
 
 /// The pods of one Deployment, DaemonSet or static manifest.
 #[derive(Default, Serialize)]

@@ -12,17 +12,17 @@ use nodekiln_bootstrap::{
     Node as Planned, Plan,
     expected::{Expected, Marks},
 };
+use nodekiln_cluster::{
+    api::{self, PodExt},
+    check_roles,
+    fault::{Fault, Log},
+};
 use nodekiln_profiles::{Role, cluster::Taint};
 use serde::Serialize;
 use serde_json::Value;
 
 use super::{Live, finding, groups::PodGroup};
-use crate::{
-    api::{self, PodExt},
-    cluster::check_roles,
-    fault::{Fault, Log},
-    scenario::{markers::Found, pods::NAMESPACE},
-};
+use crate::scenario::{markers::Found, pods::NAMESPACE};
 
 /// The state of the Service at the address where pods ask for names.
 #[derive(Debug, Clone, Copy, Serialize)]

@@ -1,0 +1,187 @@
+//! The Kubernetes API, as seen from the host.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use k8s_openapi::api::core::v1::{Node, NodeCondition, Pod, Taint};
+use kube::{
+    Api, Client, Config, ResourceExt,
+    api::{DynamicObject, ListParams, Patch, PatchParams},
+    config::{KubeConfigOptions, Kubeconfig},
+    core::{ApiResource, GroupVersion},
+};
+use nodekiln_bootstrap::expected::ExpectedPods;
+pub use nodekiln_bootstrap::expected::SYSTEM_NAMESPACE;
+use serde_json::Value;
+
+use crate::fault::{Fault, Log};
+
+const FIELD_MANAGER: &str = "nodekiln-e2e";
+
+/// Long enough for an emulated API server's slowest list, short enough to retry within a wait.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(90);
+
+pub async fn connect(kubeconfig: &str) -> Result<Client> {
+    let kubeconfig = Kubeconfig::from_yaml(kubeconfig)?;
+    let mut config =
+        Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
+    config.proxy_url = None;
+    config.default_retry = false;
+    config.disable_compression = true;
+    config.read_timeout = Some(REQUEST_TIMEOUT);
+    Ok(Client::try_from(config)?)
+}
+
+pub async fn get_text(client: &Client, path: &str) -> Result<String> {
+    Ok(client.request_text(http::Request::get(path).body(Vec::new())?).await?)
+}
+
+/// Where objects like `object` live. Its kind must have a regular plural.
+pub fn endpoint(client: &Client, object: &Value) -> Result<Api<DynamicObject>> {
+    let version: GroupVersion = object["apiVersion"].as_str().unwrap_or_default().parse()?;
+    let resource =
+        ApiResource::from_gvk(&version.with_kind(object["kind"].as_str().unwrap_or_default()));
+    Ok(match object["metadata"]["namespace"].as_str() {
+        Some(namespace) => Api::namespaced_with(client.clone(), namespace, &resource),
+        None => Api::all_with(client.clone(), &resource),
+    })
+}
+
+/// Applies an object on the server's side.
+pub async fn apply(client: &Client, object: &Value) -> Result<()> {
+    apply_at(&endpoint(client, object)?, object).await
+}
+
+pub async fn apply_at(endpoint: &Api<DynamicObject>, object: &Value) -> Result<()> {
+    let name = object["metadata"]["name"].as_str().unwrap_or_default();
+    let parameters = PatchParams::apply(FIELD_MANAGER).force();
+    let applied = endpoint.patch(name, &parameters, &Patch::Apply(object)).await;
+    applied.map(drop).with_context(|| format!("cannot apply {} {name}", object["kind"]))
+}
+
+pub async fn nodes(client: &Client) -> Result<Vec<Node>> {
+    Ok(Api::<Node>::all(client.clone()).list(&ListParams::default()).await?.items)
+}
+
+/// The pods of every namespace.
+pub async fn pods(client: &Client) -> Result<Vec<Pod>> {
+    Ok(Api::<Pod>::all(client.clone()).list(&ListParams::default()).await?.items)
+}
+
+pub fn ready_condition(node: &Node) -> Option<&NodeCondition> {
+    node.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == "Ready")
+}
+
+pub fn is_ready(node: &Node) -> bool {
+    ready_condition(node).is_some_and(|ready| ready.status == "True")
+}
+
+pub fn roles(node: &Node) -> impl Iterator<Item = &str> {
+    node.labels().keys().filter_map(|key| key.strip_prefix("node-role.kubernetes.io/"))
+}
+
+pub fn taints(node: &Node) -> impl Iterator<Item = &Taint> {
+    node.spec.iter().flat_map(|spec| &spec.taints).flatten()
+}
+
+pub fn internal_address(node: &Node) -> Option<&str> {
+    let mut addresses = node.status.iter().flat_map(|status| &status.addresses).flatten();
+    addresses.find(|one| one.type_ == "InternalIP").map(|one| one.address.as_str())
+}
+
+pub fn kubelet_version(node: &Node) -> &str {
+    let info = node.status.as_ref().and_then(|status| status.node_info.as_ref());
+    info.map_or("unknown", |info| &info.kubelet_version)
+}
+
+pub trait PodExt {
+    fn node(&self) -> Option<&str>;
+    fn phase(&self) -> &str;
+    fn is_ready(&self) -> bool;
+    fn restarts(&self) -> i32;
+    fn owner_kind(&self) -> Option<&str>;
+    /// A static pod's mirror gets its owner late, so it is known by its annotation.
+    fn is_static(&self) -> bool;
+    /// The name of its static pod, DaemonSet, Deployment or Job, or else its own.
+    fn workload(&self) -> String;
+    fn is_one_of(&self, expected: &ExpectedPods) -> bool;
+    /// An error for a pod that is not as it should be, with the reason if one is known.
+    fn fault(&self) -> anyhow::Error;
+}
+
+impl PodExt for Pod {
+    fn node(&self) -> Option<&str> {
+        self.spec.as_ref()?.node_name.as_deref()
+    }
+
+    fn phase(&self) -> &str {
+        self.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or("Pending")
+    }
+
+    fn is_ready(&self) -> bool {
+        let mut conditions = self.status.iter().flat_map(|status| &status.conditions).flatten();
+        self.metadata.deletion_timestamp.is_none()
+            && conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+    }
+
+    fn restarts(&self) -> i32 {
+        let containers = self.status.iter().flat_map(|status| &status.container_statuses).flatten();
+        containers.map(|container| container.restart_count).sum()
+    }
+
+    fn owner_kind(&self) -> Option<&str> {
+        self.owner_references().first().map(|owner| owner.kind.as_str())
+    }
+
+    fn is_static(&self) -> bool {
+        self.annotations().contains_key("kubernetes.io/config.mirror")
+    }
+
+    fn workload(&self) -> String {
+        let name = self.name_any();
+        let static_name = name.strip_suffix(&format!("-{}", self.node().unwrap_or_default()));
+        if self.is_static() {
+            return static_name.unwrap_or(&name).to_owned();
+        }
+        match self.owner_references().first() {
+            Some(owner) if owner.kind == "ReplicaSet" => {
+                owner.name.rsplit_once('-').map_or(owner.name.as_str(), |(name, _)| name).to_owned()
+            }
+            Some(owner) => owner.name.clone(),
+            None => name,
+        }
+    }
+
+    fn is_one_of(&self, expected: &ExpectedPods) -> bool {
+        expected.namespace.is_none_or(|it| self.metadata.namespace.as_deref() == Some(it))
+            && expected.names.contains(&self.workload().as_str())
+    }
+
+    fn fault(&self) -> anyhow::Error {
+        let (name, state) = (self.name_any(), state(self));
+        match self.node().and_then(|node| node.parse().ok()) {
+            Some(node) => {
+                Fault::pending(&node, Log::Containers, format!("pod {name} on {node} is {state}"))
+            }
+            None => anyhow!("pod {name} is {state}"),
+        }
+    }
+}
+
+fn state(pod: &Pod) -> String {
+    if pod.metadata.deletion_timestamp.is_some() {
+        return "terminating".to_owned();
+    }
+    let status = pod.status.clone().unwrap_or_default();
+    let waiting = (status.container_statuses.into_iter().flatten())
+        .find_map(|container| container.state?.waiting)
+        .map(|waiting| waiting.message.or(waiting.reason).unwrap_or_default());
+    let unscheduled = (status.conditions.into_iter().flatten())
+        .find(|condition| condition.type_ == "PodScheduled" && condition.status != "True")
+        .and_then(|condition| condition.message);
+    match waiting.or(unscheduled) {
+        Some(reason) => format!("{} ({reason})", pod.phase()),
+        None if pod.phase() == "Running" && !pod.is_ready() => "not ready".to_owned(),
+        None => pod.phase().to_owned(),
+    }
+}

@@ -1,0 +1,104 @@
+//! A cluster on a site, and what can be done to it.
+
+mod converge;
+mod drain;
+mod executor;
+mod health;
+mod join;
+mod nodes;
+mod scripts;
+mod upgrade;
+
+use std::{rc::Rc, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use nodekiln_apicheck::Ignores;
+use nodekiln_bootstrap::{Node, Plan, Software};
+use nodekiln_host::Progress;
+use nodekiln_profiles::Name;
+
+pub use self::{converge::Change, health::check_roles, upgrade::GateRefusal};
+use crate::{Record, Site, Waiter};
+
+const SHORT_DEADLINE: Duration = Duration::from_secs(120);
+
+pub struct Cluster<S> {
+    site: S,
+    record: Record,
+    progress: Arc<dyn Progress>,
+    allowances: Rc<Allowances>,
+}
+
+/// What would stop an operation, and the user has accepted.
+#[derive(Debug, Default)]
+pub struct Allowances {
+    /// The findings that the gate lets pass.
+    pub ignores: Ignores,
+    /// Whether a drain may delete pods that no controller will bring back.
+    pub force: bool,
+}
+
+impl<S: Site> Cluster<S> {
+    pub fn new(site: S, record: Record, progress: Arc<dyn Progress>) -> Self {
+        Self { site, record, progress, allowances: Rc::default() }
+    }
+
+    pub fn allow(&mut self, allowances: Rc<Allowances>) {
+        self.allowances = allowances;
+    }
+
+    pub fn site(&self) -> &S {
+        &self.site
+    }
+
+    pub fn record(&self) -> &Record {
+        &self.record
+    }
+
+    /// For when the machines have been taken back to an earlier time.
+    pub async fn reset(&mut self, record: Record) -> Result<()> {
+        self.record = record;
+        self.site.save(&self.record).await
+    }
+
+    pub fn plan(&self) -> &Plan {
+        &self.record.plan
+    }
+
+    pub fn profile(&self) -> &str {
+        self.record.profile()
+    }
+
+    pub fn software(&self) -> &Software {
+        &self.record.state.software
+    }
+
+    /// As [`Waiter::until`].
+    pub async fn until<T>(
+        &self,
+        what: &str,
+        deadline: Duration,
+        probe: impl AsyncFnMut() -> Result<T>,
+    ) -> Result<T> {
+        self.waiter().until(what, deadline, probe).await
+    }
+
+    /// As [`Waiter::within`].
+    pub async fn within<T>(
+        &self,
+        what: &str,
+        deadline: Duration,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        self.waiter().within(what, deadline, work).await
+    }
+
+    fn waiter(&self) -> Waiter<'_, S> {
+        Waiter { machines: &self.site, progress: &*self.progress }
+    }
+
+    fn node(&self, name: &Name) -> Result<&Node> {
+        let node = self.plan().nodes().iter().find(|node| node.name == *name);
+        node.with_context(|| format!("the cluster has no node `{name}`"))
+    }
+}

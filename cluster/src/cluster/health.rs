@@ -1,0 +1,221 @@
+//! The one health check, run between all other steps.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Result, ensure};
+use futures_util::future::try_join_all;
+use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
+use nodekiln_bootstrap::{
+    Node as Planned, Plan,
+    expected::{Expected, Marks},
+    operations,
+};
+use nodekiln_profiles::Name;
+
+use super::Cluster;
+use crate::{
+    Site, api,
+    fault::{Fault, Log},
+};
+
+const DEADLINE: Duration = Duration::from_secs(240);
+/// A chart's Job that has failed a few times is tried again only after five minutes.
+const CHART_BACK_OFF: Duration = Duration::from_secs(300);
+
+impl<S: Site> Cluster<S> {
+    /// Waits until the API server is ready, every planned node is Ready, labelled with its roles
+    /// and has a kubelet that answers, every chart is installed, and the pods of the distribution and
+    /// the add-ons are rolled out and ready. Fails if SELinux has denied anything.
+    pub async fn await_health(&self) -> Result<()> {
+        self.await_health_probing(|_| true).await
+    }
+
+    /// The same, with calls to only some nodes. So a check after each node of an operation costs as
+    /// many calls in a large cluster as in a small one.
+    pub(super) async fn await_health_probing(
+        &self,
+        is_probed: impl Fn(&Name) -> bool,
+    ) -> Result<()> {
+        let probed =
+            Vec::from_iter(self.plan().nodes().iter().filter(|node| is_probed(&node.name)));
+        // A Node stays Ready for most of a minute after its kubelet stops, so systemd is asked first.
+        let units = probed.iter().map(|node| self.check_kubelet_unit(node));
+        self.within("the kubelets' units", DEADLINE, try_join_all(units)).await?;
+        let expected = self.expected()?;
+        let has_charts = expected.helm.as_ref().is_some_and(|helm| !helm.charts.is_empty());
+        let deadline = if has_charts { DEADLINE + CHART_BACK_OFF } else { DEADLINE };
+        self.until("a healthy cluster", deadline, async || {
+            self.check_health(&expected, &probed).await
+        })
+        .await?;
+        let enforcing = probed.iter().filter(|node| self.record.image(node).selinux);
+        let audits = enforcing.map(|node| self.check_denials(&node.name));
+        self.within("the audit logs", DEADLINE, try_join_all(audits)).await?;
+        Ok(())
+    }
+
+    pub fn expected(&self) -> Result<Expected> {
+        Expected::of(self.plan(), &self.record.keys.addons)
+    }
+
+    /// The part of the health check that is about charts and pods.
+    pub async fn await_system(&self, expected: &Expected, nodes: &[Node]) -> Result<()> {
+        self.until("the system pods", DEADLINE, async || {
+            self.site.system(expected).await?.check(self.plan(), expected, nodes)
+        })
+        .await
+    }
+
+    /// Waits until Kubernetes has noticed that `node` is gone.
+    pub async fn await_not_ready(&self, node: &Name) -> Result<()> {
+        self.until(&format!("{node} to be missed"), DEADLINE, async || {
+            let nodes = self.site.nodes().await?;
+            ensure!(check_node(node, &nodes).is_err(), "it is still Ready");
+            Ok(())
+        })
+        .await
+    }
+
+    pub(super) async fn await_servers(&self, servers: &[Name]) -> Result<()> {
+        let ask = async || try_join_all(servers.iter().map(|it| self.check_api(Some(it)))).await;
+        self.until("the other servers, which etcd's quorum needs", DEADLINE, ask).await.map(drop)
+    }
+
+    async fn check_api(&self, server: Option<&Name>) -> Result<()> {
+        self.site.ready(server).await.map_err(|error| {
+            let place = server.map(|it| format!(" on {it}")).unwrap_or_default();
+            let cause = format!("the API server{place} is not ready: {error}");
+            Fault::pending(
+                server.unwrap_or(&self.plan().first_server().name),
+                Log::Containers,
+                cause,
+            )
+        })
+    }
+
+    async fn check_health(&self, expected: &Expected, probed: &[&Planned]) -> Result<()> {
+        self.check_api(None).await?;
+        let nodes = self.site.nodes().await?;
+        let by_name = BTreeMap::from_iter(nodes.iter().map(|node| (node.name_any(), node)));
+        for planned in self.plan().nodes() {
+            let node = by_name.get(planned.name.as_str()).map(|node| std::slice::from_ref(*node));
+            check_roles(
+                self.plan(),
+                planned,
+                check_node(&planned.name, node.unwrap_or_default())?,
+            )?;
+        }
+        self.site.system(expected).await?.check(self.plan(), expected, &nodes)?;
+        for Planned { name, .. } in probed {
+            self.site.ask_kubelet(name).await.map_err(|error| {
+                Fault::pending(
+                    name,
+                    Log::Journal,
+                    format!("{name}'s kubelet does not answer: {error}"),
+                )
+            })?;
+        }
+        Ok(())
+    }
+
+    async fn check_denials(&self, node: &Name) -> Result<()> {
+        let audit = "journalctl --quiet --output cat _TRANSPORT=audit + _TRANSPORT=kernel; \
+            grep -s avc: /var/log/audit/audit.log";
+        match first_denial(&self.try_run(node, audit).await?.text) {
+            Some(denial) => {
+                Err(Fault::fatal(node, Log::Journal, format!("SELinux on {node}: {denial}")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    async fn check_kubelet_unit(&self, node: &Planned) -> Result<()> {
+        let unit = operations::units(self.software(), node.role).kubelet;
+        let output = self.try_run(&node.name, &format!("systemctl is-active {unit}")).await?;
+        match output.text.trim() {
+            state @ ("inactive" | "failed") => {
+                let cause =
+                    format!("the kubelet on {} is not running: {unit} is {state}", node.name);
+                Err(Fault::fatal(&node.name, Log::Journal, cause))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// A domain that the policy makes permissive logs denials too, and goes on.
+fn first_denial(log: &str) -> Option<&str> {
+    let mut records = log.lines().filter_map(|line| Some(line.split_once("avc:")?.1.trim()));
+    records.find(|record| record.starts_with("denied") && !record.contains("permissive=1"))
+}
+
+/// Returns the node if it is registered and Ready.
+pub(super) fn check_node<'a>(name: &Name, nodes: &'a [Node]) -> Result<&'a Node> {
+    let fault = |cause| Fault::pending(name, Log::Journal, cause);
+    let node = nodes.iter().find(|node| node.name_any() == name.as_str());
+    let node = node.ok_or_else(|| fault(format!("{name} has not registered")))?;
+    match api::ready_condition(node) {
+        Some(ready) if ready.status == "True" => Ok(node),
+        other => {
+            let reason = other.and_then(|ready| ready.message.as_deref());
+            Err(fault(format!("{name} is not Ready: {}", reason.unwrap_or("it has not reported"))))
+        }
+    }
+}
+
+/// K3s and RKE2 label a server only once its controllers have started, which can be after it is Ready.
+pub fn check_roles(plan: &Plan, planned: &Planned, node: &Node) -> Result<()> {
+    let (name, required) = (&planned.name, Marks::of(plan, planned).roles.required);
+    match required.iter().find(|role| api::roles(node).all(|it| it != **role)) {
+        Some(missing) => {
+            let cause = format!("{name} lacks the label node-role.kubernetes.io/{missing}");
+            Err(Fault::pending(name, Log::Journal, cause))
+        }
+        None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::testing::objects::{K3S, PAIR, node, plan_of};
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_ready_server_is_not_healthy_before_it_has_its_role_labels() {
+        let plan = plan_of(K3S, PAIR);
+        let live = |it: &Planned| node(it.name.as_str(), it.role, "10.20.0.10", "v1.36.5+k3s1");
+        for planned in plan.nodes() {
+            check_roles(&plan, planned, &live(planned)).unwrap();
+        }
+        let mut early = live(plan.first_server());
+        early.labels_mut().remove("node-role.kubernetes.io/control-plane");
+        assert_eq!(
+            check_roles(&plan, plan.first_server(), &early).unwrap_err().to_string(),
+            "e2e-cp-1 lacks the label node-role.kubernetes.io/control-plane"
+        );
+    }
+
+    #[test]
+    fn only_an_enforced_denial_counts() {
+        let harmless = "AVC avc:  denied  { read } for pid=1 permissive=1\navc:  op=load_policy\n";
+        assert_eq!(first_denial(harmless), None);
+        let log =
+            format!("{harmless}type=AVC msg=audit(1:2): avc:  denied  {{ write }} permissive=0\n");
+        assert_eq!(first_denial(&log), Some("denied  { write } permissive=0"));
+    }
+
+    #[test]
+    fn a_node_that_is_not_ready_is_named_with_the_reason() {
+        let ready =
+            json!({"type": "Ready", "status": "Unknown", "message": "Kubelet stopped posting"});
+        let node = json!({"metadata": {"name": "a"}, "status": {"conditions": [ready]}});
+        let nodes = [from_value(node).unwrap()];
+        let error =
+            |name: &str| check_node(&name.parse().unwrap(), &nodes).unwrap_err().to_string();
+        assert_eq!(error("a"), "a is not Ready: Kubelet stopped posting");
+        assert_eq!(error("b"), "b has not registered");
+    }
+}

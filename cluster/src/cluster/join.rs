@@ -1,0 +1,86 @@
+//! Watches cloud-init make a node of a machine.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Context, Result};
+use nodekiln_bootstrap::operations;
+use nodekiln_profiles::Name;
+use serde::Deserialize;
+
+use super::Cluster;
+use crate::{
+    Site,
+    fault::{Fault, Log},
+};
+
+const BOOT_DEADLINE: Duration = Duration::from_secs(240);
+/// An agent's wait includes the first server's start.
+const JOIN_DEADLINE: Duration = Duration::from_secs(480);
+
+/// These wait inside the guest, which costs it far less than being polled over SSH.
+const AWAIT_CLOUD_INIT: &str =
+    "until [ -e /run/cloud-init/result.json ]; do sleep 0.5; done; cat /run/cloud-init/result.json";
+
+impl<S: Site> Cluster<S> {
+    pub(super) async fn await_boot(&self, name: &Name) -> Result<()> {
+        let what = format!("{name} to boot");
+        let result =
+            self.until(&what, BOOT_DEADLINE, async || self.run(name, AWAIT_CLOUD_INIT).await);
+        if let Some(problems) = cloud_init_problems(&result.await?)? {
+            return Err(Fault::fatal(
+                name,
+                Log::Console,
+                format!("cloud-init failed on {name}: {problems}"),
+            ));
+        }
+        self.progress.note(&format!("{name} has booted"));
+        Ok(())
+    }
+
+    pub(super) async fn await_join(&self, name: &Name) -> Result<()> {
+        self.watch_join(name).await.map_err(|error| Fault::blame(name, Log::Journal, error))
+    }
+
+    async fn watch_join(&self, name: &Name) -> Result<()> {
+        self.await_boot(name).await?;
+        let unit = operations::units(self.software(), self.node(name)?.role).join;
+        let script = format!(
+            "until state=$(systemctl is-active {unit}) || [ $state = failed ]; do sleep 1; done; echo $state"
+        );
+        let state = self
+            .until("the nodes to join", JOIN_DEADLINE, async || self.run(name, &script).await)
+            .await?;
+        if state.trim() != "active" {
+            let journal = self.run(name, &format!("journalctl -o cat -n 15 -u {unit}")).await?;
+            let cause = format!("{unit} failed on {name}:\n{}", journal.trim());
+            return Err(Fault::fatal(name, Log::Journal, cause));
+        }
+        self.progress.note(&format!("{name} has joined"));
+        Ok(())
+    }
+}
+
+fn cloud_init_problems(result_json: &str) -> Result<Option<String>> {
+    #[derive(Deserialize)]
+    struct Outcome {
+        errors: Vec<String>,
+    }
+
+    let versions: BTreeMap<String, Outcome> =
+        serde_json::from_str(result_json).context("cloud-init's result cannot be read")?;
+    let errors: Vec<String> = versions.into_values().flat_map(|outcome| outcome.errors).collect();
+    Ok((!errors.is_empty()).then(|| errors.join("; ")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cloud_init_errors_are_passed_on() {
+        let result =
+            |errors| format!(r#"{{"v1": {{"datasource": "NoCloud", "errors": {errors}}}}}"#);
+        assert_eq!(cloud_init_problems(&result("[]")).unwrap(), None);
+        assert_eq!(cloud_init_problems(&result(r#"["a", "b"]"#)).unwrap().unwrap(), "a; b");
+    }
+}

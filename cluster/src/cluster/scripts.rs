@@ -1,0 +1,113 @@
+//! Runs scripts on nodes, and hands them the files that those read.
+
+use std::{collections::BTreeMap, path::Path};
+
+use anyhow::Result;
+use futures_util::future::{join_all, try_join_all};
+use nodekiln_bootstrap::{operations, step::BUNDLE_VARIABLE, text::quote};
+use nodekiln_host::files;
+use nodekiln_profiles::Name;
+
+use super::{Cluster, SHORT_DEADLINE};
+use crate::{
+    Job, Output, Power, Site,
+    fault::{Fault, Log},
+    job,
+};
+
+/// How often a job is joined again after its connection has dropped.
+const RECONNECTIONS: usize = 3;
+
+/// Where each node finds the file that it has been offered.
+pub(super) type Bundle = BTreeMap<Name, String>;
+
+impl<S: Site> Cluster<S> {
+    /// Runs a script as root and returns its output. A failing script is a fatal fault.
+    pub async fn run(&self, node: &Name, script: &str) -> Result<String> {
+        let output = self.try_run(node, script).await?;
+        if !output.succeeded {
+            let cause = format!("`{script}` failed on {node}: {}", files::tail(&output.text, 5));
+            return Err(Fault::fatal(node, Log::Journal, cause));
+        }
+        Ok(output.text)
+    }
+
+    /// Fails only if the node cannot be reached. The output has no secret in it.
+    pub async fn try_run(&self, node: &Name, script: &str) -> Result<Output> {
+        self.received(node, self.site.run(node, script).await)
+    }
+
+    /// Loads an OCI archive into the container store of every node that is on.
+    pub async fn load_images(&mut self, archive: &Path) -> Result<()> {
+        let mut machines = self.site.list().await?;
+        machines.retain(|_, power| *power == Power::On);
+        let script = operations::load_images(self.software());
+        let scripts = Vec::from_iter(machines.keys().map(|node| (node.clone(), script.clone())));
+        let bundle = self.offer(machines.keys(), archive).await?;
+        let loaded = self.run_jobs("load an OCI archive", &scripts, &bundle).await;
+        loaded.and(self.withdraw(machines.keys()).await)?;
+        self.site.save(&self.record).await
+    }
+
+    pub(super) async fn offer(
+        &self,
+        nodes: impl Iterator<Item = &Name>,
+        file: &Path,
+    ) -> Result<Bundle> {
+        let put = async |node: &Name| anyhow::Ok((node.clone(), self.site.put(node, file).await?));
+        Ok(try_join_all(nodes.map(put)).await?.into_iter().collect())
+    }
+
+    pub(super) async fn withdraw(&self, nodes: impl Iterator<Item = &Name>) -> Result<()> {
+        join_all(nodes.map(|node| self.site.take_back(node))).await.into_iter().collect()
+    }
+
+    /// Runs each script on its node, all at once. Until the record is next saved, another process
+    /// would join these very jobs.
+    pub(super) async fn run_jobs(
+        &mut self,
+        what: &str,
+        scripts: &[(Name, String)],
+        bundle: &Bundle,
+    ) -> Result<()> {
+        let run = async |(node, script): &(Name, String)| {
+            let path = quote(bundle.get(node).map_or("", String::as_str))?;
+            let script = format!("{BUNDLE_VARIABLE}={path}\n{script}");
+            self.run_job(what, node, &Job { script, serial: self.record.state.serial }).await
+        };
+        try_join_all(scripts.iter().map(run)).await?;
+        self.record.state.serial += 1;
+        Ok(())
+    }
+
+    async fn run_job(&self, what: &str, node: &Name, job: &Job) -> Result<()> {
+        let run = async {
+            for _ in 0..RECONNECTIONS {
+                if let Ok(output) = self.received(node, self.site.run_job(node, job).await) {
+                    return Ok(output);
+                }
+                let answers = async || self.try_run(node, "true").await;
+                self.until(&format!("{node} to answer"), SHORT_DEADLINE, answers).await?;
+            }
+            self.received(node, self.site.run_job(node, job).await)
+        };
+        // It may have to wait for one that an interrupted run has left.
+        let output =
+            self.within(&format!("{node} to {what}"), 2 * Job::LIMIT + SHORT_DEADLINE, run).await;
+        let output = output.map_err(|error| Fault::blame(node, Log::Journal, error))?;
+        self.site.log_script(node, what, &output.text)?;
+        if !output.succeeded {
+            let cause = format!("{node} failed to {what}: {}", job::cause(&output.text));
+            return Err(Fault::fatal(node, Log::Scripts, cause));
+        }
+        self.progress.note(&format!("{node}: {what}: done"));
+        Ok(())
+    }
+
+    fn received(&self, node: &Name, output: Result<Output>) -> Result<Output> {
+        let output = output.map_err(|error| {
+            Fault::pending(node, Log::Console, format!("{node} does not answer on SSH: {error:#}"))
+        })?;
+        Ok(Output { text: self.record.redact(&output.text), ..output })
+    }
+}

@@ -1,0 +1,70 @@
+//! Errors that point at a node, and at the log that best explains them.
+
+use nodekiln_profiles::Name;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}")]
+pub struct Fault {
+    pub node: Name,
+    pub log: Log,
+    cause: String,
+    /// Whether waiting longer is of no use.
+    fatal: bool,
+}
+
+/// The logs kept for each node.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Log {
+    Console,
+    Qemu,
+    Journal,
+    Containers,
+    /// The output of the scripts that upgrade a node or take one out.
+    Scripts,
+}
+
+impl Fault {
+    pub fn fatal(node: &Name, log: Log, cause: impl Into<String>) -> anyhow::Error {
+        Self { node: node.clone(), log, cause: cause.into(), fatal: true }.into()
+    }
+
+    /// A state that may yet mend itself, and fails a wait only at its deadline.
+    pub fn pending(node: &Name, log: Log, cause: impl Into<String>) -> anyhow::Error {
+        Self { node: node.clone(), log, cause: cause.into(), fatal: false }.into()
+    }
+
+    /// Pins `error` on `node`, unless it points at a node already.
+    pub fn blame(node: &Name, log: Log, error: anyhow::Error) -> anyhow::Error {
+        if error.is::<Self>() { error } else { Self::fatal(node, log, format!("{error:#}")) }
+    }
+
+    pub fn is_fatal(error: &anyhow::Error) -> bool {
+        error.downcast_ref::<Self>().is_some_and(|fault| fault.fatal)
+    }
+}
+
+impl Log {
+    pub fn file_name(self) -> &'static str {
+        match self {
+            Self::Console => "console.log",
+            Self::Qemu => "qemu.log",
+            Self::Journal => "journal.log",
+            Self::Containers => "containers.log",
+            Self::Scripts => "scripts.log",
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_timeout_gains_a_node_and_a_fault_keeps_its_own() {
+        let [a, b] = ["a", "b"].map(|name| name.parse::<Name>().unwrap());
+        let blamed = |error| Fault::blame(&a, Log::Journal, error).downcast::<Fault>().unwrap();
+        let timeout = blamed(anyhow::anyhow!("gave up"));
+        assert_eq!((timeout.to_string(), timeout.node), ("gave up".to_owned(), a.clone()));
+        assert_eq!(blamed(Fault::pending(&b, Log::Console, "down").context("gave up")).node, b);
+    }
+}

@@ -1,0 +1,134 @@
+//! Scripts that outlive the connection which started them.
+//!
+//! A node runs one at a time. Asking for the same one again waits for it, and gives its result if
+//! it succeeded. One that failed is run anew.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use nodekiln_bootstrap::text::quote;
+use nodekiln_profiles::Sha256Digest;
+
+const FOLDER: &str = "/run/nodekiln-jobs";
+
+/// Lines that follow an error's cause, and say nothing of it.
+const AFTERWORDS: [&str; 3] = [
+    "To see the stack trace of this error",
+    "[preflight] If you know what you are doing",
+    "See \"systemctl status",
+];
+
+pub struct Job {
+    pub script: String,
+    /// Tells this run of the script from an earlier or a later one.
+    pub serial: u64,
+}
+
+impl Job {
+    /// kubeadm allows each of four static pods five minutes, and takes a fraction of that.
+    pub(crate) const LIMIT: Duration = Duration::from_secs(900);
+
+    pub(crate) fn wrapped(&self) -> Result<String> {
+        self.wrapped_in(FOLDER, Self::LIMIT)
+    }
+
+    fn wrapped_in(&self, folder: &str, limit: Duration) -> Result<String> {
+        Ok(format!(
+            "folder={} id={}-{:.16} seconds={} script={}\n{}",
+            quote(folder)?,
+            self.serial,
+            Sha256Digest::of(&self.script),
+            limit.as_secs_f64(),
+            quote(&self.script)?,
+            include_str!("job.sh"),
+        ))
+    }
+}
+
+/// The lines of a failed script's output that say why it failed.
+pub(crate) fn cause(output: &str) -> String {
+    let is_telling =
+        |line: &&str| !line.is_empty() && !AFTERWORDS.iter().any(|it| line.starts_with(it));
+    let lines = Vec::from_iter(output.lines().map(str::trim).filter(is_telling));
+    // kubeadm lists the checks that failed, and may end on a line that only sums them up.
+    let checks = Vec::from_iter(lines.iter().copied().filter(|line| line.starts_with("[ERROR ")));
+    match lines.as_slice() {
+        _ if !checks.is_empty() => checks.join("; "),
+        [.., cause, hint] if hint.starts_with("hint: ") => format!("{cause}\n{hint}"),
+        lines => lines.last().map_or("it printed nothing", |line| line).to_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        fs,
+        path::Path,
+        process::{Command, Stdio},
+        thread,
+    };
+
+    use super::*;
+
+    fn command(folder: &Path, serial: u64, script: &str, limit: Duration) -> Command {
+        let job = Job { script: script.to_owned(), serial };
+        let wrapped = job.wrapped_in(folder.join("jobs").to_str().unwrap(), limit).unwrap();
+        let mut bash = Command::new("bash");
+        bash.args(["-euo", "pipefail", "-c", &wrapped]).current_dir(folder).stdout(Stdio::piped());
+        bash
+    }
+
+    fn run(folder: &Path, serial: u64, script: &str) -> (bool, String) {
+        let output = command(folder, serial, script, Job::LIMIT).output().unwrap();
+        (output.status.success(), String::from_utf8(output.stdout).unwrap())
+    }
+
+    #[test]
+    fn a_job_outlives_its_shell_and_is_joined_rather_than_run_again() {
+        let folder = tempfile::tempdir().unwrap();
+        let (folder, runs) = (folder.path(), folder.path().join("runs"));
+        let script = "echo once >>runs; until [ -e go ]; do sleep 0.02; done; echo \"it's done\"";
+        let mut first = command(folder, 1, script, Job::LIMIT).spawn().unwrap();
+        while !runs.exists() {
+            thread::sleep(Duration::from_millis(5));
+        }
+        first.kill().unwrap();
+        first.wait().unwrap();
+        let second = command(folder, 1, script, Job::LIMIT).spawn().unwrap();
+        fs::write(folder.join("go"), "").unwrap();
+        let output = second.wait_with_output().unwrap();
+        assert_eq!((output.status.success(), &*output.stdout), (true, &b"it's done\n"[..]));
+        assert_eq!(fs::read_to_string(&runs).unwrap(), "once\n");
+
+        assert!(run(folder, 2, script).0);
+        assert_eq!(fs::read_to_string(&runs).unwrap(), "once\nonce\n");
+    }
+
+    #[test]
+    fn a_job_that_failed_is_run_anew_and_one_that_hangs_is_stopped() {
+        let folder = tempfile::tempdir().unwrap();
+        let script = "[ -e tried ] || { touch tried; echo no >&2; false; }; echo yes";
+        assert_eq!(run(folder.path(), 1, script), (false, "no\n".into()));
+        assert_eq!(run(folder.path(), 1, script), (true, "yes\n".into()));
+        let hung =
+            command(folder.path(), 1, "sleep 600", Duration::from_millis(50)).output().unwrap();
+        assert_eq!(
+            (hung.status.success(), &*hung.stdout),
+            (false, &b"it was stopped after 0.05 s\n"[..])
+        );
+    }
+
+    #[test]
+    fn the_cause_is_shown_rather_than_the_last_line() {
+        let trace = "To see the stack trace of this error execute with --v=5 or higher\n";
+        let preflight = "[upgrade/health] FATAL: [preflight] Some fatal errors occurred:\n\
+            \t[ERROR CreateJob]: Job did not complete in 15s\n\t[ERROR Nodes]: a is NotReady\n\
+            [preflight] If you know what you are doing, you can make a check non-fatal\n";
+        assert_eq!(
+            cause(&format!("{preflight}{trace}")),
+            "[ERROR CreateJob]: Job did not complete in 15s; [ERROR Nodes]: a is NotReady"
+        );
+        assert_eq!(cause(&format!("[upgrade] Running\nerror: no etcd\n{trace}")), "error: no etcd");
+        assert_eq!(cause("one\ntwo\nhint: three\n\n"), "two\nhint: three");
+    }
+}

@@ -1,0 +1,26 @@
+//! A cluster's life, wherever it runs: create, scale, replace, upgrade, roll back and destroy.
+//!
+//! `nodekiln-bootstrap` plans each of those as a list of steps. A [`Cluster`] runs the list on a
+//! [`Site`], and saves its [`Record`] as it goes, so that any interruption resumes.
+
+pub mod api;
+mod cluster;
+pub mod fault;
+mod job;
+mod kube_api;
+mod record;
+mod site;
+mod system;
+#[cfg(test)]
+mod testing;
+#[cfg(test)]
+mod tests;
+mod wait;
+
+pub use cluster::{Allowances, Change, Cluster, GateRefusal, check_roles};
+pub use job::Job;
+pub use kube_api::Endpoint;
+pub use record::{Keys, Record, State, Upgrading};
+pub use site::{Api, Keeper, Machines, Output, Power, Shell, Site};
+pub use system::System;
+pub use wait::Waiter;

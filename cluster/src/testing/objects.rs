@@ -1,0 +1,123 @@
+//! Nodes and pods as each distribution's API serves them, less the fields that nothing here reads.
+
+use k8s_openapi::api::core::v1::{Node, Pod};
+use nodekiln_bootstrap::{Assignments, Contents, Plan};
+use nodekiln_images::{DiskFormat, Image};
+use nodekiln_profiles::{ClusterFile, ProfileSource, Role, Sha256Digest, read::Text};
+use serde_json::{from_value, json};
+
+pub(crate) const KUBEADM: &str = "debian13-kubeadm-1.31";
+pub(crate) const K3S: &str = "debian13-k3s-1.36";
+pub(crate) const RKE2: &str = "debian13-rke2-1.36";
+
+pub(crate) const PAIR: &str = "[pools.cp]\nrole = 'server'\n[pools.work]\nrole = 'agent'\n";
+
+/// Of the cluster `e2e`, whose file goes on with `text`.
+pub(crate) fn plan_of(profile: &str, text: &str) -> Plan {
+    plan_named("e2e", profile, text)
+}
+
+pub(crate) fn plan_named(name: &str, profile: &str, text: &str) -> Plan {
+    let text = Text::new("x", &format!("name = '{name}'\nprofile = 'x'\n{text}"));
+    let profile = ProfileSource::find(profile, "".as_ref()).unwrap().load().unwrap();
+    let (file, images) = (ClusterFile::parse(text, None).unwrap(), Contents::of_profile(&profile));
+    Plan::new(&file, &images.into(), &Default::default(), &mut Assignments::default()).unwrap()
+}
+
+/// A Ready node, labelled as the distribution that `version` ends in labels it.
+pub(crate) fn node(name: &str, role: Role, address: &str, version: &str) -> Node {
+    let mut labels = json!({"kubernetes.io/hostname": name, "kubernetes.io/os": "linux"});
+    let rancher = ["k3s", "rke2"].into_iter().find(|name| version.contains(name));
+    if let Some(rancher) = rancher {
+        labels["node.kubernetes.io/instance-type"] = json!(rancher);
+    }
+    if role == Role::Server {
+        let (roles, value): (&[_], _) = match rancher {
+            None => (&["control-plane"], ""),
+            Some(_) if version.starts_with("v1.2") => {
+                (&["control-plane", "etcd", "master"], "true")
+            }
+            Some(_) => (&["control-plane", "etcd"], "true"),
+        };
+        for role in roles {
+            labels[format!("node-role.kubernetes.io/{role}")] = json!(value);
+        }
+    }
+    from_value(json!({
+        "metadata": {"name": name, "labels": labels},
+        "spec": {"podCIDR": "10.42.0.0/24"},
+        "status": {
+            "addresses": [
+                {"type": "Hostname", "address": name},
+                {"type": "InternalIP", "address": address},
+            ],
+            "conditions": [{"type": "Ready", "status": "True"}],
+            "nodeInfo": {"kubeletVersion": version},
+        },
+    }))
+    .unwrap()
+}
+
+/// A ready pod of the workload `namespace/name`. Its `kind` is its owner's, and a static pod's is
+/// `Node`.
+pub(crate) fn pod(kind: &str, workload: &str, node: &str, image: &str) -> Pod {
+    let (namespace, name) = workload.split_once('/').unwrap();
+    let (owner, own) = match kind {
+        "Node" => (node.to_owned(), format!("{name}-{node}")),
+        "ReplicaSet" => (format!("{name}-6d8c4cb4d"), format!("{name}-6d8c4cb4d-x7k2p")),
+        _ => (name.to_owned(), format!("{name}-q9lfj")),
+    };
+    let mut metadata = json!({
+        "name": own,
+        "namespace": namespace,
+        "ownerReferences": [{"apiVersion": "v1", "kind": kind, "name": owner, "uid": ""}],
+    });
+    if kind == "Node" {
+        metadata["annotations"] = json!({"kubernetes.io/config.mirror": "5f1e"});
+    }
+    if let Some(chart) = name.strip_prefix("helm-install-") {
+        metadata["labels"] = json!({"helmcharts.helm.cattle.io/chart": chart});
+    }
+    from_value(json!({
+        "metadata": metadata,
+        "spec": {"nodeName": node, "containers": [{"name": name, "image": image}]},
+        "status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]},
+    }))
+    .unwrap()
+}
+
+/// Puts a pod in `phase`, and makes it not ready.
+pub(crate) fn unready(mut pod: Pod, phase: &str) -> Pod {
+    let conditions = json!([{"type": "Ready", "status": "False"}]);
+    pod.status = from_value(json!({"phase": phase, "conditions": conditions})).unwrap();
+    pod
+}
+
+/// A running pod on node `a`, whose owner is given by kind and name.
+pub(crate) fn owned_pod(name: &str, owner: Option<(&str, &str)>, ready: bool) -> Pod {
+    let owner_json =
+        |(kind, name)| json!({"apiVersion": "v1", "kind": kind, "name": name, "uid": ""});
+    from_value(json!({
+        "metadata": {"name": name, "uid": name, "ownerReferences": Vec::from_iter(owner.map(owner_json))},
+        "spec": {"nodeName": "a", "containers": []},
+        "status": {
+            "phase": "Running",
+            "conditions": [{"type": "Ready", "status": if ready { "True" } else { "False" }}],
+        },
+    }))
+    .unwrap()
+}
+
+pub(crate) fn image() -> Image {
+    Image {
+        selinux: false,
+        needs_avx2: false,
+        disk: "/store/disk.qcow2".into(),
+        format: DiskFormat::Qcow2,
+        sha256: Sha256Digest::of(""),
+        kernel: "/store/vmlinuz".into(),
+        initrd: "/store/initrd".into(),
+        cmdline: "root=LABEL=root rw".into(),
+        gpu: None,
+    }
+}

@@ -1,0 +1,84 @@
+//! Reaches a cluster's API, and its nodes' shells.
+
+use std::{path::Path, process::Command, rc::Rc};
+
+use anyhow::Result;
+use nodekiln_cluster::{Endpoint, Output, Shell, api};
+use nodekiln_host::files;
+use nodekiln_profiles::Name;
+
+use super::Qemu;
+use crate::ssh::Ssh;
+
+impl Shell for Qemu {
+    async fn run(&self, node: &Name, script: &str) -> Result<Output> {
+        self.session(node).await?.run(script).await
+    }
+
+    async fn put(&self, node: &Name, file: &Path) -> Result<String> {
+        self.plug_bundle(node, file).await
+    }
+
+    async fn take_back(&self, node: &Name) -> Result<()> {
+        self.unplug_bundle(node).await
+    }
+}
+
+impl Endpoint for Qemu {
+    async fn client(&self, server: Option<&Name>) -> Result<kube::Client> {
+        if let Some(client) = self.client.borrow().as_ref().filter(|_| server.is_none()) {
+            return Ok(client.clone());
+        }
+        let client = api::connect(&self.kubeconfig(server)?).await?;
+        if server.is_none() {
+            self.client.replace(Some(client.clone()));
+        }
+        Ok(client)
+    }
+}
+
+impl Qemu {
+    /// One that leads to this server's own API server, or else to one that is fit to serve.
+    pub(super) fn kubeconfig(&self, server: Option<&Name>) -> Result<String> {
+        let record = &self.saved().record;
+        let servers = record.plan.servers().map(|server| &server.name);
+        let fittest = servers.min_by_key(|it| (!self.is_on(it), !record.is_settled(it)));
+        let port = self.ports(server.or(fittest).unwrap_or(&record.plan.first_server().name))?.api;
+        record.keys.secrets.kubeconfig(&record.plan, &format!("127.0.0.1:{port}"))
+    }
+
+    /// OpenSSH's client, set to log in to `node` as root and to accept only that node's host key.
+    pub fn ssh_command(&self, node: &Name) -> Result<Command> {
+        let (port, saved) = (self.ports(node)?.ssh, self.saved());
+        let known_hosts = format!("{node}.known_hosts");
+        let host_key = &saved.record.keys.secrets.host_key(node)?.public;
+        files::write(&saved.rig.sockets.join(&known_hosts), format!("{node} {host_key}\n"))?;
+        files::write_private(&saved.rig.sockets.join("identity"), saved.identity.private.expose())?;
+        let mut ssh = Command::new("ssh");
+        ssh.args(["-F", "none", "-p", &port.to_string(), "-i"])
+            .arg(saved.rig.sockets.join("identity"));
+        for option in [
+            format!("UserKnownHostsFile={}", saved.rig.sockets.join(known_hosts).display()),
+            format!("HostKeyAlias={node}"),
+            "StrictHostKeyChecking=yes".to_owned(),
+            "IdentitiesOnly=yes".to_owned(),
+        ] {
+            ssh.args(["-o", &option]);
+        }
+        ssh.arg("root@127.0.0.1");
+        Ok(ssh)
+    }
+
+    /// Logging in is costly under emulation, so each node's connection is kept.
+    async fn session(&self, node: &Name) -> Result<Rc<Ssh>> {
+        if let Some(session) = self.sessions.borrow().get(node).filter(|ssh| !ssh.is_closed()) {
+            return Ok(session.clone());
+        }
+        let saved = self.saved();
+        let host_key = saved.record.keys.secrets.host_key(node)?;
+        let session =
+            Rc::new(Ssh::connect(self.ports(node)?.ssh, host_key, &saved.identity).await?);
+        self.sessions.borrow_mut().insert(node.clone(), session.clone());
+        Ok(session)
+    }
+}

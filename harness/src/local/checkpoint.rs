@@ -1,0 +1,242 @@
+//! Saves a whole cluster at one instant, and brings it back.
+
+use std::{
+    fs::DirBuilder,
+    os::unix::fs::{DirBuilderExt, PermissionsExt},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use futures_util::future::{join_all, try_join_all};
+use jiff::Timestamp;
+use nodekiln_bootstrap::Node;
+use nodekiln_cluster::{
+    Machines, Record, api,
+    fault::{Fault, Log},
+};
+use nodekiln_host::{Progress, files};
+use nodekiln_profiles::{ByteSize, Name, Sha256Digest};
+use nodekiln_project::Blueprint;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    ClusterFolder, LocalCluster, Qemu, Rig, Saved,
+    machines::{disks, seed_of},
+};
+use crate::{
+    Accelerator, Aid, host,
+    qemu::{self, Machine, Ports, Silence, Start},
+};
+
+const FORMAT: u32 = 1;
+const MANIFEST: &str = "checkpoint.json";
+const DEADLINE: Duration = Duration::from_secs(300);
+
+/// A folder with a cluster's state and secrets, and each node's memory and disks.
+#[derive(Debug, Clone)]
+pub struct Checkpoint {
+    pub(crate) path: PathBuf,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    taken: Timestamp,
+    platform: String,
+}
+
+impl Checkpoint {
+    pub(crate) fn at(path: PathBuf) -> Self {
+        Self { path }
+    }
+
+    pub fn taken(&self) -> Result<Timestamp> {
+        Ok(self.manifest()?.taken)
+    }
+
+    /// A digest of the machines and payloads that `blueprint` would give with this checkpoint's
+    /// secrets. So two blueprints compare as if their secrets were masked.
+    pub(crate) fn fingerprint(
+        &self,
+        blueprint: &Blueprint,
+        accelerator: Accelerator,
+    ) -> Result<Sha256Digest> {
+        let Saved { record, identity, .. } = Saved::load(&self.path)?;
+        let record = Record::new(blueprint.clone(), None, record.keys.secrets)?;
+        let (mut bytes, nowhere) = (Vec::new(), Path::new("-"));
+        for node in record.plan.nodes() {
+            let image = record.image(node);
+            let machine = Machine {
+                node,
+                image,
+                accelerator,
+                aids: &Aid::of_node(image, accelerator, false),
+                start: Start::Boot(Timestamp::UNIX_EPOCH),
+                ports: Ports::default(),
+                overlay: nowhere,
+                seed: nowhere,
+                data: node.data_disk.as_ref().map(|_| nowhere),
+                console: nowhere,
+                monitor: nowhere,
+            };
+            bytes.extend(machine.command()?.concat().bytes());
+            bytes.extend(Sha256Digest::of(seed_of(&record.payload(node)?, &identity)?).as_bytes());
+        }
+        Ok(Sha256Digest::of(bytes))
+    }
+
+    fn manifest(&self) -> Result<Manifest> {
+        files::load_json(&self.path.join(MANIFEST), FORMAT)
+    }
+
+    /// What it holds, if this host can load it.
+    fn open(&self) -> Result<Saved> {
+        let (there, here) = (self.manifest()?.platform, qemu::platform()?);
+        ensure!(
+            there == here,
+            "the checkpoint was taken with {there}, and this is {here}\nhint: boot the cluster anew"
+        );
+        Saved::load(&self.path)
+    }
+}
+
+impl LocalCluster {
+    /// Pauses every node, saves them all, and lets them go on. `to` is replaced whole or not at all.
+    pub async fn checkpoint(&self, to: &Checkpoint) -> Result<()> {
+        let parent = to.path.parent().context("a checkpoint needs a folder of its own")?;
+        self.must_be_saveable(parent)?;
+        DirBuilder::new().recursive(true).mode(0o700).create(parent)?;
+        let private = PermissionsExt::from_mode(0o700);
+        let draft = tempfile::Builder::new().permissions(private).tempdir_in(parent)?;
+        let save = async {
+            for node in self.powered_on() {
+                self.site().monitor(&node.name).await?.pause().await?;
+            }
+            let saves = self.powered_on().map(|node| self.save_memory(&node.name, draft.path()));
+            join_all(saves).await.into_iter().collect::<Result<()>>()?;
+            self.copy_disks(&self.folder().path, draft.path()).await
+        };
+        let saved = self.within("the nodes to be saved", DEADLINE, save).await;
+        saved.and(self.site().resume().await)?;
+        self.site().saved().save(draft.path())?;
+        let manifest = Manifest { taken: Timestamp::now(), platform: qemu::platform()? };
+        files::save_json(&draft.path().join(MANIFEST), FORMAT, &manifest)?;
+        files::remove_if_there(&to.path)?;
+        Ok(fs_err::rename(draft.path(), &to.path)?)
+    }
+
+    /// Makes a cluster from a checkpoint, and returns once its API answers. It ends with this
+    /// process, unless it is detached.
+    pub(crate) async fn create_from(
+        folder: ClusterFolder,
+        from: &Checkpoint,
+        logs: PathBuf,
+        progress: Arc<dyn Progress>,
+    ) -> Result<Self> {
+        let mut saved = from.open()?;
+        let (lock, sockets) = folder.create().await?;
+        saved.rig = Rig { sockets, logs, ..saved.rig };
+        let cluster = Self::supervised(folder, saved, lock, progress).await?;
+        match cluster.load(from).await {
+            Ok(()) => Ok(cluster),
+            Err(error) => cluster.destroy().await.and(Err(error)),
+        }
+    }
+
+    /// Takes a cluster, running or not, back to one of its own checkpoints, and leaves it running.
+    pub async fn restore(
+        folder: ClusterFolder,
+        from: &Checkpoint,
+        logs: PathBuf,
+        progress: Arc<dyn Progress>,
+    ) -> Result<Self> {
+        let lock = folder.lock()?;
+        let mut saved = from.open()?;
+        saved.rig = Rig { sockets: folder.clear().await?, logs, ..saved.rig };
+        let cluster = Self::supervised(folder, saved, lock, progress).await?;
+        cluster.detach().await?;
+        cluster.load(from).await?;
+        Ok(cluster)
+    }
+
+    /// As [`Self::restore`], for a cluster that is open.
+    pub(crate) async fn go_back(&mut self, to: &Checkpoint) -> Result<()> {
+        let saved = to.open()?;
+        for node in self.site().list().await?.keys() {
+            self.site().delete(node).await?;
+            files::remove_if_there(&disks(&self.folder().path, node)[2])?;
+        }
+        self.site().update(|now| *now = saved.clone())?;
+        self.site().clock.take();
+        self.reset(saved.record).await?;
+        self.load(to).await
+    }
+
+    async fn load(&self, from: &Checkpoint) -> Result<()> {
+        self.site().progress.activity("restoring the nodes");
+        self.copy_disks(&from.path, &self.folder().path).await?;
+        let nodes: Vec<Node> = self.powered_on().cloned().collect();
+        for node in &nodes {
+            self.site().start(node, Start::Restore).await?;
+        }
+        let load = async |Node { name, .. }: &Node| {
+            let (socket, file) = (self.site().socket(name, "mem"), memory_file(&from.path, name));
+            let loaded =
+                qemu::load_memory(&mut self.site().monitor(name).await?, &socket, &file).await;
+            loaded.map_err(|error| Fault::blame(name, Log::Qemu, error))
+        };
+        self.within("the nodes' memory", DEADLINE, try_join_all(nodes.iter().map(load))).await?;
+        self.site().resume().await?;
+        let ask = async || api::get_text(&self.api().await?, "/version").await.map(drop);
+        self.until("the API to answer", DEADLINE, ask).await
+    }
+
+    async fn save_memory(&self, node: &Name, folder: &Path) -> Result<()> {
+        let (socket, file) = (self.site().socket(node, "mem"), memory_file(folder, node));
+        qemu::save_memory(&mut self.site().monitor(node).await?, &socket, &file).await
+    }
+
+    async fn copy_disks(&self, from: &Path, to: &Path) -> Result<()> {
+        let saved = self.site().saved();
+        let of_node = |node| disks(from, node).into_iter().zip(disks(to, node));
+        let pairs = saved.rig.ports.keys().flat_map(of_node).filter(|(from, _)| from.exists());
+        try_join_all(pairs.map(async |(from, to)| qemu::copy_disk(&from, &to).await)).await?;
+        Ok(())
+    }
+
+    fn must_be_saveable(&self, folder: &Path) -> Result<()> {
+        if let Some(node) = self.powered_on().find(|node| !node.vfio.is_empty()) {
+            anyhow::bail!("{} has a device of the host, whose state cannot be saved", node.name);
+        }
+        self.record().state.must_not_be_upgrading()?;
+        // The nodes must still have room to write afterwards.
+        let memory: ByteSize = self.powered_on().map(|node| node.memory).sum();
+        let needed = memory + host::Resources::needed(self.plan()).disk;
+        let free = host::free_disk(folder)?;
+        ensure!(
+            free >= needed,
+            "a checkpoint needs up to {needed} of disk, and {free} is free\nhint: `nodekiln gc` frees some"
+        );
+        Ok(())
+    }
+}
+
+impl Qemu {
+    /// Lets every node that is paused go on.
+    pub(super) async fn resume(&self) -> Result<()> {
+        for node in self.saved().rig.ports.keys().filter(|node| self.is_on(node)) {
+            match self.monitor(node).await {
+                Ok(mut monitor) => monitor.resume().await?,
+                Err(error) if error.is::<Silence>() => return Err(error.context(node.clone())),
+                // One whose QEMU has ended is reported by the next wait, with its log.
+                Err(_) => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+fn memory_file(folder: &Path, node: &Name) -> PathBuf {
+    folder.join(format!("{node}.memory"))
+}

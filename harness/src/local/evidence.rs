@@ -1,0 +1,137 @@
+//! Copies what explains a run out of the cluster, before the cluster goes.
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::Result;
+use futures_util::future::join_all;
+use k8s_openapi::api::core::v1::Event;
+use kube::{Api, ResourceExt, api::ListParams};
+use nodekiln_cluster::{
+    Machines,
+    api::{self, PodExt},
+    fault::{Fault, Log},
+};
+use nodekiln_host::files;
+
+use super::LocalCluster;
+use crate::{
+    host,
+    report::{Excerpt, Failure},
+};
+
+/// In guest time. A broken cluster must not hold up the report of what broke.
+const DEADLINE: Duration = Duration::from_secs(15);
+
+const TAIL_LINES: usize = 15;
+const EXCERPT_LINES: usize = 200;
+const EVENTS: &str = "events.log";
+const PODS: &str = "pods.log";
+
+pub(super) const JOURNAL: &str = "journalctl --no-pager --no-hostname -o short-precise";
+pub(super) const CONTAINER_LOGS: &str =
+    "shopt -s nullglob; tail -v -n 300 /var/log/pods/*/*/*.log /dev/null";
+
+impl LocalCluster {
+    /// Gathers the evidence, and points at the part of it that bears on `error`.
+    pub async fn explain(&self, error: &anyhow::Error) -> Failure {
+        if let Err(error) = self.collect_evidence().await {
+            self.site().progress.note(&format!("some evidence was lost: {error:#}"));
+        }
+        let fault = error.downcast_ref::<Fault>();
+        let log = fault.map_or(self.site().logs().join(EVENTS), |fault| {
+            self.site().log(&fault.node, fault.log)
+        });
+        let bare = Failure::bare(error);
+        Failure {
+            node: fault.map(|fault| fault.node.clone()),
+            log_tail: self.record().redact(&files::tail(&files::read_log(&log), TAIL_LINES)),
+            log: Some(log),
+            host_fault: self.host_fault(fault).or(bare.host_fault),
+            cause: self.record().redact(&bare.cause),
+        }
+    }
+
+    /// Why the host, and not the image, may be to blame.
+    fn host_fault(&self, fault: Option<&Fault>) -> Option<String> {
+        let free = host::free_disk(&self.folder().path).ok().filter(|free| free.as_mib() < 64);
+        match free {
+            Some(free) => Some(format!("only {free} of disk is free")),
+            None => fault.filter(|it| it.log == Log::Qemu).map(|_| "QEMU itself failed".to_owned()),
+        }
+    }
+
+    /// The end of each log that has been collected, with no secret in it.
+    pub(crate) fn excerpts(&self) -> Vec<Excerpt> {
+        let kinds = [Log::Console, Log::Journal, Log::Containers, Log::Scripts];
+        let saved = self.site().saved();
+        let of_nodes =
+            saved.rig.ports.keys().flat_map(|node| kinds.map(|log| self.site().log(node, log)));
+        let paths =
+            [EVENTS, PODS].map(|name| self.site().logs().join(name)).into_iter().chain(of_nodes);
+        let excerpt = |path: PathBuf| Excerpt {
+            text: self.record().redact(&files::tail(&files::read_log(&path), EXCERPT_LINES)),
+            path,
+        };
+        paths.map(excerpt).filter(|excerpt| !excerpt.text.is_empty()).collect()
+    }
+
+    /// Saves journals, container logs, events and pods. What cannot be had is noted in its file.
+    pub(crate) async fn collect_evidence(&self) -> Result<()> {
+        self.site().progress.activity("collecting evidence");
+        let from_nodes = self.powered_on().map(async |node| {
+            for (log, script) in [(Log::Journal, JOURNAL), (Log::Containers, CONTAINER_LOGS)] {
+                let text = async { Ok(self.try_run(&node.name, script).await?.text) };
+                self.keep(&self.site().log(&node.name, log), text).await?;
+            }
+            Ok(())
+        });
+        let from_api = async {
+            self.keep(&self.site().logs().join(EVENTS), self.events()).await?;
+            self.keep(&self.site().logs().join(PODS), self.pod_table()).await
+        };
+        let (from_nodes, from_api) = tokio::join!(join_all(from_nodes), from_api);
+        from_nodes.into_iter().chain([from_api]).collect()
+    }
+
+    async fn keep(&self, path: &Path, text: impl Future<Output = Result<String>>) -> Result<()> {
+        let text = tokio::time::timeout(self.site().on_host(DEADLINE), text).await;
+        let text = text.unwrap_or_else(|elapsed| Err(elapsed.into()));
+        files::write(path, text.unwrap_or_else(|error| format!("not collected: {error:#}\n")))
+    }
+
+    async fn events(&self) -> Result<String> {
+        let events = Api::<Event>::all(self.api().await?).list(&ListParams::default()).await?;
+        let line = |event: Event| {
+            let time =
+                event.last_timestamp.map(|time| time.0).or(event.event_time.map(|time| time.0));
+            let object = event.involved_object;
+            let [kind, name, severity, reason, message] =
+                [object.kind, object.name, event.type_, event.reason, event.message]
+                    .map(Option::unwrap_or_default);
+            let time = time.unwrap_or_default().strftime("%FT%TZ");
+            format!("{time} {severity} {kind}/{name} {reason}: {}\n", message.trim())
+        };
+        let mut lines: Vec<String> = events.into_iter().map(line).collect();
+        lines.sort();
+        Ok(self.record().redact(&lines.concat()))
+    }
+
+    async fn pod_table(&self) -> Result<String> {
+        let pods = api::pods(&self.api().await?).await?;
+        let lines = pods.iter().map(|pod| {
+            format!(
+                "{}/{} node={} phase={} ready={} restarts={}\n",
+                pod.namespace().unwrap_or_default(),
+                pod.name_any(),
+                pod.node().unwrap_or("none"),
+                pod.phase(),
+                pod.is_ready(),
+                pod.restarts(),
+            )
+        });
+        Ok(lines.collect())
+    }
+}
