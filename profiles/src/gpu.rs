@@ -149,4 +149,4 @@ impl<'de> Deserialize<'de> for Branch {
     }
 }
 
-crate::schema!(Branch, {"type": ["integer", "string"]});
+crate::given_schema!(Branch, {"type": ["integer", "string"]});

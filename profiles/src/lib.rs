@@ -63,7 +63,7 @@ macro_rules! serde_as_string {
         $crate::serde_as_string!($type, {"type": "string"});
     };
     ($type:ty, $schema:tt) => {
-        $crate::schema!($type, $schema);
+        $crate::given_schema!($type, $schema);
 
         impl serde::Serialize for $type {
             fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
@@ -156,7 +156,7 @@ macro_rules! checked_string {
 
 /// Gives a type that is read by hand its schema.
 #[macro_export]
-macro_rules! schema {
+macro_rules! given_schema {
     ($type:ty, $schema:tt) => {
         impl $crate::schemars::JsonSchema for $type {
             fn schema_name() -> std::borrow::Cow<'static, str> {
@@ -173,4 +173,4 @@ macro_rules! schema {
 /// Stands for any TOML value in a schema.
 struct Anything;
 
-schema!(Anything, {});
+given_schema!(Anything, {});

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Error, Result, bail};
 use futures_util::future::try_join_all;
 use nodekiln_bootstrap::{
     operations::Standing,
@@ -12,7 +12,7 @@ use nodekiln_profiles::Name;
 use nodekiln_project::UpgradeTarget;
 
 use super::{Cluster, scripts::Bundle};
-use crate::{Record, Site, State, Upgrading};
+use crate::{Record, Site, State, Upgrading, fault::Fault};
 
 /// What an operation's steps refer to.
 #[derive(Clone, Copy)]
@@ -45,10 +45,19 @@ impl<S: Site> Cluster<S> {
             if let Err(error) = self.perform(step, goal, &mut run).await {
                 // The step's own failure is the one to report.
                 self.withdraw(run.bundle.keys()).await.ok();
-                return Err(error);
+                return Err(self.with_any_death(error).await);
             }
         }
         Ok(())
+    }
+
+    /// A step on one node may fail only because another has died.
+    async fn with_any_death(&self, error: Error) -> Error {
+        let node = |error: &Error| error.downcast_ref::<Fault>().map(|fault| fault.node.clone());
+        match self.site.check().await {
+            Err(death) if node(&death) != node(&error) => death.context(format!("{error:#}")),
+            _ => error,
+        }
     }
 
     async fn perform(&mut self, step: &Step, goal: Goal<'_>, run: &mut Run) -> Result<()> {
@@ -150,7 +159,7 @@ impl<S: Site> Cluster<S> {
                 *plan = state.plan(&keys.inputs)?;
             }
             (Mark::Upgrading(steps_done), _) => {
-                let Goal::Upgrade(_, upgrading) = goal else { anyhow::bail!(NO_TARGET) };
+                let Goal::Upgrade(_, upgrading) = goal else { bail!(NO_TARGET) };
                 state.upgrading = Some(Upgrading { steps_done: *steps_done, ..upgrading.clone() });
             }
             (Mark::NewImage | Mark::Upgraded, _) => {
@@ -180,7 +189,7 @@ impl<'a> Goal<'a> {
     fn target(self) -> Result<&'a UpgradeTarget> {
         match self {
             Self::Upgrade(target, _) => Ok(target),
-            _ => anyhow::bail!(NO_TARGET),
+            _ => bail!(NO_TARGET),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use futures_util::future::{join_all, try_join_all};
 use nodekiln_bootstrap::{operations, step::BUNDLE_VARIABLE, text::quote};
 use nodekiln_host::files;
@@ -54,12 +54,21 @@ impl<S: Site> Cluster<S> {
         nodes: impl Iterator<Item = &Name>,
         file: &Path,
     ) -> Result<Bundle> {
-        let put = async |node: &Name| anyhow::Ok((node.clone(), self.site.put(node, file).await?));
+        let put = async |node: &Name| {
+            let path = self.site.put(node, file).await;
+            anyhow::Ok((node.clone(), path.with_context(|| format!("cannot hand {node} a file"))?))
+        };
         Ok(try_join_all(nodes.map(put)).await?.into_iter().collect())
     }
 
     pub(super) async fn withdraw(&self, nodes: impl Iterator<Item = &Name>) -> Result<()> {
-        join_all(nodes.map(|node| self.site.take_back(node))).await.into_iter().collect()
+        let take = async |node: &Name| {
+            self.site
+                .take_back(node)
+                .await
+                .with_context(|| format!("cannot take a file from {node}"))
+        };
+        join_all(nodes.map(take)).await.into_iter().collect()
     }
 
     /// Runs each script on its node, all at once. Until the record is next saved, another process

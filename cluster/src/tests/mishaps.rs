@@ -42,11 +42,12 @@ fn meet(
     for (start, operation) in cases(distribution) {
         let unbroken = start.fork();
         unbroken.succeed(&operation);
-        let (calls, wanted) = (unbroken.site.world().calls.clone(), unbroken.outcome());
+        let wanted = unbroken.outcome();
+        let calls = unbroken.site.world().calls.clone();
         if operation != Operation::Destroy {
             unbroken.assert_sound();
         }
-        for (at, changes) in calls.into_iter().enumerate() {
+        for (at, changes) in calls.iter().copied().enumerate() {
             for trouble in mishaps(at, changes) {
                 let (bench, case) =
                     (start.fork(), format!("{operation:?}, with {trouble:?} at call {at}"));
@@ -59,7 +60,8 @@ fn meet(
                 }
                 bench.site.world().calm_down();
                 bench.succeed(&Operation::PowerOn);
-                let is_over = operation == Operation::RollBack && bench.outcome() == wanted;
+                // Once the last call has had its effect, the same command is a new operation.
+                let is_over = at + 1 == calls.len() && bench.outcome() == wanted;
                 if !matches!(result, Some(Ok(()))) && !is_over {
                     bench.attempt(&operation).unwrap().expect(&case);
                 }

@@ -171,7 +171,7 @@ impl fmt::Display for SecretSource {
     }
 }
 
-crate::schema!(SecretSource, {
+crate::given_schema!(SecretSource, {
     "type": "object",
     "properties": {"env": {"type": "string"}, "file": {"type": "string"}},
     "additionalProperties": false,

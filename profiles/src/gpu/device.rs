@@ -123,7 +123,7 @@ impl<'de> Deserialize<'de> for Words {
     }
 }
 
-crate::schema!(Words, {"type": ["string", "array"], "items": {"type": "string"}});
+crate::given_schema!(Words, {"type": ["string", "array"], "items": {"type": "string"}});
 
 #[cfg(test)]
 mod tests {

@@ -35,7 +35,7 @@ fn a_mismatch_shows_a_diff_until_it_is_accepted() {
     snapshot deploy differs
     --- expected
     +++ live
-     -1,2 +1,2 
+    @@ -1,2 +1,2 @@
      a: 1
     -b: 2
     +b: 3
@@ -68,7 +68,7 @@ fn a_cluster_of_another_shape_fails_until_it_has_its_own() {
     snapshot deploy does not exist yet, and the built-in one differs
     --- expected
     +++ live
-     -1,2 +1,2 
+    @@ -1,2 +1,2 @@
      api_server: x
     -nodes: 2
     +nodes: 5
