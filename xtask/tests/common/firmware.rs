@@ -47,8 +47,10 @@ pub(crate) fn boot(
     hardware: Hardware,
     script: &str,
 ) -> Result<String> {
+    // A getty hangs up the serial port when it starts, on whoever is writing to it.
     let user_data = format!(
-        "#!/bin/sh\n{{\n{SURVEY}{script}\necho end\n}} 2>&1 | sed 's/^/{MARK}/' >/dev/ttyS0\n"
+        "#!/bin/sh\nsystemctl mask --runtime --now serial-getty@ttyS0.service\n\
+         {{\n{SURVEY}{script}\necho end\n}} 2>&1 | sed 's/^/{MARK}/' >/dev/ttyS0\n"
     );
     let project = Project::new(&[
         ("seed/user-data", &user_data),
