@@ -8,6 +8,7 @@ use std::{
     fs,
     io::Write,
     ops::Range,
+    os::unix::fs::{MetadataExt, fchown},
     path::Path,
 };
 
@@ -134,7 +135,7 @@ impl Fixes {
         self.files.iter().map(diff).collect()
     }
 
-    /// Replaces each file at once, or not at all. Returns a line for each fix, and the failures.
+    /// Returns a line for each fix, and the failures.
     pub fn write(&self) -> (Vec<String>, Vec<Unchecked>) {
         let (mut done, mut failed) = (Vec::new(), Vec::new());
         for file in &self.files {
@@ -155,11 +156,17 @@ impl FileFix {
     fn write(&self) -> Result<()> {
         // Writing beside the real file keeps a link to it a link.
         let path = fs::canonicalize(&self.path)?;
-        let permissions = fs::metadata(&path)?.permissions();
-        ensure!(!permissions.readonly(), "it is read-only");
+        let (old, bytes) = (fs::metadata(&path)?, self.before.encode(&self.after));
+        ensure!(!old.permissions().readonly(), "it is read-only");
         let mut new = nodekiln_host::files::draft(&path, 0o600)?;
-        new.write_all(&self.before.encode(&self.after))?;
-        new.as_file().set_permissions(permissions)?;
+        new.write_all(&bytes)?;
+        let is_as_read = Text::open(&path)?.content == self.before.content;
+        ensure!(is_as_read, "it was changed after it was read; run this again");
+        // Only root may give a file away, and a new file would part from the old one's other names.
+        if old.nlink() > 1 || fchown(new.as_file(), Some(old.uid()), Some(old.gid())).is_err() {
+            return Ok(fs::write(&path, bytes)?);
+        }
+        new.as_file().set_permissions(old.permissions())?;
         new.persist(&path)?;
         Ok(())
     }

@@ -1,6 +1,9 @@
 //! `--fix` and `--diff`.
 
-use std::{fs, os::unix::fs::PermissionsExt};
+use std::{
+    fs,
+    os::unix::fs::{MetadataExt, PermissionsExt},
+};
 
 use insta::assert_snapshot;
 use nodekiln_apicheck::Fixes;
@@ -128,4 +131,26 @@ fn links_and_modes_survive_and_read_only_files_stay() {
     assert_eq!(fs::read_to_string(folder.path("real.txt")).unwrap(), CRON_JOB.replace("beta1", ""));
     assert_eq!(folder.path("real.txt").metadata().unwrap().permissions().mode() & 0o777, 0o640);
     assert!(folder.path("link.yaml").is_symlink());
+}
+
+#[test]
+fn an_edit_that_was_saved_meanwhile_is_kept() {
+    let folder = Folder::with(&[("a.yaml", CRON_JOB)]);
+    let (fixes, edited) = (Fixes::plan(&folder.scan(32), &table()), format!("{CRON_JOB}# mine\n"));
+    fs::write(folder.path("a.yaml"), &edited).unwrap();
+    assert!(fixes.write().1[0].message.contains("changed after it was read"));
+    assert_eq!(fs::read_to_string(folder.path("a.yaml")).unwrap(), edited);
+}
+
+#[test]
+fn a_file_keeps_its_owner_and_its_other_names() {
+    let folder = Folder::with(&[("a.yaml", CRON_JOB), ("b.yaml", CRON_JOB)]);
+    fs::hard_link(folder.path("b.yaml"), folder.path("b.copy")).unwrap();
+    // Only root may do this. For anybody else, the owner stays their own.
+    std::os::unix::fs::chown(folder.path("a.yaml"), Some(4242), Some(4243)).ok();
+    let owner = || folder.path("a.yaml").metadata().map(|it| (it.uid(), it.gid())).unwrap();
+    let before = owner();
+    assert_eq!(Fixes::plan(&folder.scan(32), &table()).write().0.len(), 2);
+    assert_eq!(owner(), before);
+    assert!(fs::read_to_string(folder.path("b.copy")).unwrap().contains("batch/v1\n"));
 }
