@@ -2,15 +2,20 @@
 
 use std::{
     fs::Permissions,
-    io::{self, ErrorKind, Write},
+    io::{self, ErrorKind, Read, Write},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     str::FromStr,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tempfile::NamedTempFile;
+
+/// A cluster's secrets hold its add-ons, of which each may be near 1 MiB.
+const LARGEST_JSON_MIB: u64 = 256;
+/// As many as Linux follows.
+const MOST_LINKS: usize = 40;
 
 /// A JSON file's content beside its format version.
 #[derive(Serialize, Deserialize)]
@@ -39,24 +44,47 @@ pub fn write_script(path: &Path, text: String) -> Result<()> {
 }
 
 pub fn save_json(path: &Path, format: u32, content: &impl Serialize) -> Result<()> {
-    write_with_mode(path, &serde_json::to_vec_pretty(&Versioned { format, content })?, 0o600, true)
+    write_with_mode(path, &to_json(format, content)?, 0o600, true)
+}
+
+pub fn to_json(format: u32, content: &impl Serialize) -> Result<Vec<u8>> {
+    Ok(serde_json::to_vec_pretty(&Versioned { format, content })?)
+}
+
+/// Refuses a file of more than `mib` MiB without reading it, and an endless one at that size.
+pub fn read_within(path: &Path, mib: u64) -> io::Result<Vec<u8>> {
+    let (file, limit, mut bytes) = (std::fs::File::open(path)?, mib << 20, Vec::new());
+    if file.metadata()?.len() > limit
+        || file.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit
+    {
+        let cause = format!("it is larger than {mib} MiB, the limit for this kind of file");
+        return Err(io::Error::new(ErrorKind::FileTooLarge, cause));
+    }
+    Ok(bytes)
 }
 
 pub fn load_json<T: DeserializeOwned>(path: &Path, newest: u32) -> Result<T> {
+    let bytes = read_within(path, LARGEST_JSON_MIB);
+    from_json(&bytes.with_context(|| format!("cannot read {}", path.display()))?, path, newest)
+}
+
+/// `path` is where `bytes` came from. No error quotes them, since they may be secrets.
+pub fn from_json<T: DeserializeOwned>(bytes: &[u8], path: &Path, newest: u32) -> Result<T> {
     #[derive(Deserialize)]
     struct Header {
         format: u32,
     }
 
-    let bytes = fs_err::read(path)?;
-    let damaged = || format!("{} is damaged", path.display());
-    let Header { format } = serde_json::from_slice(&bytes).with_context(damaged)?;
+    let damaged = |error: serde_json::Error| {
+        anyhow!("{}:{} is damaged", path.display(), error.line())
+    };
+    let Header { format } = serde_json::from_slice(bytes).map_err(damaged)?;
     ensure!(
         format <= newest,
         "{} has format {format}; the newest this nodekiln reads is {newest}\nhint: upgrade nodekiln",
         path.display()
     );
-    Ok(serde_json::from_slice::<Versioned<T>>(&bytes).with_context(damaged)?.content)
+    Ok(serde_json::from_slice::<Versioned<T>>(bytes).map_err(damaged)?.content)
 }
 
 pub fn remove_if_there(path: &Path) -> Result<()> {
@@ -106,7 +134,15 @@ fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."))
 }
 
+/// The file at the end of any links, which need not exist yet.
+fn behind_links(path: &Path) -> Result<PathBuf> {
+    let follow = |link: &PathBuf| Some(folder_of(link).join(link.read_link().ok()?));
+    let mut chain = std::iter::successors(Some(path.to_owned()), follow).take(MOST_LINKS);
+    chain.find(|it| !it.is_symlink()).with_context(|| format!("{} links to itself", path.display()))
+}
+
 fn write_with_mode(path: &Path, bytes: &[u8], mode: u32, is_durable: bool) -> Result<()> {
+    let path = &behind_links(path)?;
     fs_err::create_dir_all(folder_of(path))?;
     let write = || -> io::Result<()> {
         let mut file = draft(path, mode)?;
@@ -118,6 +154,9 @@ fn write_with_mode(path: &Path, bytes: &[u8], mode: u32, is_durable: bool) -> Re
             file.as_file().sync_all()?;
         }
         file.persist(path)?;
+        if is_durable {
+            std::fs::File::open(folder_of(path))?.sync_all()?;
+        }
         Ok(())
     };
     write().with_context(|| format!("cannot write {}", path.display()))
@@ -135,6 +174,37 @@ mod tests {
         let (path, bytes) = (folder.path().join("seed"), [&[0, 1][..], &[0; 10_000]].concat());
         write(&path, &bytes).unwrap();
         assert_eq!(std::fs::read(path).unwrap(), bytes);
+    }
+
+    #[test]
+    fn a_link_is_written_through_even_before_its_file_exists() {
+        let folder = tempfile::tempdir().unwrap();
+        let [link, file, circle] = ["link", "safe/file", "circle"].map(|it| folder.path().join(it));
+        std::os::unix::fs::symlink("safe/file", &link).unwrap();
+        for text in ["first", "second"] {
+            write_durably(&link, text.as_bytes()).unwrap();
+            assert!(link.is_symlink() && std::fs::read_to_string(&file).unwrap() == text);
+        }
+        std::os::unix::fs::symlink("circle", &circle).unwrap();
+        assert!(write(&circle, "").unwrap_err().to_string().ends_with("links to itself"));
+    }
+
+    #[test]
+    fn a_huge_or_endless_file_is_refused() {
+        let file = NamedTempFile::new().unwrap();
+        file.as_file().set_len(1 << 20).unwrap();
+        assert_eq!(read_within(file.path(), 1).unwrap().len(), 1 << 20);
+        file.as_file().set_len(1 << 40).unwrap();
+        for path in [file.path(), Path::new("/dev/zero")] {
+            assert_eq!(read_within(path, 1).unwrap_err().kind(), ErrorKind::FileTooLarge);
+        }
+    }
+
+    #[test]
+    fn damage_is_placed_and_never_quoted() {
+        let bytes = b"{\"format\": 1,\n\"token\": \"s3cr3t\"}";
+        let error = from_json::<BTreeMap<String, u8>>(bytes, Path::new("x"), 1).unwrap_err();
+        assert_eq!(format!("{error:#}"), "x:2 is damaged");
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! The few programs that come from the host. None of them writes an image's bytes.
 
-use std::{env, path::PathBuf, process::Command};
+use std::{env, ffi::OsStr, path::PathBuf, process::Command};
 
 use anyhow::{Context, Result};
 
@@ -89,15 +89,54 @@ impl HostNeed {
     }
 
     pub fn command(self) -> Result<Command> {
-        let mut command = Command::new(self.locate()?);
-        command.env("LC_ALL", "C");
-        Ok(command)
+        Ok(in_english(Command::new(self.locate()?)))
     }
+
+    /// For a program that may wait on the network, and must not outlive this one.
+    pub fn tied_command(self) -> Result<Command> {
+        Ok(in_english(tied(self.locate()?)))
+    }
+}
+
+const TIE: [&str; 3] = ["--pdeathsig", "TERM", "--"];
+
+/// A command that is ended when the thread that starts it ends, on a host that can do that.
+pub fn tied(program: impl AsRef<OsStr>) -> Command {
+    let Ok(setpriv) = SETPRIV.locate() else { return Command::new(program) };
+    let mut command = Command::new(setpriv);
+    command.args(TIE).arg(program);
+    command
+}
+
+/// The program that `command` runs, whether or not it is [`tied`].
+pub(crate) fn program_of(command: &Command) -> &OsStr {
+    let mut words = command.get_args();
+    let is_tied = words.by_ref().take(TIE.len()).eq(TIE);
+    words.next().filter(|_| is_tied).unwrap_or(command.get_program())
+}
+
+fn in_english(mut command: Command) -> Command {
+    command.env("LC_ALL", "C");
+    command
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_tied_program_ends_with_whoever_started_it() {
+        use std::{io::Read, os::unix::process::ExitStatusExt, process::Stdio};
+
+        let start = || {
+            let mut sh = tied("sh");
+            let mut child =
+                sh.args(["-c", "echo; exec sleep 600"]).stdout(Stdio::piped()).spawn()?;
+            child.stdout.take().unwrap().read_exact(&mut [0]).map(|()| child)
+        };
+        let mut child = std::thread::spawn(start).join().unwrap().unwrap();
+        assert_eq!(child.wait().unwrap().signal(), Some(15));
+    }
 
     #[test]
     fn a_host_is_known_by_its_own_id_or_one_that_it_is_like() {

@@ -3,7 +3,6 @@
 use std::{
     ffi::OsString,
     path::{Path, PathBuf},
-    process::Command,
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -64,7 +63,7 @@ pub(super) fn fetch(
 fn check_out(url: &str, commit: &str, tree: &Path, variables: &[(&str, OsString)]) -> Result<()> {
     fs::create_dir(tree)?;
     let git = |arguments: &[&str]| {
-        let mut git = Command::new("git");
+        let mut git = nodekiln_host::programs::tied("git");
         git.current_dir(tree).env("GIT_DIR", tree.join(".git")).env("GIT_WORK_TREE", tree);
         git.env("GIT_TERMINAL_PROMPT", "0").envs(variables.iter().cloned());
         for name in INHERITED {

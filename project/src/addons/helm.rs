@@ -1,6 +1,6 @@
 //! Renders a chart with the host's `helm`, to learn which images it uses.
 
-use std::{path::Path, process::Command};
+use std::path::Path;
 
 use anyhow::{Result, anyhow};
 use fs_err as fs;
@@ -23,7 +23,7 @@ pub(super) fn template(
     let [chart_file, values_file] = ["chart.tgz", "values.yaml"].map(|it| folder.path().join(it));
     fs::write(&chart_file, &chart.archive)?;
     fs::write(&values_file, text::yaml(values)?)?;
-    let mut helm = Command::new(helm);
+    let mut helm = nodekiln_host::programs::tied(helm);
     helm.args(["template", release.as_str()]).arg(chart_file).arg("--values").arg(values_file);
     helm.args(["--namespace", namespace.as_str(), "--skip-tests"]);
     // Whichever cluster the user has selected has no part in this.

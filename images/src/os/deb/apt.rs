@@ -217,7 +217,7 @@ impl Apt {
     fn run<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Result<String> {
         command::output(
             APT_GET
-                .command()?
+                .tied_command()?
                 .envs(self.proxies.clone())
                 .env("APT_CONFIG", &self.config)
                 .env("APT_SEQUOIA_CRYPTO_POLICY", self.config.with_file_name(POLICY_FILE))
