@@ -7,11 +7,11 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context as _, Result, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use nodekiln_profiles::{Name, OciReference, addon::AddonSpec};
+use nodekiln_profiles::{Name, OciReference, addon::AddonSpec, cluster::SecretSource};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::text;
+use crate::{Secret, text};
 pub use context::Context;
 pub use manifest::{Manifest, read_yaml};
 
@@ -42,6 +42,9 @@ pub struct Release {
     bootstrap: bool,
     #[serde(default)]
     adopts: bool,
+    /// Each with the keys that lead to it. No variable is filled in these.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    secret_values: Vec<(Vec<String>, Secret)>,
 }
 
 /// What the Helm controller does with a CNI's release that has failed. Its own default is to
@@ -88,11 +91,43 @@ impl Release {
             values: spec.values.clone(),
             bootstrap: spec.bootstrap,
             adopts: spec.adopts,
+            secret_values: Vec::new(),
         })
     }
 
     pub fn namespace(&self) -> &Name {
         &self.namespace
+    }
+
+    /// Takes in those of `spec`'s secret values that `read` gives.
+    pub fn with_secrets<'a>(
+        mut self,
+        spec: &AddonSpec,
+        read: impl Fn(&SecretSource) -> Option<&'a str>,
+    ) -> Self {
+        let value = |(keys, source): &(Vec<String>, _)| {
+            Some((keys.clone(), Secret::new(read(source)?.to_owned())))
+        };
+        self.secret_values = spec.secret_values.0.iter().filter_map(value).collect();
+        self
+    }
+
+    pub fn values(&self, context: &Context) -> Result<Value> {
+        let mut values = context.values(&self.values)?;
+        for (keys, secret) in &self.secret_values {
+            let mut place = &mut values;
+            for key in keys {
+                ensure!(
+                    place.is_object() || place.is_null(),
+                    "`values` has no table where `secret_values.{}` goes\nhint: remove one of the two",
+                    keys.join(".")
+                );
+                place = &mut place[key];
+            }
+            *place = secret.expose().into();
+        }
+        values.sort_all_objects();
+        Ok(values)
     }
 
     fn helm_chart(&self, name: &Name, context: &Context, policy: FailurePolicy) -> Result<String> {
@@ -101,8 +136,8 @@ impl Release {
             "createNamespace": true,
             "targetNamespace": self.namespace,
         });
-        if !self.values.is_empty() {
-            spec["valuesContent"] = text::yaml(&context.values(&self.values)?)?.into();
+        if !self.values.is_empty() || !self.secret_values.is_empty() {
+            spec["valuesContent"] = text::yaml(&self.values(context)?)?.into();
         }
         if self.bootstrap {
             spec["bootstrap"] = true.into();

@@ -1,6 +1,6 @@
 //! What a healthy cluster runs, and how its nodes are marked.
 
-use std::{collections::BTreeSet, net::Ipv4Addr};
+use std::{collections::BTreeSet, net::IpAddr};
 
 use anyhow::Result;
 use nodekiln_profiles::{Name, cluster::Taint};
@@ -25,7 +25,7 @@ pub struct Expected {
     /// `None` where no controller installs HelmCharts.
     pub helm: Option<Helm>,
     /// The address of the Service that pods ask for names.
-    pub dns: Ipv4Addr,
+    pub dns: IpAddr,
     /// How the names of the release's own charts begin.
     pub(crate) chart_prefixes: &'static [&'static str],
     /// How the field manager that applies the servers' manifests begins.
@@ -169,11 +169,15 @@ impl ExpectedPods {
 impl Marks {
     pub(crate) fn with_roles(plan: &Plan, node: &Node, roles: RoleLabels) -> Self {
         let pool = plan.spec.pools.get(&node.pool).map(|pool| pool.get_ref());
-        let labels = pool.iter().flat_map(|pool| pool.labels.keys());
-        let is_implied = |taint: &&Taint| pool.is_none_or(|pool| !pool.taints.contains(taint));
+        let own = || pool.iter().flat_map(|pool| &pool.nodes).map(|node| node.get_ref());
+        let labels = pool.iter().map(|it| &it.labels).chain(own().map(|it| &it.labels));
+        let labels = labels.flat_map(|labels| labels.keys());
+        let stated =
+            || pool.iter().flat_map(|it| &it.taints).chain(own().flat_map(|it| &it.taints));
+        let is_implied = |taint: &&Taint| stated().all(|it| it.get_ref() != *taint);
         Self {
             roles,
-            stated_labels: labels.map(|key| key.get_ref().clone()).collect(),
+            stated_labels: labels.map(|key| key.get_ref().trim().to_owned()).collect(),
             implied_taints: node.taints.iter().filter(is_implied).cloned().collect(),
         }
     }

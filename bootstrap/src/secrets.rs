@@ -1,32 +1,29 @@
 //! A cluster's identity. The host makes and keeps it, and it reaches nodes through cloud-init.
 
+mod kubeconfig;
 pub(crate) mod pki;
 
-use std::{collections::BTreeMap, fmt, time::SystemTime};
+use std::{collections::BTreeMap, time::SystemTime};
 
 use anyhow::{Context, Result};
-use base64::{Engine, engine::general_purpose::STANDARD};
 use nodekiln_profiles::{
-    Name, Spanned,
+    Name, Sha256Digest, Spanned, checked_string,
     cluster::{Inputs, SecretSource},
 };
+use ring::hmac;
 use russh::keys::{
     PrivateKey,
     ssh_key::{LineEnding, private::Ed25519Keypair},
 };
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 
-use crate::{
-    Plan,
-    secrets::pki::{Certified, Pki},
-    text::yaml,
-};
+pub use self::kubeconfig::Login;
+use crate::{Nic, Plan, Secret, secrets::pki::Pki};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Secrets {
     /// Tells this cluster from an earlier one of the same name. It is not secret.
-    pub(crate) id: String,
+    pub id: ClusterId,
     /// kubeadm's, in the form of a bootstrap token.
     pub(crate) bootstrap_token: Secret,
     /// Joins servers of K3s and RKE2, and unlocks their backups.
@@ -34,13 +31,13 @@ pub struct Secrets {
     /// Joins agents, and gives no access to the authorities' keys.
     pub(crate) agent_token: Secret,
     pub(crate) pki: Pki,
+    /// Those that were drawn at random. Any other node's follows from its name.
     host_keys: BTreeMap<Name, SshKey>,
 }
 
-/// Text that debug output does not show.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct Secret(String);
+checked_string!(ClusterId, "16 hexadecimal digits", |text| {
+    text.len() == 16 && text.chars().all(|c| c.is_ascii_hexdigit())
+});
 
 /// An Ed25519 key pair in OpenSSH's formats.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,23 +49,23 @@ pub struct SshKey {
 impl Secrets {
     pub fn generate(now: SystemTime) -> Result<Self> {
         Ok(Self {
-            id: hex::encode(random::<8>()?),
+            id: hex::encode(random::<8>()?).parse()?,
             // A public id of 6 characters, then 16 that are secret.
-            bootstrap_token: Secret(format!("{}.{}", random_word(6)?, random_word(16)?)),
-            token: Secret(random_word(48)?),
-            agent_token: Secret(random_word(48)?),
+            bootstrap_token: Secret::new(format!("{}.{}", random_word(6)?, random_word(16)?)),
+            token: Secret::new(random_word(48)?),
+            agent_token: Secret::new(random_word(48)?),
             pki: Pki::generate(now.into())?,
             host_keys: BTreeMap::new(),
         })
     }
 
-    /// Takes in the tokens that the cluster file supplies, and makes the host keys that are lacking.
+    /// Takes in the tokens that the cluster file supplies.
     pub fn cover(&mut self, plan: &Plan, inputs: &Inputs) -> Result<()> {
         let supplied = |source: &Spanned<SecretSource>| {
             let value = inputs
                 .secret(source.get_ref())
                 .with_context(|| format!("{source} was not read"))?;
-            anyhow::Ok(Secret(value.to_owned()))
+            anyhow::Ok(Secret::new(value.to_owned()))
         };
         if let Some(source) = &plan.spec.token {
             let token = supplied(source)?;
@@ -78,41 +75,54 @@ impl Secrets {
         if let Some(source) = &plan.spec.agent_token {
             self.agent_token = supplied(source)?;
         }
-        for node in plan.nodes() {
-            if !self.host_keys.contains_key(&node.name) {
-                self.host_keys.insert(node.name.clone(), SshKey::generate()?);
-            }
-        }
         Ok(())
     }
 
-    pub fn host_key(&self, node: &Name) -> Result<&SshKey> {
-        self.host_keys.get(node).with_context(|| format!("{node} has no SSH host key"))
+    pub fn host_key(&self, node: &Name) -> Result<SshKey> {
+        let derived = || SshKey::of_seed(&self.keyed("host key", node.as_str().as_bytes()));
+        self.host_keys.get(node).cloned().map_or_else(derived, Ok)
     }
 
-    pub(crate) fn kubeconfig_trusting(
-        &self,
-        ca: &Certified,
-        plan: &Plan,
-        authority: &str,
-    ) -> Result<String> {
-        let (name, admin) = (&plan.name, &self.pki.admin);
-        yaml(&json!({
-            "apiVersion": "v1",
-            "kind": "Config",
-            "current-context": name,
-            "contexts": [{"name": name, "context": {"cluster": name, "user": name}}],
-            "clusters": [{"name": name, "cluster": {
-                "server": format!("https://{authority}"),
-                // Every API server's certificate has this name, so a forwarded port works too.
-                "tls-server-name": "kubernetes",
-                "certificate-authority-data": STANDARD.encode(&ca.certificate),
-            }}],
-            "users": [{"name": name, "user": {
-                "client-certificate-data": STANDARD.encode(&admin.certificate),
-                "client-key-data": STANDARD.encode(admin.key.expose()),
-            }}],
-        }))
+    /// The nodes that a release before format 2 of the record made these secrets for.
+    pub(crate) fn first_nodes(&self) -> impl Iterator<Item = &Name> {
+        self.host_keys.keys()
+    }
+
+    /// What cloud-init knows the node by.
+    pub fn instance_id(&self, node: &str) -> String {
+        format!("{node}-{}", self.id)
+    }
+
+    /// Of the authorities' certificates, which are public.
+    pub(crate) fn authorities(&self) -> Sha256Digest {
+        Sha256Digest::of(self.pki.authorities().map(|it| &*it.certificate).concat())
+    }
+
+    /// An HMAC, whose key nobody has but those who hold all of these secrets: a server lacks the
+    /// administrator's key, and a kubeconfig the authorities'.
+    pub(crate) fn keyed(&self, purpose: &str, bytes: &[u8]) -> [u8; 32] {
+        let keys = self.pki.authorities().into_iter().chain([&self.pki.admin]);
+        let key = String::from_iter(keys.map(|it| it.key.expose()));
+        let mut mac = hmac::Context::with_key(&hmac::Key::new(hmac::HMAC_SHA256, key.as_bytes()));
+        [purpose.as_bytes(), &[0], bytes].iter().for_each(|part| mac.update(part));
+        let tag = mac.sign();
+        std::array::from_fn(|at| tag.as_ref()[at])
+    }
+
+    /// Each node's key, under every name and address that it has.
+    pub fn known_hosts(&self, plan: &Plan) -> Result<String> {
+        let mut text = self.known_hosts_head();
+        for node in plan.nodes() {
+            let mut names = vec![node.name.to_string(), node.full_name()];
+            names.dedup();
+            names.extend(node.nics.iter().flat_map(Nic::addresses).map(|it| it.to_string()));
+            text += &format!("{} {}\n", names.join(","), self.host_key(&node.name)?.public);
+        }
+        Ok(text)
+    }
+
+    pub fn known_hosts_head(&self) -> String {
+        format!("# The nodes of the cluster whose id is {}. Written by nodekiln.\n", self.id)
     }
 
     /// Hides the tokens, and the secrets among `inputs`, in text that comes from a guest.
@@ -133,27 +143,15 @@ pub(crate) fn is_bootstrap_token(token: &str) -> bool {
 
 impl SshKey {
     pub fn generate() -> Result<Self> {
-        let key = PrivateKey::from(Ed25519Keypair::from_seed(&random()?));
+        Self::of_seed(&random()?)
+    }
+
+    fn of_seed(seed: &[u8; 32]) -> Result<Self> {
+        let key = PrivateKey::from(Ed25519Keypair::from_seed(seed));
         Ok(Self {
             public: key.public_key().to_openssh()?,
-            private: Secret(key.to_openssh(LineEnding::LF)?.to_string()),
+            private: Secret::new(key.to_openssh(LineEnding::LF)?.to_string()),
         })
-    }
-}
-
-impl Secret {
-    pub(crate) fn new(text: String) -> Self {
-        Self(text)
-    }
-
-    pub fn expose(&self) -> &str {
-        &self.0
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("[secret]")
     }
 }
 
@@ -181,12 +179,14 @@ mod tests {
     use crate::testing::{Fixture, SMALL};
 
     #[test]
-    fn growing_a_cluster_keeps_the_old_host_keys() {
-        let Fixture { mut secrets, inputs, .. } = Fixture::new("k3s", SMALL);
-        let before = secrets.host_keys.clone();
-        secrets.cover(&Fixture::new("k3s", &format!("{SMALL}count = 2")).plan, &inputs).unwrap();
-        assert!(secrets.host_keys.remove(&"edge-work-2".parse().unwrap()).is_some());
-        assert_eq!(secrets.host_keys, before);
+    fn a_host_key_follows_from_the_secrets_and_the_name_unless_one_is_kept() {
+        let [mut one, other] = [(); 2].map(|()| Secrets::generate(SystemTime::now()).unwrap());
+        let [a, b] = ["a", "b"].map(Name::known);
+        let first = one.host_key(&a).unwrap();
+        assert_eq!(first, one.clone().host_key(&a).unwrap());
+        assert!(first != one.host_key(&b).unwrap() && first != other.host_key(&a).unwrap());
+        one.host_keys.insert(b.clone(), first.clone());
+        assert_eq!(one.host_key(&b).unwrap(), first);
     }
 
     #[test]

@@ -32,7 +32,8 @@ count = 3
 ";
 
 /// The environment that cluster files see.
-const VARIABLES: [(&str, &str); 4] = [
+const VARIABLES: [(&str, &str); 5] = [
+    ("HASH", "$6$salt$hash"),
     ("AWKWARD", r#"it's "a" #1: $HOME\"#),
     ("NUMBER", "0123e4"),
     ("BOOTSTRAP", "abcdef.0123456789abcdef"),
@@ -71,10 +72,7 @@ impl Fixture {
     ) -> Result<Self, FileErrors> {
         let software = images.cluster.software.clone().unwrap();
         let file = ClusterFile::parse(Text::new("edge.toml", text), None).unwrap();
-        let variable = |name: &str| {
-            VARIABLES.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string())
-        };
-        let (inputs, ..) = file.read_inputs(variable);
+        let inputs = file.read_inputs(&nodekiln_host::Settings::new(VARIABLES), false).inputs;
         let plan = Plan::new(&file, &images, &inputs, kept)?;
         let mut secrets = Secrets::generate(SystemTime::now()).unwrap();
         secrets.cover(&plan, &inputs).unwrap();

@@ -59,8 +59,17 @@ pub async fn apply_at(endpoint: &Api<DynamicObject>, object: &Value) -> Result<(
     applied.map(drop).with_context(|| format!("cannot apply {} {name}", object["kind"]))
 }
 
+/// Each is named as the plan names it, without a domain.
 pub async fn nodes(client: &Client) -> Result<Vec<Node>> {
-    Ok(Api::<Node>::all(client.clone()).list(&ListParams::default()).await?.items)
+    let mut nodes = Api::<Node>::all(client.clone()).list(&ListParams::default()).await?.items;
+    for name in nodes.iter_mut().flat_map(|node| &mut node.metadata.name) {
+        name.truncate(without_domain(name).len());
+    }
+    Ok(nodes)
+}
+
+pub fn without_domain(node: &str) -> &str {
+    node.split_once('.').map_or(node, |(name, _)| name)
 }
 
 /// The pods of every namespace.
@@ -111,7 +120,7 @@ pub trait PodExt {
 
 impl PodExt for Pod {
     fn node(&self) -> Option<&str> {
-        self.spec.as_ref()?.node_name.as_deref()
+        self.spec.as_ref()?.node_name.as_deref().map(without_domain)
     }
 
     fn phase(&self) -> &str {
@@ -139,7 +148,8 @@ impl PodExt for Pod {
 
     fn workload(&self) -> String {
         let name = self.name_any();
-        let static_name = name.strip_suffix(&format!("-{}", self.node().unwrap_or_default()));
+        let node = self.spec.as_ref().and_then(|spec| spec.node_name.as_deref());
+        let static_name = name.strip_suffix(&format!("-{}", node.unwrap_or_default()));
         if self.is_static() {
             return static_name.unwrap_or(&name).to_owned();
         }

@@ -11,7 +11,7 @@ mod upgrade;
 
 use std::{rc::Rc, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use nodekiln_apicheck::Ignores;
 use nodekiln_bootstrap::{Node, Plan, Software};
 use nodekiln_host::Progress;
@@ -98,7 +98,6 @@ impl<S: Site> Cluster<S> {
     }
 
     fn node(&self, name: &Name) -> Result<&Node> {
-        let node = self.plan().nodes().iter().find(|node| node.name == *name);
-        node.with_context(|| format!("the cluster has no node `{name}`"))
+        self.plan().node(name)
     }
 }

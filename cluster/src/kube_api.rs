@@ -23,6 +23,8 @@ const CANARY: &str = "nodekiln-canary";
 pub trait Endpoint {
     /// For this server's own, or else for one that is fit to serve.
     async fn client(&self, server: Option<&Name>) -> Result<Client>;
+    /// As [`nodekiln_bootstrap::Plan::full_name`].
+    fn full_name(&self, node: &Name) -> String;
 }
 
 impl<T: Endpoint> Api for T {
@@ -52,7 +54,7 @@ impl<T: Endpoint> Api for T {
     }
 
     async fn ask_kubelet(&self, node: &Name) -> Result<()> {
-        let path = format!("/api/v1/nodes/{node}/proxy/healthz");
+        let path = format!("/api/v1/nodes/{}/proxy/healthz", self.full_name(node));
         api::get_text(&self.client(None).await?, &path).await.map(drop)
     }
 
@@ -64,7 +66,7 @@ impl<T: Endpoint> Api for T {
     async fn set_schedulable(&self, node: &Name, schedulable: bool) -> Result<()> {
         let patch = Patch::Merge(json!({"spec": {"unschedulable": !schedulable}}));
         let nodes = kube::Api::<Node>::all(self.client(None).await?);
-        unless_gone(nodes.patch(node.as_str(), &PatchParams::default(), &patch).await)
+        unless_gone(nodes.patch(&self.full_name(node), &PatchParams::default(), &patch).await)
     }
 
     async fn evict(&self, pod: &Pod) -> Result<Option<String>> {
@@ -93,7 +95,7 @@ impl<T: Endpoint> Api for T {
 
     async fn delete_node(&self, node: &Name) -> Result<()> {
         let nodes = kube::Api::<Node>::all(self.client(None).await?);
-        unless_gone(nodes.delete(node.as_str(), &at_once()).await)
+        unless_gone(nodes.delete(&self.full_name(node), &at_once()).await)
     }
 
     async fn delete_pod(&self, pod: &Pod) -> Result<()> {

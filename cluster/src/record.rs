@@ -30,6 +30,9 @@ pub struct Record {
 pub struct State {
     /// The text of the cluster file that the cluster was made from.
     pub(crate) cluster_file: String,
+    /// Those of the files that it extends, nearest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) extended: Vec<String>,
     pub(crate) environment: Option<String>,
     /// If the cluster was made of this many servers, in place of that file's pools.
     #[serde(default)]
@@ -87,6 +90,7 @@ impl Record {
         assignments.founded = false;
         let state = State {
             cluster_file: file.text.as_str().to_owned(),
+            extended: extended(&file),
             environment: file.environment,
             servers_only,
             counts: BTreeMap::new(),
@@ -135,6 +139,10 @@ impl Record {
     }
 }
 
+pub(crate) fn extended(file: &ClusterFile) -> Vec<String> {
+    file.text.layers().skip(1).map(|text| text.as_str().to_owned()).collect()
+}
+
 impl State {
     pub fn must_not_be_upgrading(&self) -> Result<()> {
         let Some(upgrading) = &self.upgrading else { return Ok(()) };
@@ -146,9 +154,10 @@ impl State {
     }
 
     pub(crate) fn file(&self) -> Result<ClusterFile> {
-        let text = Text::new("the saved cluster file", &self.cluster_file);
-        Ok(ClusterFile::parse(text, self.environment.as_deref())?
-            .with_servers_only(self.servers_only))
+        let over = |base, text: &String| Text::new("the saved cluster file", text).over(base);
+        let base = self.extended.iter().rfold(None, |base, text| Some(over(base, text)));
+        let file = ClusterFile::parse(over(base, &self.cluster_file), self.environment.as_deref())?;
+        Ok(ClusterFile { is_saved: true, ..file }.with_servers_only(self.servers_only))
     }
 
     pub(crate) fn plan(&mut self, inputs: &Inputs) -> Result<Plan> {

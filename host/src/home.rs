@@ -54,8 +54,8 @@ impl Home {
         self.state.join("runs").join(format!("{stamp}-{}", std::process::id()))
     }
 
-    /// The secrets of a cluster that runs elsewhere, from payloads emitted here.
-    pub fn secrets(&self, cluster: &str) -> PathBuf {
-        self.state.join("secrets").join(format!("{cluster}.json"))
+    /// The secrets of clusters that run elsewhere, from payloads emitted here.
+    pub fn secrets(&self) -> PathBuf {
+        self.state.join("secrets")
     }
 }

@@ -8,7 +8,7 @@ mod system;
 
 use std::{collections::BTreeSet, path::PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nodekiln_bootstrap::recipe::Versions;
 use nodekiln_host::{Progress, files};
 use nodekiln_profiles::{
@@ -135,6 +135,17 @@ impl Locked {
         Ok(versions)
     }
 
+    /// Fails if a package that nodekiln asks for has no pin, as after a bad merge.
+    pub fn must_be_whole(&self) -> Result<()> {
+        let (request, profile) = (Request::of(&self.profile, self.pins.edition)?, &self.reference);
+        let lost = Vec::from_iter(request.lost(&self.pins)).join(", ");
+        ensure!(
+            lost.is_empty(),
+            "the lock of {profile} has lost its pins of: {lost}\nhint: restore it, or run `nodekiln lock {profile}`"
+        );
+        Ok(())
+    }
+
     pub fn pending(&self) -> Result<Pending> {
         Request::of(&self.profile, self.pins.edition)?.pending(&self.pins)
     }
@@ -216,7 +227,11 @@ fn resolve(
 ) -> Result<Locked> {
     let profile = source.load()?;
     let request = Request::of(&profile, edition)?;
-    let is_kept = |old| freed.is_empty() && request.differences(old).is_empty();
+    let is_kept = |old| {
+        freed.is_empty()
+            && request.differences(old).is_empty()
+            && request.lost(old).next().is_none()
+    };
     if store.is_offline() && !old.is_some_and(is_kept) {
         bail!(
             "nodekiln is offline, and {source} needs a new lock\n\

@@ -10,7 +10,7 @@ use std::{
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::{Name, OciReference};
+use crate::{Name, OciReference, secret::SecretTree};
 
 /// A cause, and a hint that says how to fix it.
 pub type Problem = (String, String);
@@ -36,6 +36,8 @@ pub struct AddonSpec {
     /// A chart's values. TOML has no null, so a default can be replaced but not removed.
     #[schemars(with = "BTreeMap<String, crate::Anything>")]
     pub values: toml::Table,
+    /// More values, each given as `token` is. They are in no lock.
+    pub secret_values: SecretTree,
     /// Labels that the cluster's `labels` must all match. Without it, the add-on is always
     /// installed.
     pub selector: BTreeMap<String, String>,

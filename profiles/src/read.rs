@@ -6,13 +6,36 @@ use std::{fmt, ops::Range, path::Path};
 use serde::{Deserialize, de::DeserializeOwned};
 use toml::de::DeTable;
 
-use crate::Spanned;
+use crate::{Spanned, invisible, url};
 
 /// A file's text, without BOM and with LF line ends, and the name to report it under.
 #[derive(Debug, Clone)]
 pub struct Text {
     name: String,
     text: String,
+    /// The file that this one extends. Its spans follow this one's.
+    base: Option<Box<Text>>,
+}
+
+/// What a file is, as far as its size goes.
+#[derive(Debug, Clone, Copy)]
+pub enum Kind {
+    /// A secret, a key or certificates.
+    Key,
+    /// A profile, a cluster file, a scenario or a script.
+    Written,
+    /// A lock, a record, a manifest, a chart or a snapshot.
+    Generated,
+}
+
+impl Kind {
+    pub fn mib(self) -> u64 {
+        match self {
+            Self::Key => 4,
+            Self::Written => 8,
+            Self::Generated => 64,
+        }
+    }
 }
 
 /// One thing wrong with a file.
@@ -30,20 +53,33 @@ pub struct FileErrors(pub Vec<FileError>);
 
 /// Parses TOML of format `newest` or older. A file without a `format` key is format 1.
 pub fn parse<T: DeserializeOwned>(text: &Text, newest: u32) -> Result<T, FileError> {
-    parse_edited(text, newest, |_| Ok(()))
+    typed(text, document(text, text.as_str(), newest)?)
 }
 
-/// As [`parse`], letting `edit` rearrange the document first. Values keep their lines.
-pub(crate) fn parse_edited<T: DeserializeOwned>(
+/// Parses `padded`, which is `text` after any number of spaces.
+pub(crate) fn document<'a>(
     text: &Text,
+    padded: &'a str,
     newest: u32,
-    edit: impl FnOnce(&mut DeTable) -> Result<(), FileError>,
-) -> Result<T, FileError> {
+) -> Result<toml::Spanned<DeTable<'a>>, FileError> {
     // The version is read alone first, since a newer format may have keys that we don't know.
     unknown_format(text, newest).map_or(Ok(()), Err)?;
-    let mut document = DeTable::parse(&text.text).map_err(|error| text.explain(&error))?;
-    edit(document.get_mut())?;
-    T::deserialize(toml::de::Deserializer::from(document)).map_err(|error| text.explain(&error))
+    DeTable::parse(padded).map_err(|error| {
+        if let Some(at) = text.text.find("\n<<<<<<< ") {
+            let marker = text.error_at(at + 1..at + 1, "a merge has left a conflict here");
+            return marker.with_hint("keep what both sides need, and remove the markers");
+        }
+        let at = error.span().map(|it| it.start.saturating_sub(padded.len() - text.text.len()));
+        text.explain_at(&error, at)
+    })
+}
+
+pub(crate) fn typed<T: DeserializeOwned>(
+    text: &Text,
+    document: toml::Spanned<DeTable>,
+) -> Result<T, FileError> {
+    T::deserialize(toml::de::Deserializer::from(document))
+        .map_err(|error| text.explain_at(&error, error.span().map(|span| span.start)))
 }
 
 /// The error for a file that states a format other than 1 to `newest`.
@@ -71,8 +107,8 @@ pub fn convert<T: DeserializeOwned>(
     text: &Text,
     value: Spanned<toml::Value>,
 ) -> Result<T, FileError> {
-    let line = Some(line_at(text.text.as_bytes(), value.span().start));
-    value.into_inner().try_into().map_err(|error| FileError { line, ..text.explain(&error) })
+    let at = value.span().start;
+    value.into_inner().try_into().map_err(|error| text.explain_at(&error, Some(at)))
 }
 
 /// The candidate that `word` is most likely a misspelling of.
@@ -93,13 +129,18 @@ pub fn suggestion(word: &str, known: &[&str]) -> String {
 
 impl Text {
     pub fn new(name: impl Into<String>, text: &str) -> Self {
-        Self { name: name.into(), text: text.trim_start_matches('\u{feff}').replace("\r\n", "\n") }
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        Self { name: name.into(), text, base: None }
+    }
+
+    pub fn load(path: &Path) -> Result<Self, FileError> {
+        Self::load_as(path, Kind::Written)
     }
 
     /// Reads UTF-8, or UTF-16 with a BOM as PowerShell writes it.
-    pub fn load(path: &Path) -> Result<Self, FileError> {
+    pub fn load_as(path: &Path, kind: Kind) -> Result<Self, FileError> {
         let name = path.display().to_string();
-        let bytes = std::fs::read(path)
+        let bytes = nodekiln_host::files::read_within(path, kind.mib())
             .map_err(|error| FileError::new(&name, format!("cannot be read: {error}")))?;
         let (text, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
         let text = Self::new(name, &text);
@@ -119,20 +160,46 @@ impl Text {
         &self.text
     }
 
+    /// This file as one that extends `base`.
+    pub fn over(self, base: Option<Self>) -> Self {
+        Self { base: base.map(Box::new), ..self }
+    }
+
+    /// This file, then the one that it extends, and so on.
+    pub fn layers(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |text| text.base.as_deref())
+    }
+
+    /// How many offsets are this file's, the one at its end included.
+    pub(crate) fn extent(&self) -> usize {
+        self.text.len() + 1
+    }
+
     /// An error about the file as a whole.
     pub fn error(&self, cause: impl Into<String>) -> FileError {
-        FileError::new(&self.name, cause)
+        FileError::new(&self.name, url::hide_credentials(&cause.into()))
     }
 
     pub fn error_at(&self, span: Range<usize>, cause: impl Into<String>) -> FileError {
+        if let Some((base, start)) = self.base.as_ref().zip(span.start.checked_sub(self.extent())) {
+            return base.error_at(start..start, cause);
+        }
+        let before = self.text.get(..span.start).unwrap_or(&self.text);
+        let line = self.text[before.rfind('\n').map_or(0, |at| at + 1)..].lines().next();
+        let code = line.and_then(|line| line.split(" # ").next());
+        let unseen = code.and_then(invisible::find).map(|it| format!("; the line holds {it}"));
+        let cause = cause.into() + &unseen.unwrap_or_default();
         FileError { line: Some(line_at(self.text.as_bytes(), span.start)), ..self.error(cause) }
     }
 
-    fn explain(&self, error: &toml::de::Error) -> FileError {
+    fn explain_at(&self, error: &toml::de::Error, at: Option<usize>) -> FileError {
         let message = error.message().trim();
         let (cause, hint) = reword(message).unwrap_or_else(|| (message.to_owned(), None));
-        let line = error.span().map(|span| line_at(self.text.as_bytes(), span.start));
-        FileError { line, hint, ..self.error(cause) }
+        let error = match at {
+            Some(at) => self.error_at(at..at, cause),
+            None => self.error(cause),
+        };
+        FileError { hint, ..error }
     }
 }
 
@@ -144,6 +211,19 @@ fn reword(message: &str) -> Option<(String, Option<String>)> {
     {
         let cause = format!("{text} is text, where a number, `true` or `false` belongs");
         return Some((cause, Some("write the value without quotes".into())));
+    }
+    // The text is left out, since it may be a password.
+    if let Some((_, wanted)) =
+        message.strip_prefix("invalid type: string ").and_then(|it| it.rsplit_once(", expected "))
+    {
+        let (form, hint) = match wanted {
+            "a sequence" => ("a list", "put it in brackets, as in `[\"…\"]`"),
+            _ if wanted == "a map" || wanted.starts_with("struct ") => {
+                ("a table", "give keys and values, as in `{ key = \"…\" }`")
+            }
+            _ => return Some((format!("this is text, where {wanted} belongs"), None)),
+        };
+        return Some((format!("this is text, where {form} belongs"), Some(hint.into())));
     }
     let mut quoted = message.split('`').skip(1).step_by(2);
     let first = quoted.next()?;
@@ -222,6 +302,22 @@ mod tests {
         for bytes in [saved.as_bytes(), &little, &big] {
             assert_eq!(load(bytes), Ok(Sample { name: "é".into(), count: Some(2) }));
         }
+    }
+
+    #[test]
+    fn what_cannot_be_seen_is_named_and_what_must_not_be_is_not() {
+        for (text, expected) in [
+            ("name\u{a0}= 'a'", "; the line holds a no-break space (U+00A0)"),
+            ("name = 'a'\n'cou\u{200b}nt' = 1", "; the line holds a zero-width space (U+200B)"),
+            ("name = “a”", "; the line holds a curly quote (U+201C)"),
+            ("name = 'a'\n<<<<<<< HEAD\n", "x.toml:2: a merge has left a conflict here"),
+            ("count = 'http://me:s3cr3t@host'", "x.toml:1: \"http://host\" is text"),
+        ] {
+            let error = load(text.as_bytes()).unwrap_err();
+            assert!(error.contains(expected), "{error}");
+        }
+        let error = load(&vec![b'#'; 9 << 20]).unwrap_err();
+        assert!(error.ends_with("larger than 8 MiB, the limit for this kind of file"), "{error}");
     }
 
     #[test]

@@ -5,7 +5,11 @@ use std::{fmt, path::Path, str::FromStr};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::{FileError, InvalidValue, Name, Sha256Digest, Spanned, custom::existing, read::Text};
+use crate::{
+    FileError, InvalidValue, Name, Sha256Digest, Spanned,
+    custom::existing,
+    read::{Kind, Text},
+};
 
 const ARMOUR: &str = "-----BEGIN PGP PUBLIC KEY BLOCK-----";
 
@@ -94,17 +98,26 @@ impl SigningKey {
             return Ok(Self::armoured(value.get_ref()));
         }
         let path = existing(value, text, folder)?;
-        if let Some(file) = Text::load(&path).ok().filter(|file| file.as_str().contains(ARMOUR)) {
+        if let Some(file) =
+            Text::load_as(&path, Kind::Key).ok().filter(|file| file.as_str().contains(ARMOUR))
+        {
             return Ok(Self::armoured(file.as_str()));
         }
         // The first byte of a public-key packet, in the old and the new framing.
         let is_key = |bytes: &Vec<u8>| matches!(bytes.first(), Some(0x98..=0x9a | 0xc6));
-        std::fs::read(&path).ok().filter(is_key).map(Self::Binary).ok_or_else(|| {
-            text.error_at(value.span(), format!("{} is not an OpenPGP public key", path.display()))
+        nodekiln_host::files::read_within(&path, Kind::Key.mib())
+            .ok()
+            .filter(is_key)
+            .map(Self::Binary)
+            .ok_or_else(|| {
+                text.error_at(
+                    value.span(),
+                    format!("{} is not an OpenPGP public key", path.display()),
+                )
                 .with_hint(
                     "save the key that signs the repository, as `gpg --export --armor` writes it",
                 )
-        })
+            })
     }
 }
 

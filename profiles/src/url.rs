@@ -4,9 +4,85 @@ pub fn is_http(url: &str) -> bool {
     ["http://", "https://"].iter().any(|scheme| url.trim_start().starts_with(scheme))
 }
 
-/// An address without the `user:password@` that it may hold.
+/// An address without the `user:password@` that it may hold, even one that is not percent-encoded.
 pub fn without_credentials(url: &str) -> String {
     let Some((scheme, rest)) = url.split_once("://") else { return url.to_owned() };
-    let authority = &rest[..rest.find('/').unwrap_or(rest.len())];
-    format!("{scheme}://{}", &rest[authority.rfind('@').map_or(0, |at| at + 1)..])
+    format!("{scheme}://{}", &rest[credentials(rest).map_or(0, |it| it.len() + 1)..])
+}
+
+/// `text`, with every address in it as [`without_credentials`] gives it.
+pub(crate) fn hide_credentials(text: &str) -> String {
+    text.split_inclusive(char::is_whitespace).map(without_credentials).collect()
+}
+
+/// Why a program in Go, as all on a node are, would not take `url` as an HTTP server's address, and
+/// the fix. Neither repeats it.
+pub fn fault(url: &str) -> Option<(&'static str, &'static str)> {
+    let url = url.trim();
+    let Some((_, rest)) = url.split_once("://").filter(|_| is_http(url)) else {
+        return Some(("is not a URL", "start it with http:// or https://"));
+    };
+    let login = credentials(rest).unwrap_or_default();
+    let is_escape = |after: &str| after.bytes().take(2).filter(u8::is_ascii_hexdigit).count() == 2;
+    if !login.chars().all(|c| c.is_ascii_alphanumeric() || "-._:~!$&'()*+,;=%@".contains(c))
+        || !login.split('%').skip(1).all(is_escape)
+    {
+        let hint = "percent-encode it: # is %23, / is %2F, ^ is %5E and % is %25";
+        return Some(("has a login with a character that a URL cannot hold", hint));
+    }
+    let is_whole = ::url::Url::parse(url).is_ok()
+        && !rest.starts_with('/')
+        && url.chars().all(|c| c.is_ascii_graphic());
+    (!is_whole).then_some(("has no valid host and port", "write it as in https://example.com:8443"))
+}
+
+/// The host and any port, as they are written.
+pub fn authority(url: &str) -> String {
+    let url = without_credentials(url.trim());
+    url.split(['/', '?', '#']).nth(2).unwrap_or_default().to_owned()
+}
+
+/// `rest` follows the scheme. A `/` ends the host, unless it can be part of a password.
+fn credentials(rest: &str) -> Option<&str> {
+    let authority = rest.split('/').next().unwrap_or_default();
+    let (before, _) = rest.rsplit_once('@')?;
+    let has_port = authority.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+    match authority.contains(':') && !(has_port && before.ends_with('/')) {
+        true => Some(before),
+        false => Some(authority.rsplit_once('@')?.0),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_password_is_hidden_whatever_it_holds() {
+        for password in ["plain", "a/b", "12/b", "a@b", "a#b?c", "/"] {
+            let url = format!("https://me:{password}@example.com:8443/x");
+            assert_eq!(without_credentials(&url), "https://example.com:8443/x");
+        }
+        for url in ["https://example.com/a@b", "https://example.com:8443/@scope", "a:b@c"] {
+            assert_eq!(without_credentials(url), url);
+        }
+    }
+
+    #[test]
+    fn only_what_go_would_read_is_an_address() {
+        for url in ["http://me:a%23b!@proxy:3128", " https://[fd00::1]:5000/v2 "] {
+            assert_eq!(fault(url), None, "{url}");
+        }
+        for url in [
+            "proxy:3128",
+            "http://me:a^b@p",
+            "http://me:a#b@p",
+            "http://me:1%@p",
+            "http://p:x",
+            "http:///p",
+            "http://a b",
+        ] {
+            assert!(fault(url).is_some(), "{url}");
+        }
+    }
 }

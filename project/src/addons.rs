@@ -34,6 +34,7 @@ use nodekiln_profiles::{
         AddonSpec, Source,
         template::{self, Piece, Variable},
     },
+    read::Text,
 };
 use nodekiln_store::{Owner, Store};
 use payload::Payload;
@@ -96,6 +97,15 @@ impl<'a> Locker<'a> {
     fn wanted(&mut self, plan: &Plan, update: bool) -> Result<BTreeMap<Name, AddonSpec>> {
         let wanted = if update { plan.addons() } else { self.with_locked_cni(plan)? };
         if !wanted.is_empty() {
+            let namesake = self.lock_path.with_extension("toml");
+            ensure!(
+                self.environment.is_none()
+                    || Text::load(&namesake).ok().is_none_or(|it| ClusterFile::is_one(&it)),
+                "{} would be the lock both of these add-ons and of the profile {}\n\
+                 hint: rename that profile and its lock, or the environment",
+                self.lock_path.display(),
+                namesake.display(),
+            );
             self.store = self.store.for_owner(Owner::lock(&self.lock_path), None, &wanted);
         }
         Ok(wanted)
@@ -236,7 +246,9 @@ impl<'a> Locker<'a> {
     ) -> Result<(BTreeSet<OciReference>, Finder)> {
         let (mut images, finder) = match (payload, content) {
             (Payload::Chart(chart), Content::Chart(release)) => {
-                let values = self.context.values(&spec.values)?;
+                // A chart may insist on a value that is secret, and so has no part in the lock.
+                let stand_in = |_: &_| Some("secret");
+                let values = release.clone().with_secrets(spec, stand_in).values(self.context)?;
                 if let Some(helm) = &self.helm {
                     let objects = helm::template(helm, name, release.namespace(), chart, &values)?;
                     (scan::objects(&objects)?, Finder::HelmTemplate)
@@ -297,7 +309,9 @@ fn content(payload: &Payload, spec: &AddonSpec) -> Result<Content> {
         Payload::Chart(chart) => Content::Chart(Release::new(&chart.archive, spec)?),
         Payload::Manifests { files, .. } => {
             ensure!(
-                spec.values.is_empty() && spec.namespace.is_none(),
+                spec.values.is_empty()
+                    && spec.secret_values.0.is_empty()
+                    && spec.namespace.is_none(),
                 "`values` and `namespace` are for charts, and its path holds manifests\n\
                  hint: remove them; a manifest names its own namespace and may use cluster variables"
             );

@@ -3,14 +3,22 @@
 
 pub mod addons;
 mod blueprint;
+mod emission;
+mod encryption;
+mod out_folder;
 mod project;
+mod record;
 mod route;
+mod secrets;
 #[cfg(test)]
 #[path = "../../store/src/testing.rs"]
 mod testing;
 pub mod workshop;
 
 pub use blueprint::{Blueprint, NodeImage, UpgradeTarget};
+pub use emission::{Emission, Review};
+pub use out_folder::OutFolder;
 pub use project::{NeedsSecrets, Project};
 pub use route::builtins_after;
+pub use secrets::{Rekeying, SecretsLock};
 pub use workshop::Workshop;

@@ -1,27 +1,28 @@
 //! A cluster file with what it points at, and with what is remembered of it between runs.
 
-use std::{collections::BTreeMap, time::SystemTime};
+use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use nodekiln_bootstrap::{Assignments, Contents, Plan, Secrets, addons::Addon};
-use nodekiln_host::{Home, Settings, files};
+use nodekiln_bootstrap::{
+    Assignments, Contents, Plan,
+    addons::{Addon, Content},
+    record::NodeRecord,
+};
+use nodekiln_host::Settings;
 use nodekiln_profiles::{
     ClusterFile, FileError, FileErrors, Name, ProfileSource,
-    cluster::{ByPool, Inputs},
-    read::Text,
+    cluster::{ByPool, Inputs, Reading},
 };
 
-use crate::{Blueprint, NodeImage, Workshop};
-
-const SECRETS_FORMAT: u32 = 1;
-
-/// `X.nodes.toml` beside `X.toml` exists once payloads have been emitted.
-const ASSIGNMENTS: &str = "nodes.toml";
+use crate::{Blueprint, NodeImage, Workshop, encryption, record};
 
 /// Whether a secret that cannot be read is an error, or only a warning.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum NeedsSecrets {
     Yes,
+    /// Commands are run if there is a record to compare with.
+    ToCompare,
+    /// No command is run.
     No,
 }
 
@@ -30,11 +31,12 @@ pub struct Project {
     pub profile: ProfileSource,
     /// What the profiles say of their images, without a lock.
     pub contents: ByPool<Contents>,
-    pools: BTreeMap<Name, ProfileSource>,
+    pub(crate) pools: BTreeMap<Name, ProfileSource>,
     pub plan: Plan,
     pub inputs: Inputs,
     pub warnings: Vec<FileError>,
-    assignments: Assignments,
+    pub(crate) assignments: Assignments,
+    pub(crate) record: Option<NodeRecord>,
 }
 
 impl Project {
@@ -46,16 +48,19 @@ impl Project {
         settings: &Settings,
     ) -> Result<Self> {
         let profiles = file.profiles(profile.map_or_else(|| file.profile(), Ok)?)?;
-        let contents = profiles.try_map(|source| {
-            let profile = source.load()?;
-            nodekiln_images::check_profile(&profile).map(|()| Contents::of_profile(&profile))
+        let (contents, record) = (contents_of(&profiles)?, record::of(&file)?);
+        let mut assignments = record.as_ref().map(NodeRecord::assignments).unwrap_or_default();
+        assignments.neighbours = record::neighbours(&file, |other, claims| {
+            let contents = contents_of(&other.profiles(other.profile().ok()?).ok()?).ok()?;
+            let mut assignments = Assignments::default();
+            assignments.neighbours.clone_from(claims);
+            Plan::new(other, &contents, &Inputs::default(), &mut assignments).ok()
         })?;
-        let mut assignments = match file.companion(ASSIGNMENTS).filter(|path| path.exists()) {
-            Some(path) => Assignments::parse(&Text::load(&path)?)?,
-            None => Assignments::default(),
-        };
-        let (inputs, mut errors, mut warnings) =
-            file.read_inputs(|name| Some(settings.raw(name)?.to_str()?.to_owned()));
+        let runs_commands =
+            secrets == NeedsSecrets::Yes || secrets == NeedsSecrets::ToCompare && record.is_some();
+        let Reading { inputs, faults: mut errors, missing: mut warnings } =
+            file.read_inputs(settings, runs_commands);
+        errors.extend(encryption::check_recipients(&file));
         if secrets == NeedsSecrets::Yes {
             errors.append(&mut warnings);
         }
@@ -68,7 +73,11 @@ impl Project {
         };
         warnings.extend(plan.warnings.iter().cloned());
         let ByPool { cluster: profile, pools } = profiles;
-        Ok(Self { file, profile, contents, pools, plan, inputs, warnings, assignments })
+        Ok(Self { file, profile, contents, pools, plan, inputs, warnings, assignments, record })
+    }
+
+    pub(crate) fn record_path(&self) -> Result<PathBuf> {
+        self.file.companion(record::EXTENSION).context("the cluster file has no path")
     }
 
     /// From now on, and in later runs once committed, no server's payload founds the cluster.
@@ -82,7 +91,16 @@ impl Project {
             return Ok(Vec::new());
         }
         let Workshop { store, mode, progress, .. } = workshop;
-        crate::addons::open(&self.plan, &self.file, store, *mode, &**progress)
+        let mut addons = crate::addons::open(&self.plan, &self.file, store, *mode, &**progress)?;
+        for addon in &mut addons {
+            if let (Content::Chart(release), Some(spec)) =
+                (&mut addon.content, self.file.spec.addons.get(&addon.name))
+            {
+                *release =
+                    release.clone().with_secrets(spec.get_ref(), |it| self.inputs.secret(it));
+            }
+        }
+        Ok(addons)
     }
 
     /// `image` is the cluster's, and pools' own are baked here.
@@ -103,7 +121,7 @@ impl Project {
         Ok(Blueprint { file, inputs, addons, assignments, images })
     }
 
-    /// Nothing in QEMU's network would answer for an outside balancer.
+    /// Nothing in QEMU's network would answer for an outside balancer, or for DHCP.
     pub fn must_run_sealed(&self) -> Result<()> {
         ensure!(
             self.plan.api_address.is_none() || self.plan.kube_vip,
@@ -111,30 +129,19 @@ impl Project {
              hint: move `[api]` into the `[env.…]` tables of the real clusters",
             self.file.text.name(),
         );
+        ensure!(
+            !self.plan.networks().iter().any(|network| network.dhcp),
+            "{}: sealed nodes have no DHCP server\n\
+             hint: move `dhcp` into the `[env.…]` tables of the real clusters",
+            self.file.text.name(),
+        );
         Ok(())
     }
+}
 
-    /// Fixes the nodes' addresses and secrets for good, and returns the secrets.
-    pub fn commit(&self, home: &Home) -> Result<Secrets> {
-        let assignments =
-            self.file.companion(ASSIGNMENTS).context("the cluster file has no path")?;
-        let path = home.secrets(self.plan.name.as_str());
-        let mut secrets = if path.exists() {
-            files::load_json(&path, SECRETS_FORMAT)?
-        } else {
-            ensure!(
-                !assignments.exists() && !self.plan.founded,
-                "cluster `{}` exists, but its token and CA are not at {}, and nodes with new ones could not join it\n\
-                 hint: copy that file from the machine that made it, or delete {} to start a new cluster",
-                self.plan.name,
-                path.display(),
-                assignments.display(),
-            );
-            Secrets::generate(SystemTime::now())?
-        };
-        secrets.cover(&self.plan, &self.inputs)?;
-        files::save_json(&path, SECRETS_FORMAT, &secrets)?;
-        files::write(&assignments, self.assignments.to_toml()?)?;
-        Ok(secrets)
-    }
+fn contents_of(profiles: &ByPool<ProfileSource>) -> Result<ByPool<Contents>> {
+    profiles.try_map(|source| {
+        let profile = source.load()?;
+        nodekiln_images::check_profile(&profile).map(|()| Contents::of_profile(&profile))
+    })
 }

@@ -3,10 +3,10 @@
 use std::{path::Path, sync::Arc};
 
 use anyhow::Result;
-use nodekiln_bootstrap::{Contents, Software};
+use nodekiln_bootstrap::{Contents, Software, record::ImageId};
 use nodekiln_host::Progress;
 use nodekiln_images::{DiskFormat, Image, LockMode, Locked, Manifest};
-use nodekiln_profiles::ProfileSource;
+use nodekiln_profiles::{ProfileSource, Sha256Digest};
 use nodekiln_store::{Store, fetch::DroppedFile};
 
 use crate::{NodeImage, UpgradeTarget};
@@ -70,11 +70,23 @@ impl Workshop {
         }
     }
 
+    /// As much as a fresh lock tells, if there is one.
+    pub(crate) fn image_id(&self, source: &ProfileSource) -> Result<ImageId> {
+        let locked =
+            nodekiln_images::open(source, &self.store, LockMode::Locked, &*self.progress).ok();
+        Ok(ImageId {
+            profile: source.load()?.name,
+            version: locked.as_ref().map(software).transpose()?.map(|it| it.kubernetes),
+            lock: locked.map(|it| Sha256Digest::of(it.lock_text())),
+        })
+    }
+
     pub fn node_image(
         &self,
         source: &ProfileSource,
         locked: Locked,
     ) -> Result<(Locked, NodeImage)> {
+        locked.must_be_whole()?;
         let (locked, image) = match shipped_image(source, &locked)? {
             Some(image) => (locked, image),
             None => self.bake_or_relock(source, locked, |locked, store, progress| {

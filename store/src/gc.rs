@@ -4,7 +4,10 @@ use std::{collections::BTreeSet, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use fs_err as fs;
-use nodekiln_profiles::{Builtin, ProfileSource, Sha256Digest, read::Text};
+use nodekiln_profiles::{
+    Builtin, ProfileSource, Sha256Digest,
+    read::{Kind, Text},
+};
 use serde::Serialize;
 
 use crate::{Owner, Store, registry, store::Sweep};
@@ -29,7 +32,7 @@ pub fn collect_garbage(
         let held = held()?.into_iter().map(|path| path.canonicalize().unwrap_or(path));
         let mut needed: BTreeSet<_> = held.filter_map(|path| store.entry_at(&path)).collect();
         let records = store.records()?;
-        let owners = records.iter().filter_map(|(_, record)| Some(&record.as_ref()?.owner));
+        let owners = records.iter().map(|(_, record)| &record.owner);
         for word in forget {
             ensure!(
                 owners.clone().any(|owner| is_named(owner, word)),
@@ -37,7 +40,7 @@ pub fn collect_garbage(
             );
         }
         for (path, record) in records {
-            let record = record.filter(|it| !forget.iter().any(|word| is_named(&it.owner, word)));
+            let record = Some(record).filter(|it| !forget.iter().any(|word| is_named(&it.owner, word)));
             let lock = record.as_ref().map(|it| lock_of(&it.owner, store)).transpose()?.flatten();
             let Some((record, lock)) = record.zip(lock) else {
                 dead.push(path);
@@ -71,7 +74,7 @@ fn lock_of(owner: &Owner, store: &Store) -> Result<Option<Text>> {
         }),
         Owner::Profile(path) | Owner::Lock(path) if !path.try_exists()? => Ok(None),
         Owner::Profile(path) => crate::locks::read(&ProfileSource::File(path.clone()), store),
-        Owner::Lock(path) => Ok(Some(Text::load(path)?)),
+        Owner::Lock(path) => Ok(Some(Text::load_as(path, Kind::Generated)?)),
     };
     read().with_context(|| {
         format!(
@@ -172,6 +175,18 @@ mod tests {
         project.pin("new");
         assert_eq!(project.collect(&[]), kinds([]));
         assert_eq!((old.exists(), new.exists()), (false, true));
+    }
+
+    #[test]
+    fn a_damaged_root_stops_the_collection_until_it_is_written_again() {
+        let project = Project::new("pinned");
+        project.build("", &["disk"]);
+        let file = download(&project.store(), "pinned");
+        fs::write(&project.store().records().unwrap()[0].0, "{").unwrap();
+        let error = collect_garbage(&project.store(), &[], false, || Ok(Vec::new())).unwrap_err();
+        assert!(error.to_string().contains("is damaged, so nothing was deleted") && file.exists());
+        project.build("", &["disk"]);
+        assert_eq!((project.collect(&[]), file.exists()), (kinds(["disk"]), true));
     }
 
     #[test]

@@ -3,7 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use nodekiln_profiles::{ProfileSource, read::Text};
+use nodekiln_profiles::{
+    ProfileSource,
+    read::{self, Text},
+};
 
 use crate::Store;
 
@@ -18,7 +21,7 @@ pub fn lock_path(source: &ProfileSource, store: &Store) -> PathBuf {
 pub fn read(source: &ProfileSource, store: &Store) -> Result<Option<Text>> {
     let path = lock_path(source, store);
     Ok(match source {
-        _ if path.exists() => Some(Text::load(&path)?),
+        _ if path.exists() => Some(Text::load_as(&path, read::Kind::Generated)?),
         ProfileSource::Builtin(builtin) => {
             builtin.lock.map(|text| Text::new(format!("{}.lock", builtin.name), text))
         }

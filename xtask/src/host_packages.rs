@@ -41,7 +41,7 @@ pub(crate) fn ensure_installed(needs: &[HostNeed]) -> Result<()> {
         return Ok(());
     };
     let mut shell = if rustix::process::geteuid().is_root() {
-        eprintln!("installing {}", missing());
+        say!("installing {}", missing());
         Command::new("sh")
     } else if SUDO.is_installed() && agrees(&missing(), &script)? {
         let mut sudo = Command::new("sudo");

@@ -71,6 +71,13 @@ impl FileArgs {
     pub(crate) fn load(&self, secrets: NeedsSecrets) -> Result<Project> {
         project(ClusterFile::load(&self.file, self.env.env.as_deref())?, None, secrets)
     }
+
+    /// For a cluster that is not sealed in QEMU, and so has more to be warned of.
+    pub(crate) fn load_real(&self, secrets: NeedsSecrets) -> Result<Project> {
+        let project = self.load(secrets)?;
+        project.plan.lacking_services(&project.file).iter().for_each(|it| say!("warning: {it}"));
+        Ok(project)
+    }
 }
 
 /// As [`Project::new`], and prints the warnings.
@@ -80,7 +87,7 @@ pub(crate) fn project(
     secrets: NeedsSecrets,
 ) -> Result<Project> {
     let project = Project::new(file, profile, secrets, settings())?;
-    project.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+    project.warnings.iter().for_each(|warning| say!("warning: {warning}"));
     Ok(project)
 }
 
@@ -113,6 +120,7 @@ impl LockArgs {
         self.ensure_installed(&nodekiln_images::host_needs())?;
         let workshop = self.workshop()?;
         let locked = workshop.locked(&source)?;
+        locked.must_be_whole()?;
         Ok((workshop, locked))
     }
 }

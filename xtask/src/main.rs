@@ -1,5 +1,15 @@
 //! The `nodekiln` command line: arguments and output only.
 
+#![deny(clippy::print_stderr, clippy::print_stdout, reason = "they panic once the reader has gone")]
+
+/// As `eprintln!`. A line that cannot be printed stops no work.
+macro_rules! say {
+    ($($part:tt)*) => {{
+        use std::io::Write as _;
+        writeln!(std::io::stderr(), $($part)*).ok();
+    }};
+}
+
 mod commands;
 mod host_packages;
 mod inputs;
@@ -38,7 +48,7 @@ async fn main() -> ExitCode {
         Err(_) => return ExitCode::SUCCESS,
     };
     cli.command.run().await.unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
+        say!("error: {error:#}");
         ExitCode::FAILURE
     })
 }

@@ -1,7 +1,7 @@
 //! Progress for stderr: a live line or a bar on a terminal, and heartbeat lines anywhere else.
 
 use std::{
-    io::{IsTerminal, Write},
+    io::IsTerminal,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     thread,
     time::{Duration, Instant},
@@ -91,8 +91,7 @@ impl Progress for Reporter {
         self.latest().printed = Instant::now();
         match &self.bar {
             Some(bar) => bar.println(line),
-            // A closed stderr must not stop a run before it has cleared up.
-            None => drop(writeln!(std::io::stderr(), "{line}")),
+            None => say!("{line}"),
         }
     }
 

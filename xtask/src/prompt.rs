@@ -1,6 +1,6 @@
 //! Questions to the person at the terminal.
 
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write};
 
 use anyhow::Result;
 
@@ -11,7 +11,7 @@ pub(crate) fn confirm(question: &str) -> Result<bool> {
     }
     let mut answer = String::new();
     crate::progress::suspend(|| {
-        eprint!("{question} [y/N] ");
+        write!(std::io::stderr(), "{question} [y/N] ")?;
         std::io::stdin().read_line(&mut answer)
     })?;
     Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))

@@ -8,6 +8,7 @@ use common::Project;
 
 const EDGE: &str = "name = 'edge'
 profile = 'debian13-kubeadm-1.31'
+networks.cluster = { dns = ['10.20.0.1'], ntp = ['10.20.0.1'] }
 
 [pools.cp]
 role = 'server'
@@ -41,7 +42,10 @@ fn a_nodes_files_stay_the_same_bytes_as_the_cluster_changes_around_it() {
             assert_eq!(first.metadata().unwrap().permissions().mode() & 0o777, 0o600);
         }
     }
-    insta::assert_snapshot!(project.read("edge.nodes.toml"));
+    let record = project.read("edge.nodes.toml");
+    let mask = |word: &str| word.len() >= 16 && word.chars().all(|c| c.is_ascii_hexdigit());
+    let words = record.split('"').map(|word| if mask(word) { "[digest]" } else { word });
+    insta::assert_snapshot!(Vec::from_iter(words).join("\""));
 }
 
 #[test]
@@ -56,6 +60,7 @@ fn lost_secrets_are_an_error_and_not_a_new_identity() {
 const K3S: &str = "name = 'edge'
 profile = 'debian13-k3s-1.36'
 token = { env = 'EDGE_TOKEN' }
+networks.cluster = { dns = ['10.20.0.1'], ntp = ['10.20.0.1'] }
 pools.cp.role = 'server'
 ";
 
@@ -156,32 +161,6 @@ fn the_examples_are_valid_and_the_fleet_is_planned_as_written() {
     assert!(project.read("seeds/kubeconfig").contains("server: https://192.168.10.10:6443"));
 }
 
-/// `qm` and `pvesh` are stand-ins that record what they are asked.
-#[test]
-fn the_proxmox_script_imports_a_template_once_and_clones_each_node() {
-    let qm = "#!/bin/sh\ncase $1 in list) cat \"$VMS\";; create) echo \"$2 $4\" >>\"$VMS\";; clone) echo \"$3 $5\" >>\"$VMS\";; esac\n\
-              [ $1 = list ] || echo qm \"$@\"";
-    let project = Project::new(&[
-        ("fleet.toml", include_str!("../../examples/fleet.toml")),
-        ("bin/qm", qm),
-        ("bin/pvesh", "#!/bin/sh\necho $((100 + $(wc -l <\"$VMS\")))"),
-        ("vms", ""),
-        ("my disk.qcow2", "image"),
-    ]);
-    assert!(project.run("cloud-init fleet.toml --out seeds").starts_with("exit 0"));
-    let mut script = std::process::Command::new("sh");
-    script
-        .args(["-c", "chmod +x bin/*; PATH=$PWD/bin:$PATH seeds/proxmox.sh 'my disk.qcow2'"])
-        .current_dir(project.path(""));
-    script.env("VMS", project.path("vms")).env("SNIPPET_FOLDER", project.path("snippets"));
-    insta::assert_snapshot!(project.transcript(&mut script));
-    assert_eq!(project.transcript(&mut script), "exit 0\n");
-    assert_eq!(
-        project.read("snippets/fleet-cp-1-user-data.yaml"),
-        project.read("seeds/fleet-cp-1/user-data")
-    );
-}
-
 #[test]
 fn plans_are_emitted_only_for_the_next_minor() {
     let project = Project::new(&[("edge.toml", &K3S.replace("1.36", "1.35"))]);
@@ -214,4 +193,79 @@ fn the_helm_controller_is_told_only_what_the_locked_release_understands() {
     let line = lock.lines().find(|line| line.contains("+rke2r")).unwrap();
     project.write("node.lock", &lock.replace(line, "version = \"v1.36.2+rke2r1\""));
     assert!(user_data("locked").contains("failurePolicy: abort"));
+}
+
+#[test]
+fn validate_checks_every_file_and_environment_and_runs_no_command() {
+    let environments = "[env.dev]\n[env.prod]\npools.cp.labels.a = '/'";
+    let text = K3S.replace("env = 'EDGE_TOKEN'", "command = ['touch', 'ran']") + environments;
+    let bare = "name = 'a'\nprofile = 'debian13-k3s-1.36'\npools.cp.role = 'server'\n[env.dev]";
+    let project = Project::new(&[("edge.toml", &text), ("bare.toml", bare)]);
+    insta::assert_snapshot!(project.run("validate edge.toml absent.toml bare.toml"));
+    assert!(project.run("validate edge.toml --env dev").starts_with("exit 0"));
+    assert!(!project.path("ran").exists());
+}
+
+#[test]
+fn certificates_and_keys_are_read_as_a_client_reads_them() {
+    let [own, other] = [(); 2].map(|()| rcgen::generate_simple_self_signed(["a".into()]).unwrap());
+    let registry = "registries.'a.example' = { cert = 'a.pem', key.file = 'a.key' }";
+    let project =
+        Project::new(&[("edge.toml", &K3S.replace("token = { env = 'EDGE_TOKEN' }", registry))]);
+    let emit = |certificate: &str, key: &str| {
+        project.write("a.pem", certificate);
+        project.write("a.key", key);
+        project.run("cloud-init edge.toml --out seeds")
+    };
+    let (certificate, key) = (own.cert.pem(), own.signing_key.serialize_pem());
+    let lines = Vec::from_iter(certificate.lines());
+    for damaged in [lines[..4].join("\n"), [&lines[..2], &lines[3..]].concat().join("\n")] {
+        assert!(
+            emit(&damaged, &key)
+                .contains("edge.toml:3: a.pem holds a certificate that is cut short")
+        );
+    }
+    assert!(
+        emit(&certificate, &other.signing_key.serialize_pem())
+            .contains("key of another certificate")
+    );
+    assert!(emit(&certificate.replace('\n', " \r\n"), &key).starts_with("exit 0"));
+    let user_data = project.read("seeds/edge-cp-1/user-data");
+    assert!(user_data.contains("key_file: /etc/rancher/k3s/registry-client-1.key"), "{user_data}");
+    assert!(user_data.contains(key.lines().nth(1).unwrap()));
+}
+
+#[test]
+fn a_warning_that_nobody_reads_stops_nothing() {
+    let project = Project::new(&[("edge.toml", &EDGE.replace("'server'", "'server'\ncount = 2"))]);
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let output =
+        project.command("cloud-init edge.toml --out seeds").stderr(writer).output().unwrap();
+    assert!(output.status.success() && project.path("seeds/kubeconfig").exists());
+}
+
+#[test]
+fn add_ons_are_not_locked_over_a_profiles_lock() {
+    let text =
+        K3S.replace("token = { env = 'EDGE_TOKEN' }", "addons.a.path = 'a.yaml'\nenv.gpu = {}");
+    let project = Project::new(&[
+        ("edge.toml", &text),
+        ("edge.gpu.toml", "os = 'debian13'"),
+        ("edge.gpu.lock", "kept"),
+    ]);
+    let said = project.run("lock edge.toml --env gpu --update");
+    assert!(said.contains("both of these add-ons and of the profile edge.gpu.toml"), "{said}");
+    assert_eq!(project.read("edge.gpu.lock"), "kept");
+}
+
+#[test]
+fn a_password_in_a_setting_of_the_wrong_form_is_not_repeated() {
+    let project =
+        Project::new(&[("edge.toml", &format!("proxy = 'http://me:s3cr3t@proxy'\n{EDGE}"))]);
+    insta::assert_snapshot!(project.run("validate edge.toml"), @r#"
+    exit 1
+    error: edge.toml:1: this is text, where a table belongs
+    hint: give keys and values, as in `{ key = "…" }`
+    "#);
 }

@@ -56,6 +56,19 @@ impl Refusals {
         Ok(record)
     }
 
+    /// Those of `arguments` with which `component` of `release` would not start, each in words.
+    pub fn among(component: &str, arguments: &[String], release: Minor) -> Result<Vec<String>> {
+        let component = Component::named(component).context("unknown component")?;
+        let record = Self::builtin()?;
+        let settings = Setting::in_arguments(arguments.iter().map(String::as_str)).into_iter();
+        let refused = settings.filter(|setting| record.refuses(component, setting, release));
+        Ok(Vec::from_iter(refused.map(|setting| match setting {
+            Setting::Flag(name) => format!("the flag `{name}`"),
+            Setting::Gate(name, value) => format!("the feature gate `{name}={value}`"),
+            Setting::AdmissionPlugin(name) => format!("the admission plugin `{name}`"),
+        })))
+    }
+
     pub(crate) fn has_asked(&self, release: Minor) -> bool {
         self.asked.contains(&release)
     }

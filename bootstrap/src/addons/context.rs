@@ -1,9 +1,9 @@
 //! Fills a cluster's facts into parsed values.
 
-use std::{collections::BTreeMap, net::Ipv4Addr};
+use std::{collections::BTreeMap, net::IpAddr};
 
 use anyhow::{Context as _, Result, anyhow};
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use nodekiln_profiles::{
     Name,
     addon::template::{self, Piece, Variable},
@@ -14,9 +14,9 @@ use serde_json::Value;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Context {
     pub name: Name,
-    pub pod_cidr: Ipv4Net,
-    pub service_cidr: Ipv4Net,
-    pub cluster_dns: Ipv4Addr,
+    pub pod_cidr: IpNet,
+    pub service_cidr: IpNet,
+    pub cluster_dns: IpAddr,
     /// An address or a DNS name.
     pub api_host: String,
     pub api_port: u16,

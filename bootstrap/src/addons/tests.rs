@@ -97,3 +97,20 @@ fn a_chart_too_large_for_the_controller_is_refused() {
     let error = Release::new(&vec![0; LARGEST_CHART + 1], &AddonSpec::default()).unwrap_err();
     assert!(error.to_string().contains("769 KiB packed"), "{error}");
 }
+
+#[test]
+fn a_secret_value_joins_the_others_as_it_is() {
+    let values = |text: &str| {
+        let spec: AddonSpec =
+            toml::from_str(&format!("secret_values.auth.key.env = 'KEY'\n{text}")).unwrap();
+        let release =
+            Release::new(b"", &spec).unwrap().with_secrets(&spec, |_| Some("{{ cluster.name }}"));
+        assert!(!format!("{release:?}").contains("cluster.name"));
+        release.values(&context()).map_err(|error| error.to_string())
+    };
+    assert_eq!(
+        values("values = { auth.user = 'me', global.env = 'prod' }").unwrap(),
+        serde_json::json!({"auth": {"key": "{{ cluster.name }}", "user": "me"}, "global": {"env": "prod"}})
+    );
+    assert!(values("values.auth = 1").unwrap_err().starts_with("`values` has no table where"));
+}

@@ -11,7 +11,7 @@ use nodekiln_profiles::{
 
 use super::CniChart;
 use crate::{
-    Assignments, Contents, Node, Plan, Secrets,
+    API_PORT, Assignments, Contents, Login, Node, Plan, Secrets,
     addons::Addon,
     distribution,
     expected::{Expected, Marks},
@@ -69,10 +69,22 @@ impl Payloads<'_> {
 }
 
 impl Secrets {
-    /// An administrator's kubeconfig for the API at `authority`, a host and port.
-    pub fn kubeconfig(&self, plan: &Plan, authority: &str) -> Result<String> {
+    /// With no `authority`, it has each of the plan's ways to the API. With no `login`, it is the
+    /// administrator's.
+    pub fn kubeconfig_for(
+        &self,
+        plan: &Plan,
+        authority: Option<&str>,
+        login: Option<&Login>,
+    ) -> Result<String> {
         let ca = distribution::of(plan.distribution).serving_ca(&self.pki);
-        self.kubeconfig_trusting(ca, plan, authority)
+        let servers = match authority {
+            Some(authority) => vec![(plan.name.to_string(), authority.to_owned())],
+            None => Vec::from_iter(
+                plan.admin_hosts().into_iter().map(|(name, host)| (name, host.with_port(API_PORT))),
+            ),
+        };
+        self.kubeconfig_trusting(ca, plan, &servers, login)
     }
 }
 

@@ -3,9 +3,9 @@
 #
 #     ./proxmox.sh /path/to/disk.qcow2
 #
-# VMs that exist are left alone, so run it again after adding nodes. Any of the variables below can
-# be set in the environment. A pool with its own profile takes its image from IMAGE_<POOL>. The
-# snippets hold the cluster's secrets.
+# VMs that are whole are left alone, so run it again after a failure or after adding nodes. Any of
+# the variables below can be set in the environment. A pool with its own profile takes its image
+# from IMAGE_<POOL>. The snippets hold the cluster's secrets.
 set -eu
 image=${{1:?give the path of the image}} start=$PWD
 cd "$(dirname "$0")"
@@ -14,22 +14,33 @@ cd "$(dirname "$0")"
 : "${{SNIPPET_STORAGE:=local}}"
 : "${{SNIPPET_FOLDER:=/var/lib/vz/snippets}}"
 {bridges}
-id_of() {{
-    qm list | awk -v name="$1" '$2 == name {{ print $1; exit }}'
+unfinished=nodekiln-unfinished
+# One line for each VM on any host.
+everywhere=$(pvesh get /cluster/resources --type vm --output-format json)
+everywhere=$(printf '%s\n' "$everywhere" | tr '{{' '\n')
+
+id_here() {{
+    list=$(qm list) || exit
+    printf '%s\n' "$list" | awk -v name="$1" '$2 == name {{ print $1; exit }}'
+}}
+
+has() {{
+    case $1 in *"$2"*) ;; *) return 1 ;; esac
 }}
 
 # A template is named after its image's bytes, so a new image never clones an old one.
 template_of() {{
     sum=$(cd "$start" && sha256sum "$1")
     name=nodekiln-$(echo "$sum" | cut -c 1-12)
-    id=$(id_of "$name")
+    id=$(id_here "$name")
     if [ -z "$id" ]; then
         id=$(pvesh get /cluster/nextid)
         qm create "$id" --name "$name" --ostype l26 --cpu host --scsihw virtio-scsi-pci \
             --scsi0 "$STORAGE:0,import-from=$(cd "$start" && realpath "$1")" --ide2 "$STORAGE:cloudinit" \
             --ciupgrade 0 --boot order=scsi0 --serial0 socket --vga serial0 >&2
-        qm template "$id" >&2
     fi
+    config=$(qm config "$id")
+    has "$config" 'template: 1' || qm template "$id" >&2
     echo "$id"
 }}
 template=$(template_of "$image")
@@ -41,13 +52,31 @@ node() {{
     for part in user-data meta-data network-config; do
         install -m 600 "$name/$part" "$SNIPPET_FOLDER/$name-$part.yaml"
     done
-    [ -z "$(id_of "$name")" ] || return 0
-    id=$(pvesh get /cluster/nextid)
+    id=$(id_here "$name")
+    if [ -z "$id" ]; then
+        if has "$everywhere" "\"name\":\"$name\""; then
+            echo "$name is on another host, and is left alone" >&2
+            return
+        elif has "$everywhere" '"status":"unknown"'; then
+            echo "$name may be on a host that does not answer. Run this again once all do." >&2
+            exit 1
+        fi
+        id=$(pvesh get /cluster/nextid)
+        qm clone "$from" "$id" --name "$name" --full 1 --description "$unfinished"
+    fi
+    config=$(qm config "$id")
+    if ! has "$config" "$unfinished"; then
+        has "$config" "/$name-user-data.yaml" && return
+        echo "VM $id is named $name, and has no payload of ours. Rename or destroy it." >&2
+        exit 1
+    fi
     snippet=$SNIPPET_STORAGE:snippets/$name
-    qm clone "$from" "$id" --name "$name" --full 1
-    qm set "$id" "$@" --cicustom \
+    # A second `set` would add a second data disk.
+    has "$config" cicustom || qm set "$id" "$@" --cicustom \
         "user=$snippet-user-data.yaml,meta=$snippet-meta-data.yaml,network=$snippet-network-config.yaml"
     qm disk resize "$id" scsi0 "$disk"
-    qm start "$id"
+    state=$(qm status "$id")
+    has "$state" running || qm start "$id"
+    qm set "$id" --delete description
 }}
 

@@ -1,5 +1,6 @@
 //! A node's NoCloud payload. Payloads alone form the cluster.
 
+mod additions;
 pub(crate) mod join_unit;
 mod netplan;
 mod seed;
@@ -10,7 +11,8 @@ mod trust;
 use anyhow::{Context, Result};
 use nodekiln_profiles::{
     Spanned,
-    cluster::{DataDisk, Host, Inputs},
+    cluster::{DataDisk, Host, Inputs, MaybeSecret, SecretSource, UserName},
+    custom::Mode,
 };
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -53,8 +55,13 @@ pub(crate) struct NodeSetup {
 #[derive(Serialize)]
 pub(crate) struct WriteFile {
     path: String,
-    permissions: &'static str,
+    permissions: Mode,
     content: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    owner: Option<UserName>,
+    /// Until users exist and disks are mounted, which is still before the join.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    defer: bool,
 }
 
 impl Payloads<'_> {
@@ -63,6 +70,7 @@ impl Payloads<'_> {
         let trusted = spec.trusted_cas.iter().map(|path| self.certificate(path));
         let trusted = trusted.collect::<Result<Vec<_>>>()?;
         let ca_certs = (!trusted.is_empty()).then(|| trust::add(&trusted, &mut setup));
+        setup.files.extend(additions::files(self, node)?);
         let host_key = self.secrets.host_key(&node.name)?;
         let mut user_data = json!({
             "hostname": node.name,
@@ -74,6 +82,13 @@ impl Payloads<'_> {
         if !spec.ssh_keys.is_empty() {
             user_data["ssh_authorized_keys"] =
                 spec.ssh_keys.iter().map(|key| key.get_ref().trim()).collect();
+        }
+        if node.domain.is_some() {
+            user_data["fqdn"] = json!(node.full_name());
+            user_data["prefer_fqdn_over_hostname"] = json!(true);
+        }
+        if let Some(users) = additions::users(self, node)? {
+            user_data["users"] = users;
         }
         if let Some(ca_certs) = ca_certs {
             user_data["ca_certs"] = ca_certs;
@@ -92,11 +107,19 @@ impl Payloads<'_> {
         Ok(Payload {
             user_data: format!("#cloud-config\n{}", yaml(&user_data)?),
             meta_data: yaml(&json!({
-                "instance-id": format!("{}-{}", node.name, self.secrets.id),
+                "instance-id": self.secrets.instance_id(node.name.as_str()),
                 "local-hostname": node.name,
             }))?,
             network_config: yaml(&netplan::config(self.plan, node, setup.routes))?,
         })
+    }
+
+    pub(crate) fn secret(&self, source: &SecretSource) -> Result<&str> {
+        self.inputs.secret(source).with_context(|| format!("{source} was not read"))
+    }
+
+    pub(crate) fn text<'a>(&'a self, text: &'a Spanned<MaybeSecret>) -> Result<&'a str> {
+        self.inputs.text(text.get_ref()).context("a secret was not read")
     }
 
     pub(crate) fn certificate(&self, path: &Spanned<String>) -> Result<&str> {
@@ -117,14 +140,15 @@ impl Payload {
 
 impl WriteFile {
     pub(crate) fn public(path: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { path: path.into(), permissions: "0644", content: content.into() }
+        let (path, content) = (path.into(), content.into());
+        Self { path, permissions: Mode(0o644), content, owner: None, defer: false }
     }
 
     pub(crate) fn private(path: impl Into<String>, content: &Secret) -> Self {
-        Self { permissions: "0600", ..Self::public(path, content.expose()) }
+        Self { permissions: Mode(0o600), ..Self::public(path, content.expose()) }
     }
 
     pub(crate) fn script(path: impl Into<String>, content: String) -> Self {
-        Self { permissions: "0755", ..Self::public(path, content) }
+        Self { permissions: Mode(0o755), ..Self::public(path, content) }
     }
 }

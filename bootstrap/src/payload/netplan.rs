@@ -60,12 +60,22 @@ pub(crate) fn config(plan: &Plan, node: &Node, mut cluster_routes: Vec<Value>) -
         };
 
         let device = &mut config[section][name];
-        device["addresses"] = json!([format!("{}/{}", nic.address, network.cidr.prefix_len())]);
+        let fixed = nic.addresses().zip(network.cidrs()).skip(network.dhcp.into());
+        let fixed = Vec::from_iter(fixed.map(|(it, range)| format!("{it}/{}", range.prefix_len())));
+        if !fixed.is_empty() {
+            device["addresses"] = json!(fixed);
+        }
         let metric = if index == 0 { CLUSTER_METRIC } else { OTHER_METRIC + index };
         let mut routes = std::mem::take(&mut cluster_routes);
-        routes.extend(
-            network.gateway.map(|via| json!({"to": "0.0.0.0/0", "via": via, "metric": metric})),
-        );
+        if network.dhcp {
+            device["dhcp4"] = json!(true);
+            device["dhcp4-overrides"] = json!({"route-metric": metric});
+        }
+        routes.extend(network.gateway.into_iter().chain(network.gateway6).map(|via| {
+            let everywhere = if via.is_ipv6() { "::/0" } else { "0.0.0.0/0" };
+            json!({"to": everywhere, "via": via, "metric": metric})
+        }));
+        routes.extend(network.routes.iter().map(|route| json!(route)));
         if !routes.is_empty() {
             device["routes"] = json!(routes);
         }

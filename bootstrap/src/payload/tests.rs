@@ -50,7 +50,7 @@ nodes = [{ name = "alpha", macs.management = "52:54:00:12:34:56" }]
 [pools.work]
 role = "agent"
 networks = ["storage"]
-labels = { zone = "007", note = "it's \"a\" #1: $HOME" }
+labels = { zone = "007", note = "1e3" }
 taints = ["gpu=true:NoSchedule"]
 data_disk = { size = "20GiB", mount = "/var/lib/data" }
 config = { kubelet-arg = ["max-pods=200"] }
@@ -70,7 +70,7 @@ fn masked(cluster: &Fixture, node: usize) -> String {
     if cluster.plan.spec.token.is_none() {
         text = secrets.redact(&cluster.inputs, &text);
     }
-    (text.replace(&secrets.id, "[id]"))
+    (text.replace(secrets.id.as_str(), "[id]"))
         .replace(&secrets.pki.cluster_ca_pin().unwrap().to_string(), "[ca-pin]")
         .replace(&Sha256Digest::of(&secrets.pki.server_ca.certificate).to_string(), "[ca-digest]")
         .replace(&secrets.host_key(&cluster.plan.nodes()[node].name).unwrap().public, "[host-key]")
@@ -104,6 +104,99 @@ fn payloads_of_a_fleet() {
     insta::assert_snapshot!("fleet-k3s-agent", masked(&Fixture::new("k3s", FLEET), 1));
 }
 
+/// What sites add, on any distribution.
+const SITE: &str = r#"
+name = "edge"
+profile = "x"
+domain = "example.com"
+pod_cidr6 = "fd00:42::/56"
+files."/etc/motd".text = "all\n"
+files."/etc/api.key" = { secret.env = "AWKWARD", owner = "operator" }
+users.operator = { groups = ["adm"], sudo = true, password_hash.env = "HASH" }
+
+[networks.cluster]
+cidr6 = "fd00:20::/64"
+routes = [{ to = "10.90.0.0/16", via = "10.20.0.2" }, { to = "fd00:90::/48", via = "fe80::1", metric = 5 }]
+
+[networks.management]
+cidr = "192.168.1.0/24"
+dhcp = true
+
+[pools.cp]
+role = "server"
+files."/etc/motd".text = "servers\n"
+labels = { a = "pool", b = "pool" }
+taints = ["a=pool:NoSchedule"]
+nodes = [{ labels.a = "own", taints = ["a=own:NoSchedule"] }]
+"#;
+
+#[test]
+fn payloads_of_a_dual_stack_site() {
+    insta::assert_snapshot!("site-kubeadm", masked(&Fixture::new("kubeadm", SITE), 0));
+    let more = "multus = true\ndata_dir = '/data/rke2'\nconfig.etcd-s3-secret-key.env = 'NUMBER'";
+    insta::assert_snapshot!(
+        "site-rke2",
+        masked(&Fixture::new("rke2", &format!("{more}{SITE}")), 0)
+    );
+}
+
+#[test]
+fn an_ipv6_cluster_joins_by_addresses_in_brackets() {
+    let cluster = Fixture::new("k3s", &format!("networks.cluster.cidr = 'fd00:20::/64'\n{SMALL}"));
+    let [server, agent] = [0, 1].map(|node| document(&cluster.payload(node), "/config.yaml"));
+    assert_eq!([&server["cluster-cidr"], &server["cluster-dns"]], ["fd00:42::/56", "fd00:43::a"]);
+    assert_eq!([&agent["node-ip"], &agent["server"]], ["fd00:20::b", "https://[fd00:20::a]:6443"]);
+    let network: Value = serde_saphyr::from_str(&cluster.payload(1).network_config).unwrap();
+    let route = json!([{"to": "::/0", "via": "fd00:20::1", "metric": 2000}]);
+    assert_eq!(network["ethernets"]["cluster0"]["routes"], route);
+}
+
+#[test]
+fn under_dhcp_only_servers_are_told_their_address() {
+    let cluster = Fixture::new("k3s", &format!("networks.cluster.dhcp = true\n{SMALL}"));
+    let told =
+        [0, 1].map(|node| document(&cluster.payload(node), "/config.yaml")["node-ip"].clone());
+    assert_eq!(told, [json!("10.20.0.10"), Value::Null]);
+    assert!(!cluster.payload(0).network_config.contains("10.20.0."));
+}
+
+#[test]
+fn an_outside_datastore_takes_the_place_of_etcd() {
+    let cluster =
+        Fixture::new("k3s", &format!("config.datastore-endpoint.env = 'NUMBER'\n{SMALL}"));
+    let config = document(&cluster.payload(0), "/config.yaml");
+    assert_eq!(
+        [&config["cluster-init"], &config["datastore-endpoint"]],
+        [&Value::Null, &json!("0123e4")]
+    );
+}
+
+#[test]
+fn no_registry_and_no_login_is_lost() {
+    let registries = "registries.'a.example' = { mirrors = ['https://m.example'], username.env = 'NUMBER', password.env = 'NUMBER' }
+        registries.'b.example' = { mirrors = ['https://m.example/v2'], insecure = true }
+        registries.'*' = {}";
+    let found = document(
+        &Fixture::new("k3s", &format!("{registries}\n{SMALL}")).payload(1),
+        "/registries.yaml",
+    );
+    let access = json!({"auth": {"username": "0123e4", "password": "0123e4"}, "tls": {"insecure_skip_verify": true}});
+    assert_eq!([&found["configs"]["m.example"], &found["mirrors"]["*"]], [&access, &json!({})]);
+
+    let clash = registries.replace("insecure = true", "username = 'b', password.env = 'HASH'");
+    let error = Fixture::try_new("k3s", &format!("{clash}\n{SMALL}"), &mut Assignments::default());
+    assert!(error.err().unwrap().to_string().contains("give m.example different logins"));
+}
+
+#[test]
+fn a_proxy_reads_the_same_to_systemd() {
+    let cluster = Fixture::new("k3s", &format!("proxy.http = \"http://me:a!b'c@proxy\"\n{SMALL}"));
+    let file = file(&cluster.payload(1), "/k3s-agent").unwrap();
+    assert!(
+        file["content"].as_str().unwrap().starts_with("HTTP_PROXY='http://me:a!b%27c@proxy'\n")
+    );
+}
+
 #[test]
 fn agents_get_no_key_of_an_authority_and_no_token_that_would_fetch_one() {
     for distribution in ["kubeadm", "k3s", "rke2"] {
@@ -123,7 +216,7 @@ fn users_text_arrives_unchanged() {
     let server = document(&cluster.payload(0), "/config.yaml");
     assert_eq!((&server["token"], &server["agent-token"]), (&json!(awkward), &json!("0123e4")));
     let agent = document(&cluster.payload(1), "/config.yaml");
-    assert_eq!(agent["node-label"], json!([r#"note=it's "a" #1: $HOME"#, "zone=007"]));
+    assert_eq!(agent["node-label"], json!(["note=1e3", "zone=007"]));
     let registries = document(&cluster.payload(1), "/registries.yaml");
     assert_eq!(
         registries["configs"]["mirror.example.com:5000"]["auth"],

@@ -27,6 +27,8 @@ mod tests {
         os::unix::fs::symlink,
         path::{Path, PathBuf},
         process::Command,
+        sync::LazyLock,
+        time::SystemTime,
     };
 
     use serde_json::{Value, json};
@@ -34,6 +36,7 @@ mod tests {
 
     use crate::{
         payload::join_unit,
+        secrets::pki::Pki,
         testing::{Fixture, SMALL},
     };
 
@@ -43,8 +46,9 @@ mod tests {
     const UPDATE_CA_TRUST: &str = "#!/bin/sh\ncp etc/pki/ca-trust/source/anchors/* extracted";
 
     fn certificates() -> [String; 2] {
-        ["QQ==", "Qg=="]
-            .map(|it| format!("-----BEGIN CERTIFICATE-----\n{it}\n-----END CERTIFICATE-----\n"))
+        static PKI: LazyLock<Pki> =
+            LazyLock::new(|| Pki::generate(SystemTime::now().into()).unwrap());
+        [&PKI.cluster_ca, &PKI.etcd_ca].map(|it| it.certificate.clone())
     }
 
     fn user_data(distribution: &str, node: usize) -> Value {

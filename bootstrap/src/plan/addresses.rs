@@ -2,62 +2,53 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
-    net::Ipv4Addr,
+    net::IpAddr,
 };
 
-use nodekiln_profiles::{
-    FileError, Name, Role,
-    read::{self, Text},
-};
+use nodekiln_profiles::{Name, Role};
 use serde::{Deserialize, Serialize};
 
-use super::{Network, Node};
+use super::{Network, Node, ranges};
 
 const FORMAT: u32 = 1;
 
 /// In a range with room, the first nine addresses are left to routers and the like.
-const RESERVED: usize = 9;
-const SMALLEST_PREFIX_WITH_RESERVE: u8 = 26;
+const RESERVED: u128 = 9;
+const FEWEST_HOST_BITS_WITH_RESERVE: u8 = 6;
 
 /// What earlier plans of a cluster decided. It holds no secret.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Assignments {
     format: u32,
-    founder: Option<Name>,
+    pub(crate) founder: Option<Name>,
     /// Set once the cluster is known to run.
     #[serde(default)]
     pub founded: bool,
-    /// By network, then by node. Nodes that have left are still here.
+    /// Nodes that have left are still here.
     #[serde(default)]
-    addresses: BTreeMap<Name, BTreeMap<Name, Ipv4Addr>>,
+    pub(crate) addresses: ByNetwork<IpAddr>,
+    /// Those that a change of range has taken away. If it is undone, they come back.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) former: ByNetwork<Vec<IpAddr>>,
+    /// What other clusters hold on shared networks, with their names.
+    #[serde(skip)]
+    pub neighbours: BTreeMap<IpAddr, Name>,
 }
+
+/// By network, then by node.
+pub(crate) type ByNetwork<T> = BTreeMap<Name, BTreeMap<Name, T>>;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Refusal {
     Full,
-    Held { address: Ipv4Addr, by: Name },
+    Held { address: IpAddr, by: Name },
 }
 
 impl Assignments {
-    pub fn parse(text: &Text) -> Result<Self, FileError> {
-        let assignments: Self = read::parse(text, FORMAT)?;
-        let mut owners = BTreeMap::new();
-        let networks = assignments.addresses.iter();
-        for (network, (name, address)) in
-            networks.flat_map(|(network, nodes)| std::iter::repeat(network).zip(nodes))
-        {
-            if let Some(other) = owners.insert((network, address), name) {
-                return Err(text
-                    .error(format!("{other} and {name} both have the address {address}"))
-                    .with_hint("remove the line of the newer node, and it is given a free one"));
-            }
-        }
-        Ok(assignments)
-    }
-
-    pub fn to_toml(&self) -> anyhow::Result<String> {
-        Ok(toml::to_string(self)?)
+    /// Every address on `network`, those of nodes that have left too.
+    pub fn on(&self, network: &Name) -> impl Iterator<Item = IpAddr> {
+        self.addresses.get(network).into_iter().flat_map(BTreeMap::values).copied()
     }
 
     /// Keeps the founder at the head of `nodes`, and says whether the cluster is known to exist.
@@ -80,27 +71,54 @@ impl Assignments {
     pub(super) fn assign(
         &mut self,
         network: &Network,
-        nodes: &[(&Name, Option<Ipv4Addr>)],
-        reserved: &[Ipv4Addr],
-    ) -> Result<Vec<Ipv4Addr>, Refusal> {
+        nodes: &[(&Name, Option<IpAddr>)],
+        reserved: &[IpAddr],
+    ) -> Result<Vec<IpAddr>, Refusal> {
         let (range, kept) = (network.cidr, self.addresses.entry(network.name.clone()).or_default());
         let stated = || nodes.iter().filter_map(|(name, address)| Some((*name, (*address)?)));
-        let asked_for: HashSet<Ipv4Addr> =
+        let asked_for: HashSet<IpAddr> =
             stated().map(|(_, address)| address).chain(reserved.iter().copied()).collect();
         for (name, _) in nodes.iter().filter(|(_, stated)| stated.is_none()) {
             if let Some(address) = kept.get(name).filter(|address| asked_for.contains(address)) {
                 return Err(Refusal::Held { address: *address, by: (*name).clone() });
             }
         }
-        kept.retain(|_, address| range.contains(&*address) && !asked_for.contains(address));
+        let former = self.former.entry(network.name.clone()).or_default();
+        for (name, address) in kept.extract_if(.., |_, it| !ranges::is_host(range, *it)) {
+            former.entry(name).or_default().push(address);
+        }
+        let mut held = HashSet::<IpAddr>::from_iter(kept.values().copied());
+        for (name, addresses) in
+            former.iter_mut().filter(|(name, _)| !kept.contains_key(*name)).collect::<Vec<_>>()
+        {
+            let fits = |it: &IpAddr| ranges::is_host(range, *it) && held.insert(*it);
+            kept.extend(
+                addresses.iter().rposition(fits).map(|at| (name.clone(), addresses.remove(at))),
+            );
+        }
+        former.retain(|_, addresses| !addresses.is_empty());
+        self.former.retain(|_, nodes| !nodes.is_empty());
+        kept.retain(|_, address| !asked_for.contains(address));
         kept.extend(stated().map(|(name, address)| (name.clone(), address)));
 
         let present: HashSet<&Name> = nodes.iter().map(|(name, _)| *name).collect();
         let absent: Vec<Name> =
             kept.keys().filter(|name| !present.contains(name)).cloned().collect();
-        let taken: HashSet<Ipv4Addr> = kept.values().chain(reserved).copied().collect();
-        let skipped = if range.prefix_len() <= SMALLEST_PREFIX_WITH_RESERVE { RESERVED } else { 0 };
-        let mut free = range.hosts().skip(skipped).filter(|address| !taken.contains(address));
+        let foreign = self.neighbours.keys().filter(|_| network.shared);
+        let taken: HashSet<IpAddr> =
+            kept.values().chain(reserved).chain(foreign).copied().collect();
+        let has_room = ranges::host_bits(range) >= FEWEST_HOST_BITS_WITH_RESERVE;
+        let places = match network.range {
+            Some(it) => ranges::place(range, it.first)..=ranges::place(range, it.last),
+            None if has_room => RESERVED + 1..=ranges::place(range, range.broadcast()),
+            None => 0..=ranges::place(range, range.broadcast()),
+        };
+        let is_free = |it: &IpAddr| {
+            ranges::is_host(range, *it)
+                && !taken.contains(it)
+                && network.twin(*it).is_none_or(|twin| !taken.contains(&twin))
+        };
+        let mut free = places.map(|place| ranges::at(range, place)).filter(is_free);
         let mut absent = absent.iter();
         let address_of = |(name, _): &(&Name, _)| {
             if let Some(address) = kept.get(*name) {
@@ -117,6 +135,7 @@ impl Assignments {
 
 impl Default for Assignments {
     fn default() -> Self {
-        Self { format: FORMAT, founder: None, founded: false, addresses: BTreeMap::new() }
+        let (addresses, former, neighbours) = Default::default();
+        Self { format: FORMAT, founder: None, founded: false, addresses, former, neighbours }
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use nodekiln_profiles::{ClusterFile, ClusterSpec, FileError, FileErrors, Spanned, cluster::Host};
 
-use super::{Plan, Rules};
+use super::{Node, Plan, Rules, ranges};
 
 pub(crate) struct Check<'a> {
     file: &'a ClusterFile,
@@ -35,6 +35,18 @@ impl<'a> Check<'a> {
         self.errors.push(error);
     }
 
+    /// As [`Self::fail`], for what an earlier release let pass: a cluster made by that still opens.
+    pub(crate) fn refuse(
+        &mut self,
+        at: impl Into<Option<Range<usize>>>,
+        cause: impl Into<String>,
+        hint: impl Into<String>,
+    ) {
+        if !self.file.is_saved {
+            self.fail(at, cause, hint);
+        }
+    }
+
     pub(crate) fn warn(&mut self, at: impl Into<Option<Range<usize>>>, cause: String, hint: &str) {
         let warning = self.problem(at.into(), cause).with_hint(hint);
         self.warnings.push(warning);
@@ -49,16 +61,6 @@ impl<'a> Check<'a> {
 
     pub(super) fn general(&mut self, plan: &Plan, rules: &dyn Rules) {
         let spec = self.spec();
-        for key in &spec.ssh_keys {
-            let text = key.get_ref().trim();
-            // Only the outline is checked, since sshd knows more key types than we could list.
-            if text.contains('\n')
-                || !text.split_whitespace().skip(1).any(|word| word.starts_with("AAAA"))
-            {
-                let hint = "paste the line from a `.pub` file, such as `ssh-ed25519 AAAA… name`";
-                self.fail(key.span(), "this is not an OpenSSH public key", hint);
-            }
-        }
         let cnis = rules.cnis();
         if !cnis.contains(&plan.cni) {
             let names: Vec<String> = cnis.iter().map(ToString::to_string).collect();
@@ -74,7 +76,39 @@ impl<'a> Check<'a> {
             let hint = "give a free address on a network that every server is on";
             self.fail(span(&spec.api), "the servers cannot hold this API address", hint);
         }
+        self.api_address(plan);
+        self.domain(plan);
         self.servers(plan);
+    }
+
+    fn api_address(&mut self, plan: &Plan) {
+        let Some(Host::Address(address)) = plan.api_address else { return };
+        let network = plan.networks.iter().find(|network| network.cidr.contains(&address));
+        let fault = match network {
+            Some(it) if !ranges::is_host(it.cidr, address) => {
+                format!("not a host's in {}", it.cidr)
+            }
+            // A router may well be the balancer.
+            Some(it) if plan.kube_vip && it.gateway == Some(address) => "the gateway's".to_owned(),
+            _ if address.is_multicast() || address.is_unspecified() => "not a host's".to_owned(),
+            _ => return,
+        };
+        let cause = format!("the API address {address} is {fault}");
+        self.refuse(span(&self.spec().api), cause, "give a free address");
+    }
+
+    fn domain(&mut self, plan: &Plan) {
+        let Some(domain) = &self.spec().domain else { return };
+        if let Host::Address(_) = domain.get_ref() {
+            self.fail(domain.span(), "`domain` is an address", "give a name such as `example.com`");
+        } else if let Some(name) = plan.nodes.iter().map(Node::full_name).find(|it| it.len() > 63) {
+            let cause = format!("`{name}` is longer than the 63 characters of a node's name");
+            self.fail(
+                domain.span(),
+                cause,
+                "shorten the domain, or the cluster's or the pool's name",
+            );
+        }
     }
 
     fn servers(&mut self, plan: &Plan) {

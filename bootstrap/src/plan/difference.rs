@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use nodekiln_profiles::{Name, Spanned, cluster::Pool};
+use nodekiln_profiles::{ClusterSpec, Name};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -33,15 +33,17 @@ impl Plan {
         let mut settings = changed_keys(old, self);
         settings.retain(|key| !derived.contains(&key.as_str()));
         let (before, after) = (&old.spec, &self.spec);
-        let has_new_config = |(name, pool): (_, &Spanned<Pool>)| {
-            before.pools.get(name).is_some_and(|was| was.get_ref().config != pool.get_ref().config)
-        };
+        let staying = || after.pools.keys().filter(|pool| before.pools.contains_key(*pool));
+        let config = |spec: &ClusterSpec, pool| spec.pool(pool).map(|it| it.config.clone());
+        let has_new_config = staying().any(|it| config(before, it) != config(after, it));
         // These pass into payloads as written, and may hold secrets, so only their names are shown.
         let as_written = [
             ("addons", before.addons != after.addons),
             ("agent_token", before.agent_token != after.agent_token),
-            ("config", before.config != after.config || after.pools.iter().any(has_new_config)),
+            ("config", before.config != after.config || has_new_config),
+            ("data_dir", staying().any(|it| before.data_dir_of(it) != after.data_dir_of(it))),
             ("disable", before.disable != after.disable),
+            ("files", staying().any(|it| before.files_of(it) != after.files_of(it))),
             ("gateway_api", before.gateway_api != after.gateway_api),
             // Only a server's first boot installs the device plugin.
             ("gpu", old.gpu_setups().next().is_none() && self.gpu_setups().next().is_some()),
@@ -52,6 +54,7 @@ impl Plan {
             ("tls_names", before.tls_names != after.tls_names),
             ("token", before.token != after.token),
             ("trusted_cas", before.trusted_cas != after.trusted_cas),
+            ("users", staying().any(|it| before.users_of(it) != after.users_of(it))),
         ];
         settings.extend(
             as_written.iter().filter(|(_, differs)| *differs).map(|(key, _)| key.to_string()),
@@ -81,12 +84,9 @@ fn changed_keys<T: Serialize>(old: &T, new: &T) -> Vec<String> {
         Ok(Value::Object(fields)) => fields,
         _ => Map::new(),
     };
-    let old = fields(old);
-    fields(new)
-        .into_iter()
-        .filter(|(key, value)| old.get(key) != Some(value))
-        .map(|(key, _)| key)
-        .collect()
+    let (old, new) = (fields(old), fields(new));
+    let keys = new.keys().chain(old.keys().filter(|key| !new.contains_key(*key)));
+    keys.filter(|key| old.get(*key) != new.get(*key)).cloned().collect()
 }
 
 #[cfg(test)]

@@ -1,20 +1,28 @@
 //! Checks what a cluster file means, and expands it into nodes.
 
+mod additions;
 mod addresses;
 mod check;
 mod difference;
 mod images;
+pub(crate) mod marks;
 mod networks;
+mod nics;
 mod pools;
+pub(crate) mod ranges;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeMap, net::Ipv4Addr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 pub use addresses::Assignments;
+pub(crate) use addresses::ByNetwork;
 pub(crate) use check::{Check, span};
 pub use difference::Difference;
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 pub use networks::{Network, Nic};
 use nodekiln_profiles::{
     ByteSize, ClusterFile, ClusterSpec, Cni, Distribution, FileError, FileErrors, Name, Role,
@@ -26,9 +34,11 @@ use crate::{Contents, addons, firewall::Rule};
 
 pub const API_PORT: u16 = 6443;
 
-const DEFAULT_POD_CIDR: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 42, 0, 0), 16);
-const DEFAULT_SERVICE_CIDR: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 43, 0, 0), 16);
-const DNS_OFFSET: u32 = 10;
+/// Of IPv4, and of IPv6.
+const DEFAULT_POD_CIDRS: [IpNet; 2] = [ranges::v4([10, 42], 16), ranges::v6([0xfd00, 0x42], 56)];
+const DEFAULT_SERVICE_CIDRS: [IpNet; 2] =
+    [ranges::v4([10, 43], 16), ranges::v6([0xfd00, 0x43], 112)];
+const DNS_OFFSET: u128 = 10;
 
 /// The network that administrators reach the servers on, if the cluster has one of this name.
 const MANAGEMENT: &str = "management";
@@ -41,8 +51,15 @@ pub struct Plan {
     pub cni: Cni,
     /// The cluster network comes first.
     networks: Vec<Network>,
-    pub pod_cidr: Ipv4Net,
-    pub service_cidr: Ipv4Net,
+    pub pod_cidr: IpNet,
+    pub service_cidr: IpNet,
+    /// A dual-stack cluster has both of these.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod_cidr6: Option<IpNet>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service_cidr6: Option<IpNet>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub multus: bool,
     pub api_address: Option<Host>,
     pub kube_vip: bool,
     /// Servers first, led by the one that founds the cluster. There is at least one.
@@ -62,10 +79,12 @@ pub struct Plan {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Node {
     pub name: Name,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub domain: Option<Host>,
     pub pool: Name,
     pub role: Role,
     /// On the cluster network.
-    pub address: Ipv4Addr,
+    pub address: IpAddr,
     /// In the order of the plan's networks.
     pub nics: Vec<Nic>,
     pub cpus: u16,
@@ -86,6 +105,12 @@ pub(crate) trait Rules {
     fn least_size(&self, role: Role) -> (u16, ByteSize);
     /// What keeps workloads off a server, unless it is `schedulable`.
     fn server_taint(&self, schedulable: Option<bool>) -> Option<Taint>;
+    /// The prefix length of the IPv6 range that each node gets for its pods.
+    fn node_pod_prefix6(&self) -> u8;
+    /// Whether a server of this pool can be the cluster's first.
+    fn can_found(&self, _spec: &ClusterSpec, _pool: &Name) -> bool {
+        true
+    }
     fn check(&self, check: &mut Check, plan: &Plan, inputs: &Inputs);
     fn firewall(&self, plan: &Plan) -> Vec<Rule>;
 }
@@ -102,14 +127,22 @@ impl Plan {
         let spec = &file.spec;
         let mut check = Check::new(file);
         let api = spec.api.as_ref().map(|api| api.get_ref());
+        let networks = networks::expand(&mut check);
+        let family = usize::from(networks.first().is_some_and(|it| ranges::is_v6(it.cidr)));
+        let pod_cidr6 = ranges::stated(&spec.pod_cidr6);
         let mut plan = Self {
             name: spec.name.clone(),
             distribution: kubernetes.distribution,
             cni: (spec.cni.as_ref().map(|cni| *cni.get_ref()).or(kubernetes.cni))
                 .unwrap_or(rules.cnis()[0]),
-            networks: networks::expand(&mut check),
-            pod_cidr: networks::range_or(&spec.pod_cidr, DEFAULT_POD_CIDR),
-            service_cidr: networks::range_or(&spec.service_cidr, DEFAULT_SERVICE_CIDR),
+            networks,
+            pod_cidr: ranges::stated(&spec.pod_cidr).unwrap_or(DEFAULT_POD_CIDRS[family]),
+            service_cidr: ranges::stated(&spec.service_cidr)
+                .unwrap_or(DEFAULT_SERVICE_CIDRS[family]),
+            pod_cidr6,
+            service_cidr6: ranges::stated(&spec.service_cidr6)
+                .or(pod_cidr6.and(Some(DEFAULT_SERVICE_CIDRS[1]))),
+            multus: spec.multus.as_ref().is_some_and(|on| *on.get_ref()),
             api_address: api.map(|api| api.address.clone()),
             kube_vip: api.is_some_and(|api| api.kube_vip),
             nodes: Vec::new(),
@@ -123,7 +156,8 @@ impl Plan {
         plan.nodes = pools::expand(rules, &mut check, &plan, &mut updated);
         plan.founded = updated.put_founder_first(&mut plan.nodes);
         plan.firewall = rules.firewall(&plan);
-        networks::check_ranges(&mut check, &plan);
+        ranges::check(&mut check, &plan, rules);
+        additions::check(&mut check, inputs);
         check.general(&plan, rules);
         images::check(&mut check, &plan);
         rules.check(&mut check, &plan, inputs);
@@ -146,6 +180,16 @@ impl Plan {
 
     pub fn agents(&self) -> impl Iterator<Item = &Node> {
         self.nodes.iter().filter(|node| node.role == Role::Agent)
+    }
+
+    /// As [`Node::full_name`], for any node.
+    pub fn full_name(&self, node: &Name) -> String {
+        qualified(node, self.spec.domain.as_ref().map(|domain| domain.get_ref()))
+    }
+
+    pub fn node(&self, name: &Name) -> anyhow::Result<&Node> {
+        let node = self.nodes.iter().find(|node| node.name == *name);
+        node.ok_or_else(|| anyhow::anyhow!("the cluster has no node `{name}`"))
     }
 
     pub fn has(&self, node: &Name) -> bool {
@@ -191,6 +235,51 @@ impl Plan {
         }
     }
 
+    /// Each way to the API, by the name of its context. The first is [`Self::admin_host`].
+    pub fn admin_hosts(&self) -> Vec<(String, Host)> {
+        let first = self.admin_host();
+        let managed = |server: &Node| {
+            let nic = server.nic(&Name::known(MANAGEMENT))?;
+            Some((server.name.to_string(), Host::Address(nic.address)))
+        };
+        let fixed = self.api_address.clone().map(|host| (format!("{}-api", self.name), host));
+        let others = self.servers().filter_map(managed).chain(fixed).filter(|it| it.1 != first);
+        [(self.name.to_string(), first.clone())].into_iter().chain(others).collect()
+    }
+
+    /// What Kubernetes is told are the node's addresses, unless DHCP may give it another.
+    pub(crate) fn node_addresses(&self, node: &Node) -> Option<String> {
+        let second = node.nics.first()?.address6.filter(|_| self.pod_cidr6.is_some());
+        let is_known =
+            !self.cluster_network().dhcp || node.role == Role::Server || second.is_some();
+        is_known.then(|| both(node.address, second))
+    }
+
+    /// Says which pools' nodes have no name server, or no time server.
+    pub fn lacking_services(&self, file: &ClusterFile) -> Vec<FileError> {
+        let mut pools = BTreeMap::<_, BTreeSet<&str>>::new();
+        for node in &self.nodes {
+            let lacks = |has: fn(&Network) -> bool| {
+                !self.attachments(node).any(|(it, _)| it.dhcp || has(it))
+            };
+            let keys = match (lacks(|it| !it.dns.is_empty()), lacks(|it| !it.ntp.is_empty())) {
+                (true, true) => ("DNS or NTP", "`dns` and `ntp`"),
+                (true, false) => ("DNS", "`dns`"),
+                (false, true) => ("NTP", "`ntp`"),
+                (false, false) => continue,
+            };
+            pools.entry(keys).or_default().insert(node.pool.as_str());
+        }
+        let warning = |((what, keys), pools): ((&str, &str), BTreeSet<&str>)| {
+            let cause = format!(
+                "the nodes of `{}` get no {what} server",
+                Vec::from_iter(pools).join("`, `")
+            );
+            file.text.error(cause).with_hint(format!("give {keys} to a network that they are on"))
+        };
+        pools.into_iter().map(warning).collect()
+    }
+
     /// The fixed API address, unless it lies on a network that `node` is not on.
     pub(crate) fn api_address_for(&self, node: &Node) -> Option<&Host> {
         let out_of_reach = |network: &Network| {
@@ -202,12 +291,13 @@ impl Plan {
 
     /// The names and addresses that `server`'s API certificate must carry.
     pub(crate) fn tls_names(&self, server: &Node) -> Vec<Host> {
-        let own = server.nics.iter().skip(1).map(|nic| Host::Address(nic.address));
-        self.api_address.iter().chain(&self.spec.tls_names).cloned().chain(own).collect()
+        let own = server.nics.iter().flat_map(Nic::addresses).skip(1).map(Host::Address);
+        let stated = self.spec.tls_names.iter().map(|name| &name.0);
+        self.api_address.iter().chain(stated).cloned().chain(own).collect()
     }
 
-    pub(crate) fn cluster_dns(&self) -> Ipv4Addr {
-        Ipv4Addr::from_bits(self.service_cidr.addr().to_bits() + DNS_OFFSET)
+    pub(crate) fn cluster_dns(&self) -> IpAddr {
+        ranges::at(self.service_cidr, DNS_OFFSET)
     }
 
     pub fn addon_context(&self) -> addons::Context {
@@ -224,7 +314,21 @@ impl Plan {
     }
 }
 
+/// As Kubernetes takes one value for each family.
+pub(crate) fn both<T: ToString>(first: T, second: Option<T>) -> String {
+    Vec::from_iter([first].iter().chain(&second).map(T::to_string)).join(",")
+}
+
+fn qualified(name: &Name, domain: Option<&Host>) -> String {
+    domain.map_or_else(|| name.to_string(), |domain| format!("{name}.{domain}"))
+}
+
 impl Node {
+    /// Its name with any domain, by which Kubernetes knows it.
+    pub fn full_name(&self) -> String {
+        qualified(&self.name, self.domain.as_ref())
+    }
+
     pub fn nic(&self, network: &Name) -> Option<&Nic> {
         self.nics.iter().find(|nic| nic.network == *network)
     }

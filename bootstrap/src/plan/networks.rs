@@ -1,35 +1,34 @@
-//! The cluster's networks and ranges.
+//! The cluster's networks.
 
-use std::{net::Ipv4Addr, ops::RangeInclusive};
+use std::{
+    net::IpAddr,
+    ops::{Range, RangeInclusive},
+};
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use nodekiln_profiles::{
     Name, Spanned,
-    cluster::{self, Bond, Cidr, Host, MacAddress},
+    cluster::{self, Address, AddressRange, Bond, Host, MacAddress, Route},
     read,
 };
 use serde::Serialize;
 
-use super::{Check, Plan, span};
+use super::{Check, ranges, span};
 
 const CLUSTER: Name = Name::known("cluster");
-const DEFAULT_CIDR: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 20, 0, 0), 24);
+const DEFAULT_CIDR: IpNet = ranges::v4([10, 20], 24);
 
 /// Interfaces are named after their network, and Linux allows them 15 characters.
 const LONGEST_NAME: usize = 13;
-/// Kubernetes gives each node a pod range of this prefix length.
-const NODE_POD_PREFIX: u8 = 24;
-/// The API server takes at most 20 host bits, and cluster DNS needs the tenth address.
-const SERVICE_PREFIXES: RangeInclusive<u8> = 12..=28;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Network {
     pub name: Name,
-    pub cidr: Ipv4Net,
+    pub cidr: IpNet,
     /// Kubernetes needs a default route even where nothing answers, so the cluster network always
     /// has one.
-    pub gateway: Option<Ipv4Addr>,
-    pub dns: Vec<Ipv4Addr>,
+    pub gateway: Option<IpAddr>,
+    pub dns: Vec<IpAddr>,
     pub search: Vec<Host>,
     pub ntp: Vec<Host>,
     pub mtu: Option<u16>,
@@ -37,18 +36,48 @@ pub struct Network {
     /// The network whose link carries this one's VLAN.
     pub on: Option<Name>,
     pub bond: Option<Bond>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cidr6: Option<IpNet>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gateway6: Option<IpAddr>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub dhcp: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub routes: Vec<Route>,
+    /// These two only decide which address a new node gets.
+    #[serde(skip)]
+    pub range: Option<AddressRange>,
+    #[serde(skip)]
+    pub shared: bool,
 }
 
 /// A node's place on a network.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Nic {
     pub network: Name,
-    pub address: Ipv4Addr,
+    pub address: IpAddr,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address6: Option<IpAddr>,
     /// One for each of the network's [links](Network::links).
     pub macs: Vec<MacAddress>,
 }
 
+impl Nic {
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        [self.address].into_iter().chain(self.address6)
+    }
+}
+
 impl Network {
+    pub(crate) fn cidrs(&self) -> impl Iterator<Item = IpNet> {
+        [self.cidr].into_iter().chain(self.cidr6)
+    }
+
+    /// The address in `cidr6` that goes with one in `cidr`.
+    pub(super) fn twin(&self, address: IpAddr) -> Option<IpAddr> {
+        Some(ranges::at(self.cidr6?, ranges::place(self.cidr, address)))
+    }
+
     /// The interface that holds a node's address. It has this name whatever the hardware.
     pub(crate) fn interface(&self) -> String {
         format!("{}0", self.name)
@@ -58,10 +87,6 @@ impl Network {
     pub(crate) fn links(&self) -> u8 {
         if self.on.is_some() { 0 } else { self.bond.map_or(1, |bond| bond.links) }
     }
-}
-
-pub(super) fn range_or(stated: &Option<Spanned<Cidr>>, default: Ipv4Net) -> Ipv4Net {
-    stated.as_ref().map_or(default, |range| range.get_ref().0)
 }
 
 /// The cluster network, then the others by name.
@@ -88,12 +113,21 @@ pub(super) fn expand(check: &mut Check) -> Vec<Network> {
 }
 
 fn network(check: &mut Check, name: &Name, stated: &cluster::Network) -> Network {
-    let cidr = range_or(&stated.cidr, DEFAULT_CIDR);
-    let gateway = stated.gateway.as_ref().map(|gateway| gateway.get_ref().0);
-    if let Some(gateway) = gateway.filter(|gateway| !cidr.contains(gateway)) {
-        let cause = format!("the gateway {gateway} is outside {cidr}");
-        check.fail(span(&stated.gateway), cause, "give an address on this network");
-    }
+    let (cidr, cidr6) =
+        (ranges::stated(&stated.cidr).unwrap_or(DEFAULT_CIDR), ranges::stated(&stated.cidr6));
+    let mut gateway =
+        |stated: &Option<Spanned<Address>>, range: Option<IpNet>, is_implied: bool| {
+            let Some(stated) = stated else {
+                let first = |range: IpNet| range.hosts().find(|it| ranges::is_host(range, *it));
+                return range.and_then(first).filter(|_| is_implied);
+            };
+            check_router(check, "the gateway", stated.get_ref().0, range, stated.span());
+            Some(stated.get_ref().0)
+        };
+    let (gateway, gateway6) = (
+        gateway(&stated.gateway, Some(cidr), *name == CLUSTER && !stated.dhcp),
+        gateway(&stated.gateway6, cidr6, *name == CLUSTER),
+    );
     let mut within = |key, value: Option<u16>, at, range: RangeInclusive<u16>| {
         if let Some(value) = value.filter(|value| !range.contains(value)) {
             let hint = format!("use {} to {}", range.start(), range.end());
@@ -107,7 +141,13 @@ fn network(check: &mut Check, name: &Name, stated: &cluster::Network) -> Network
     let network = Network {
         name: name.clone(),
         cidr,
-        gateway: gateway.or(cidr.hosts().next().filter(|_| *name == CLUSTER)),
+        gateway,
+        cidr6,
+        gateway6,
+        dhcp: stated.dhcp,
+        routes: stated.routes.iter().map(|route| *route.get_ref()).collect(),
+        range: stated.range.as_ref().map(|range| *range.get_ref()),
+        shared: stated.shared,
         dns: stated.dns.iter().map(|address| address.0).collect(),
         search: stated.search.clone(),
         ntp: stated.ntp.clone(),
@@ -119,7 +159,59 @@ fn network(check: &mut Check, name: &Name, stated: &cluster::Network) -> Network
     if let Some(on) = &stated.on {
         check_carrier(check, &network, on);
     }
+    check_addressing(check, &network, stated);
     network
+}
+
+fn check_addressing(check: &mut Check, network: &Network, stated: &cluster::Network) {
+    let cidr = network.cidr;
+    if let Some(range) =
+        network.range.filter(|it| !cidr.contains(&it.first) || !cidr.contains(&it.last))
+    {
+        check.fail(
+            span(&stated.range),
+            format!("{range} is not within {cidr}"),
+            "narrow it, or change `cidr`",
+        );
+    }
+    if ranges::is_v6(cidr) && (network.dhcp || network.cidr6.is_some()) {
+        check.fail(span(&stated.cidr), "`dhcp` and `cidr6` need an IPv4 `cidr`", "remove them");
+    } else if network.cidr6.is_some_and(|it| ranges::host_bits(it) < ranges::host_bits(cidr)) {
+        check.fail(
+            span(&stated.cidr6),
+            format!("`cidr6` has fewer addresses than {cidr}"),
+            "use a /64",
+        );
+    }
+    for route in &stated.routes {
+        let Route { to, via, .. } = *route.get_ref();
+        let range = network.cidrs().find(|range| ranges::is_v6(*range) == ranges::is_v6(to.0));
+        check_router(check, "the router", via.0, range, route.span());
+    }
+}
+
+fn check_router(
+    check: &mut Check,
+    what: &str,
+    router: IpAddr,
+    range: Option<IpNet>,
+    at: Range<usize>,
+) {
+    let hint = "give an address on this network";
+    let is_link_local = matches!(router, IpAddr::V6(it) if it.is_unicast_link_local());
+    match range {
+        None => {
+            check.fail(at, format!("this network has no range for {what} {router}"), "add `cidr6`")
+        }
+        Some(range) if is_link_local && ranges::is_v6(range) => {}
+        Some(range) if !range.contains(&router) => {
+            check.fail(at, format!("{what} {router} is outside {range}"), hint);
+        }
+        Some(range) if !ranges::is_v6(range) && !ranges::is_host(range, router) => {
+            check.refuse(at, format!("{what} {router} is not a host's address in {range}"), hint);
+        }
+        Some(_) => {}
+    }
 }
 
 fn check_carrier(check: &mut Check, network: &Network, on: &Spanned<Name>) {
@@ -146,34 +238,5 @@ fn check_carrier(check: &mut Check, network: &Network, on: &Spanned<Name>) {
     } else if network.mtu.is_some_and(|mtu| mtu > carrier_mtu) {
         let cause = format!("this VLAN's MTU is above the {carrier_mtu} of `{on}`");
         check.fail(on.span(), cause, format!("raise `mtu` on `{on}` too"));
-    }
-}
-
-pub(super) fn check_ranges(check: &mut Check, plan: &Plan) {
-    let spec = check.spec();
-    let of_network = |network: &Network| {
-        let at = spec.networks.get(&network.name).and_then(|stated| span(&stated.get_ref().cidr));
-        (format!("networks.{}.cidr", network.name), network.cidr, at)
-    };
-    let mut ranges: Vec<_> = plan.networks.iter().map(of_network).collect();
-    ranges.push(("pod_cidr".into(), plan.pod_cidr, span(&spec.pod_cidr)));
-    ranges.push(("service_cidr".into(), plan.service_cidr, span(&spec.service_cidr)));
-    for (index, (key, range, at)) in ranges.iter().enumerate() {
-        for (other_key, other, other_at) in &ranges[..index] {
-            if range.contains(other) || other.contains(range) {
-                let cause = format!("`{key}` {range} overlaps `{other_key}` {other}");
-                check.fail(at.clone().or(other_at.clone()), cause, "move one of the two ranges");
-            }
-        }
-    }
-    let (pods, nodes) = (plan.pod_cidr, plan.nodes.len());
-    if NODE_POD_PREFIX.checked_sub(pods.prefix_len()).is_none_or(|bits| nodes > 1 << bits) {
-        let cause = format!("{pods} has no room for a /{NODE_POD_PREFIX} on each of {nodes} nodes");
-        check.fail(span(&spec.pod_cidr), cause, "widen `pod_cidr`");
-    }
-    if !SERVICE_PREFIXES.contains(&plan.service_cidr.prefix_len()) {
-        let cause = format!("{} is not a size that Kubernetes takes", plan.service_cidr);
-        let (widest, narrowest) = SERVICE_PREFIXES.into_inner();
-        check.fail(span(&spec.service_cidr), cause, format!("use /{widest} to /{narrowest}"));
     }
 }

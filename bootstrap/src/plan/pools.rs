@@ -1,16 +1,14 @@
-//! Expands pools into nodes, and gives those their places on the networks.
+//! Expands pools into nodes.
 
 use std::{collections::HashSet, fmt::Display, net::Ipv4Addr, ops::Range};
 
 use nodekiln_profiles::{
     ByteSize, Name, Role, Spanned,
-    cluster::{DataDisk, Host, MacAddress, Pool, StatedNode},
+    cluster::{DataDisk, Pool, StatedNode},
     read,
 };
 
-use super::{
-    Assignments, Check, Network, Nic, Node, Plan, Rules, addresses::Refusal, images, span,
-};
+use super::{Assignments, Check, Node, Plan, Rules, images, marks, nics, span};
 
 const DEFAULT_DISK: ByteSize = ByteSize::gib(16);
 const SMALLEST_DISK: ByteSize = ByteSize::gib(6);
@@ -30,9 +28,9 @@ const FILLED: [&str; 10] = [
 ];
 
 /// A node before it has addresses.
-struct Draft<'a> {
-    node: Node,
-    stated: Option<&'a StatedNode>,
+pub(super) struct Draft<'a> {
+    pub(super) node: Node,
+    pub(super) stated: Option<&'a StatedNode>,
     networks: Vec<&'a Name>,
     at: Range<usize>,
 }
@@ -48,7 +46,7 @@ pub(super) fn expand(
     for (name, pool) in &check.spec().pools {
         drafts.extend(pool_drafts(rules, check, plan, name, pool));
     }
-    drafts.sort_by_key(|draft| draft.node.role);
+    drafts.sort_by_key(|it| (it.node.role, !rules.can_found(&plan.spec, &it.node.pool)));
     let mut names = HashSet::new();
     drafts.retain(|draft| {
         let is_first = names.insert(draft.node.name.clone());
@@ -61,7 +59,7 @@ pub(super) fn expand(
     for network in plan.networks() {
         let mut members: Vec<&mut Draft> =
             drafts.iter_mut().filter(|draft| draft.networks.contains(&&network.name)).collect();
-        attach(check, plan, network, &mut members, assignments);
+        nics::attach(check, plan, network, &mut members, assignments);
     }
     let mut macs = HashSet::new();
     for draft in &mut drafts {
@@ -84,7 +82,7 @@ fn pool_drafts<'a>(
 ) -> Vec<Draft<'a>> {
     let pool = spanned.get_ref();
     let (least_cpus, least_memory) = rules.least_size(pool.role);
-    let mut taints = pool.taints.clone();
+    let mut taints = marks::taints(check, &pool.taints);
     match pool.role {
         Role::Server => {
             taints.extend(rules.server_taint(pool.schedulable.as_ref().map(|it| *it.get_ref())))
@@ -98,29 +96,25 @@ fn pool_drafts<'a>(
         }
         Role::Agent => {}
     }
-    pool.labels.iter().for_each(|(key, value)| check_label(check, key, value));
     let mut model = Node {
         name: name.clone(),
         pool: name.clone(),
         role: pool.role,
-        address: Ipv4Addr::UNSPECIFIED,
+        address: Ipv4Addr::UNSPECIFIED.into(),
         nics: Vec::new(),
         cpus: at_least(check, &pool.cpus, "cpus", least_cpus).unwrap_or(least_cpus),
         memory: at_least(check, &pool.memory, "memory", least_memory).unwrap_or(least_memory),
         disk: at_least(check, &pool.disk, "disk", SMALLEST_DISK).unwrap_or(DEFAULT_DISK),
         data_disk: pool.data_disk.as_ref().map(|disk| data_disk(check, disk)),
-        labels: pool
-            .labels
-            .iter()
-            .map(|(key, value)| (key.get_ref().clone(), value.clone()))
-            .collect(),
+        labels: marks::labels(check, &pool.labels),
+        domain: plan.spec.domain.as_ref().map(|domain| domain.get_ref().clone()),
         taints,
         vfio: Vec::new(),
     };
     images::mark(plan, pool, &mut model);
     let networks = pool_networks(check, plan, spanned);
     let count = pool.count.map_or(pool.nodes.len().max(1), usize::from);
-    let mut drafts = Vec::new();
+    let (mut drafts, mut numbered) = (Vec::new(), numbered_names(check, plan, name, pool, count));
     for index in 0..count {
         let stated = pool.nodes.get(index);
         let at = stated.map_or(spanned.span(), Spanned::span);
@@ -130,18 +124,16 @@ fn pool_drafts<'a>(
             let cause = format!("this node is not on a network `{network}`");
             check.fail(at.clone(), cause, suggest(network, networks.iter().copied()));
         }
-        let numbered = || format!("{}-{name}-{}", plan.name, index + 1).parse();
-        match stated.and_then(|node| node.name.clone()).map_or_else(numbered, Ok) {
-            Ok(name) => drafts.push(Draft {
-                node: Node {
-                    name,
-                    vfio: stated.map(|it| it.vfio.clone()).unwrap_or_default(),
-                    ..model.clone()
-                },
-                stated,
-                networks: networks.clone(),
-                at,
-            }),
+        match stated.and_then(|node| node.name.clone()).map_or_else(|| numbered(index).parse(), Ok)
+        {
+            Ok(name) => {
+                let mut node = Node { name, ..model.clone() };
+                if let Some(stated) = stated {
+                    node.vfio.clone_from(&stated.vfio);
+                    marks::add_own(check, &mut node, stated);
+                }
+                drafts.push(Draft { node, stated, networks: networks.clone(), at });
+            }
             Err(error) => {
                 check.fail(at, error.to_string(), "shorten the cluster's or the pool's name");
                 break;
@@ -149,6 +141,47 @@ fn pool_drafts<'a>(
         }
     }
     drafts
+}
+
+/// Names the node at each rising index by its number, or else by the next that is neither removed
+/// nor given outright to one of the pool's `count` nodes.
+fn numbered_names(
+    check: &mut Check,
+    plan: &Plan,
+    name: &Name,
+    pool: &Pool,
+    count: usize,
+) -> impl FnMut(usize) -> String + use<> {
+    let prefix = format!("{}-{name}-", plan.name);
+    let number = |node: &Name| {
+        node.as_str()
+            .strip_prefix(&prefix)?
+            .parse::<usize>()
+            .ok()
+            .filter(|it| format!("{prefix}{it}") == node.as_str())
+    };
+    let stated = pool.nodes.iter().take(count).flat_map(|node| &node.get_ref().name);
+    let mut passed = HashSet::<usize>::from_iter(stated.filter_map(number));
+    for node in &pool.removed {
+        if !number(node.get_ref()).is_some_and(|it| passed.insert(it)) {
+            let hint = format!(
+                "list each once, as in `{prefix}2`; a node in `nodes` leaves with its entry"
+            );
+            check.fail(
+                node.span(),
+                format!("`{node}` is not one of this pool's numbered nodes"),
+                hint,
+            );
+        }
+    }
+    let mut last = 0;
+    move |index| {
+        last = last.max(index) + 1;
+        while passed.contains(&last) {
+            last += 1;
+        }
+        format!("{prefix}{last}")
+    }
 }
 
 /// Every node is on the cluster network, and on whichever carries a VLAN that it is on.
@@ -174,89 +207,6 @@ fn pool_networks<'a>(check: &mut Check, plan: &'a Plan, pool: &Spanned<Pool>) ->
     let carriers = plan.networks().iter().filter(|network| chosen.contains(&&network.name));
     let carriers: Vec<&Name> = carriers.flat_map(|network| &network.on).collect();
     all().filter(|name| chosen.contains(name) || carriers.contains(name)).collect()
-}
-
-fn attach(
-    check: &mut Check,
-    plan: &Plan,
-    network: &Network,
-    members: &mut [&mut Draft],
-    assignments: &mut Assignments,
-) {
-    let api = match plan.api_address {
-        Some(Host::Address(address)) => Some(address),
-        _ => None,
-    };
-    let reserved: Vec<Ipv4Addr> = network.gateway.into_iter().chain(api).collect();
-    let mut taken: HashSet<Ipv4Addr> = reserved.iter().copied().collect();
-    let mut wanted = Vec::new();
-    for draft in members.iter() {
-        let stated =
-            draft.stated.and_then(|node| node.addresses.get(&network.name)).and_then(|stated| {
-                let address = stated.get_ref().0;
-                let cause = if !network.cidr.contains(&address) {
-                    format!("{address} is outside {}", network.cidr)
-                } else if network.cidr.prefix_len() < 31
-                    && [network.cidr.network(), network.cidr.broadcast()].contains(&address)
-                {
-                    format!("{address} is not a host's address in {}", network.cidr)
-                } else if !taken.insert(address) {
-                    format!("{address} is another node's, the gateway's or the API's")
-                } else {
-                    return Some(address);
-                };
-                check.fail(stated.span(), cause, "give a free address on this network");
-                None
-            });
-        wanted.push((&draft.node.name, stated));
-    }
-    let stated = check.spec().networks.get(&network.name);
-    let at = stated.and_then(|stated| span(&stated.get_ref().cidr));
-    let addresses = match assignments.assign(network, &wanted, &reserved) {
-        Ok(addresses) => addresses,
-        Err(Refusal::Full) => {
-            let cause = format!("{} has no room for {} nodes", network.cidr, wanted.len());
-            return check.fail(at, cause, format!("widen `networks.{}.cidr`", network.name));
-        }
-        Err(Refusal::Held { address, by }) => {
-            let hint = format!("use another address, or give {by} a new one outright");
-            return check.fail(
-                at,
-                format!("{address} is asked for, but {by} already has it"),
-                hint,
-            );
-        }
-    };
-    for (draft, address) in members.iter_mut().zip(addresses) {
-        let macs = macs(check, network, address, draft.stated);
-        draft.node.nics.push(Nic { network: network.name.clone(), address, macs });
-    }
-}
-
-/// Unless they are stated, they are locally administered, and unique wherever `address` is.
-fn macs(
-    check: &mut Check,
-    network: &Network,
-    address: Ipv4Addr,
-    node: Option<&StatedNode>,
-) -> Vec<MacAddress> {
-    let Some(stated) = node.and_then(|node| node.macs.get(&network.name)) else {
-        let [a, b, c, d] = address.octets();
-        return (0..network.links())
-            .map(|link| MacAddress([b'N', b'K'.wrapping_add(link), a, b, c, d]))
-            .collect();
-    };
-    let macs = stated.get_ref().as_slice();
-    if macs.len() != usize::from(network.links()) {
-        let cause = format!(
-            "`{}` has {} links, and {} MACs are given",
-            network.name,
-            network.links(),
-            macs.len()
-        );
-        check.fail(stated.span(), cause, "give one for each link");
-    }
-    macs.to_vec()
 }
 
 fn at_least<T: Copy + Ord + Display>(
@@ -292,25 +242,6 @@ fn data_disk(check: &mut Check, disk: &Spanned<DataDisk>) -> DataDisk {
         check.fail(disk.span(), cause, "mount it on a folder of its own, such as /var/lib/data");
     }
     disk.get_ref().clone()
-}
-
-fn check_label(check: &mut Check, key: &Spanned<String>, value: &str) {
-    let (domain, name) = key.get_ref().rsplit_once('/').unwrap_or(("", key.get_ref()));
-    let is_in = |parent: &str| domain == parent || domain.ends_with(&format!(".{parent}"));
-    let kubelet_may = is_in("node.kubernetes.io")
-        || is_in("kubelet.kubernetes.io")
-        || (domain == "topology.kubernetes.io" && matches!(name, "region" | "zone"));
-    if (is_in("kubernetes.io") || is_in("k8s.io")) && !kubelet_may {
-        let cause = format!("a kubelet may not give itself the label `{key}`, and would not start");
-        check.fail(key.span(), cause, "use a domain of your own, or node.kubernetes.io");
-    }
-    let plain = |text: &str| {
-        text.len() <= 63 && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    if name.is_empty() || !plain(name) || !plain(value) {
-        let cause = format!("Kubernetes will not accept the label `{key}={value}`");
-        check.warn(key.span(), cause, "use up to 63 letters, digits, `-`, `_` and `.`");
-    }
 }
 
 fn suggest<'a>(name: &Name, known: impl Iterator<Item = &'a Name>) -> String {

@@ -1,6 +1,7 @@
 use insta::assert_snapshot;
+use nodekiln_profiles::{ClusterFile, read::Text};
 
-use super::Assignments;
+use super::{Assignments, ranges};
 use crate::testing::{Fixture, SMALL, THREE_SERVERS};
 
 fn errors(distribution: &str, text: &str) -> String {
@@ -10,12 +11,13 @@ fn errors(distribution: &str, text: &str) -> String {
 /// Each node and the last byte of its address, planned on top of `kept` as a file would hold it.
 fn addresses(kept: &mut Assignments, cidr: &str, pools: &str) -> Result<String, String> {
     let text = format!("name = 'e'\nprofile = 'x'\nnetworks.cluster.cidr = '{cidr}'\n{pools}");
-    *kept = Assignments::parse(&nodekiln_profiles::read::Text::new("x", &kept.to_toml().unwrap()))
-        .unwrap();
+    *kept = serde_json::from_value(serde_json::json!(kept)).unwrap();
     let plan =
         Fixture::try_new("k3s", &text, kept).map_err(|errors| errors.0[0].cause.clone())?.plan;
-    let nodes =
-        plan.nodes().iter().map(|node| format!("{}={}", node.name, node.address.octets()[3]));
+    let nodes = plan
+        .nodes()
+        .iter()
+        .map(|node| format!("{}={}", node.name, ranges::number(node.address) % 256));
     Ok(nodes.collect::<Vec<_>>().join(" "))
 }
 
@@ -66,13 +68,136 @@ fn a_stated_address_is_kept_clear_and_never_moves_another_node() {
 }
 
 #[test]
-fn a_merge_that_gives_two_nodes_one_address_is_refused() {
-    let text = "format = 1\n[addresses.cluster]\na = '10.0.0.9'\nb = '10.0.0.9'";
-    let error = Assignments::parse(&nodekiln_profiles::read::Text::new("x", text)).unwrap_err();
-    assert_eq!(error.cause, "a and b both have the address 10.0.0.9");
+fn a_node_leaves_the_middle_of_a_pool_which_then_grows() {
+    let mut kept = Assignments::default();
+    let mut plan = |keys: &str| {
+        let pools = format!("{}pools.w = {{ role = 'agent', {keys} }}", pool("s", "server", 1));
+        addresses(&mut kept, "10.0.0.0/24", &pools).map(|it| it.replace("e-s-1=10 ", ""))
+    };
+    assert_eq!(plan("count = 3").unwrap(), "e-w-1=11 e-w-2=12 e-w-3=13");
+    for rest in ["removed = ['e-w-2']", "nodes = [{ name = 'e-w-1' }, { name = 'e-w-3' }]"] {
+        assert_eq!(plan(&format!("count = 2, {rest}")).unwrap(), "e-w-1=11 e-w-3=13");
+        assert_eq!(plan(&format!("count = 3, {rest}")).unwrap(), "e-w-1=11 e-w-3=13 e-w-4=14");
+    }
+    assert!(plan("removed = ['e-s-1']").unwrap_err().contains("not one of this pool's numbered"));
+}
 
-    let renamed = text.replace("\nb =", "\n[addresses.renamed]\na =");
-    assert!(Assignments::parse(&nodekiln_profiles::read::Text::new("x", &renamed)).is_ok());
+#[test]
+fn addresses_come_back_when_a_change_of_range_is_undone() {
+    let (mut kept, first) =
+        (Assignments::default(), pool("s", "server", 1) + &pool("w", "agent", 4));
+    addresses(&mut kept, "10.0.0.0/24", &first).unwrap();
+    let mut plan =
+        |cidr| addresses(&mut kept, cidr, &(first.clone() + &pool("a", "agent", 1))).unwrap();
+    let before = plan("10.0.0.0/24");
+    assert!(before.contains("e-a-1=15"));
+    assert!(plan("10.1.0.0/24").contains("e-a-1=11") && plan("10.2.0.0/24") != before);
+    assert_eq!(plan("10.0.0.0/24"), before);
+    // Here the fifteenth address is the broadcast one.
+    assert_eq!(plan("10.0.0.0/28"), before.replace("=15", "=2"));
+}
+
+#[test]
+fn new_addresses_come_from_the_range_and_keep_clear_of_neighbours() {
+    let mut kept = Assignments::default();
+    kept.neighbours.insert("10.0.0.101".parse().unwrap(), "other".parse().unwrap());
+    let mut plan = |count| {
+        let network =
+            "networks.cluster.range = '10.0.0.100-10.0.0.103'\nnetworks.cluster.shared = true";
+        let text = format!(
+            "name = 'e'\nprofile = 'x'\nnetworks.cluster.cidr = '10.0.0.0/24'\n{network}\n{}",
+            pool("s", "server", count)
+        );
+        let plan =
+            Fixture::try_new("k3s", &text, &mut kept).map_err(|it| it.0[0].cause.clone())?.plan;
+        Ok::<_, String>(Vec::from_iter(
+            plan.nodes().iter().map(|it| ranges::number(it.address) % 256),
+        ))
+    };
+    assert_eq!(plan(3).unwrap(), [100, 102, 103]);
+    assert_eq!(plan(4).unwrap_err(), "10.0.0.100-10.0.0.103 has no room for 4 nodes");
+}
+
+#[test]
+fn values_are_held_to_the_rules_of_what_reads_them() {
+    let key = crate::SshKey::generate().unwrap().public;
+    let [cut, parted] =
+        [&key[..52], &key.replace(' ', "\u{a0}")].map(|it| format!("ssh_keys = ['{it}']"));
+    let dual = "networks.cluster.cidr6 = 'fd00:20::/64'\npod_cidr6";
+    for (top, pool, cause) in [
+        ("", "labels.rack = 'row/4'", "not accept the label `rack=row/4`"),
+        ("", "labels.'Example.com/a' = ''", "not accept the label"),
+        ("", "nodes = [{ labels.a = '-b' }]", "not accept the label"),
+        ("", "labels.a = 'b\u{a0}c'", "holds a no-break space"),
+        ("", "taints = ['a=b/c:NoSchedule']", "not accept the taint"),
+        ("", "taints = ['a=b:NoSchedule', 'a=c:NoSchedule']", "two taints"),
+        (
+            "",
+            "config.kubelet-arg = ['node-labels=a=b,node-role.kubernetes.io/x=true']",
+            "may not give itself",
+        ),
+        ("", "config.kubelet-arg = '--register-with-taints=a'", "not a taint"),
+        (
+            "",
+            "config.kubelet-arg = ['keep-terminated-pod-volumes=true']",
+            "kubelet 1.36 does not start with the flag",
+        ),
+        (
+            "config.kube-apiserver-arg = ['feature-gates=GRPCContainerProbe=true']",
+            "",
+            "the feature gate",
+        ),
+        (
+            "config.kube-apiserver-arg = ['enable-admission-plugins=PodSecurityPolicy']",
+            "",
+            "the admission plugin",
+        ),
+        ("config.flannel-backend = 'wireguard'", "", "no `flannel-backend` called `wireguard`"),
+        ("config.disable-etcd = true", "", "founds the cluster, and has `disable-etcd`"),
+        (&cut, "", "cut short"),
+        (&parted, "", "holds a no-break space"),
+        ("users.a.password_hash.env = 'NUMBER'", "", "gives no password hash"),
+        ("files.'/etc/rancher/k3s/config.yaml'.text = ''", "", "paths that nodekiln writes"),
+        ("files.'/a'.mode = '0600'", "", "needs one of"),
+        ("data_dir = '/data'", "", "cannot be the data folder"),
+        ("proxy.http = 'http://me:a#b@proxy'", "", "a character that a URL cannot hold"),
+        ("registries.'https://a.example/v2/'.insecure = true", "", "no image is from"),
+        ("registries.a.rewrite.'(' = ''", "", "not a regular expression"),
+        ("api = { address = '10.20.0.255', kube_vip = true }", "", "not a host's in 10.20.0.0/24"),
+        ("api = { address = '10.20.0.1', kube_vip = true }", "", "is the gateway's"),
+        ("networks.cluster.cidr = '127.20.0.0/24'", "", "overlaps 127.0.0.0/8"),
+        ("pod_cidr = '224.0.0.0/16'", "", "overlaps 224.0.0.0/4"),
+        ("networks.cluster.gateway = '10.20.0.255'", "", "not a host's address"),
+        ("networks.cluster.routes = [{ to = '10.9.0.0/16', via = '10.8.0.1' }]", "", "is outside"),
+        ("pod_cidr = 'fd00:42::/56'", "", "of the wrong family"),
+        ("pod_cidr6 = 'fd00:42::/56'", "", "only half set"),
+        (&format!("{dual} = 'fd00:42::/64'"), "", "no room for a /64 on each of 2 nodes"),
+        ("multus = true", "", "K3s packages no Multus"),
+    ] {
+        let found = errors("k3s", &format!("{top}\n{SMALL}{pool}"));
+        assert!(
+            found.contains(cause) && found.matches("\nhint: ").count() == 1,
+            "{top}{pool}: {found}"
+        );
+    }
+    let with_options = format!("ssh_keys = ['command=\"a b\",no-pty {key} me']\n{SMALL}");
+    assert_eq!(Fixture::new("k3s", &with_options).plan.warnings, []);
+}
+
+#[test]
+fn a_cluster_that_was_made_before_a_check_still_opens() {
+    let text = Text::new("x", &format!("{SMALL}labels.rack = 'row/4'"));
+    let file = ClusterFile { is_saved: true, ..ClusterFile::parse(text, None).unwrap() };
+    let images = crate::testing::software("1.31.4").contents().into();
+    assert!(
+        crate::Plan::new(&file, &images, &Default::default(), &mut Assignments::default()).is_ok()
+    );
+}
+
+#[test]
+fn a_server_that_runs_etcd_founds_the_cluster() {
+    let text = format!("{THREE_SERVERS}config.disable-etcd = true\n[pools.store]\nrole = 'server'");
+    assert_eq!(Fixture::new("rke2", &text).plan.first_server().name.as_str(), "edge-store-1");
 }
 
 #[test]
@@ -112,7 +237,7 @@ fn faults_of_networks_and_pools_are_reported_in_one_pass() {
          networks = ['storge']
          labels.'node-role.kubernetes.io/worker' = 'true'
          data_disk = { size = '9GiB', mount = '/var/lib/rancher' }
-         nodes = [{ name = 'edge-work-2' }]"
+         nodes = [{ name = 'twin' }, { name = 'twin' }]"
     ));
 }
 
@@ -176,6 +301,18 @@ fn administrators_are_sent_to_the_management_network() {
     assert_eq!(host(management), "192.168.1.10");
     assert_eq!(host(&format!("{management}\napi.address = '10.20.0.5'")), "192.168.1.10");
     assert_eq!(host(&format!("{management}\napi.address = '192.168.1.5'")), "192.168.1.5");
+
+    let text = format!("{management}\napi.address = '10.20.0.5'\n{THREE_SERVERS}");
+    let all = Fixture::new("rke2", &text).plan.admin_hosts().into_iter();
+    assert_eq!(
+        Vec::from_iter(all.map(|(context, host)| format!("{context}={host}"))),
+        [
+            "edge=192.168.1.10",
+            "edge-cp-2=192.168.1.11",
+            "edge-cp-3=192.168.1.12",
+            "edge-api=10.20.0.5"
+        ]
+    );
 }
 
 #[test]

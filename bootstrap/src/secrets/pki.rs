@@ -1,6 +1,6 @@
 //! The cluster's certificate authorities, made on the host.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use nodekiln_profiles::Sha256Digest;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
@@ -9,11 +9,12 @@ use rcgen::{
 use serde::{Deserialize, Serialize};
 use time::{Duration, OffsetDateTime};
 
-use crate::Secret;
+use super::{Login, Secret};
 
 /// Emulated guests lag the host's clock, and real ones may boot before time is synchronised.
 const BACKDATING: Duration = Duration::days(30);
 const LIFETIME: Duration = Duration::days(3650);
+const CLUSTER_CA: &str = "kubernetes";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Pki {
@@ -36,19 +37,27 @@ pub(crate) struct Certified {
 
 impl Pki {
     pub(crate) fn generate(now: OffsetDateTime) -> Result<Self> {
-        let (cluster_ca, issuer) = authority("kubernetes", now)?;
-        let mut admin = parameters("nodekiln-admin", now);
-        admin.distinguished_name.push(DnType::OrganizationName, "system:masters");
-        admin.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
-        let key = new_key()?;
+        let (cluster_ca, issuer) = authority(CLUSTER_CA, now)?;
         Ok(Self {
             cluster_ca,
             server_ca: authority("kubernetes-server-ca", now)?.0,
             etcd_ca: authority("etcd-ca", now)?.0,
             front_proxy_ca: authority("front-proxy-ca", now)?.0,
             service_account_key: Secret::new(new_key()?.serialize_pem()),
-            admin: Certified::new(&admin.signed_by(&key, &issuer)?, &key),
+            admin: client(parameters("nodekiln-admin", now), Some("system:masters"), &issuer)?,
         })
+    }
+
+    pub(crate) fn authorities(&self) -> [&Certified; 4] {
+        [&self.cluster_ca, &self.server_ca, &self.etcd_ca, &self.front_proxy_ca]
+    }
+
+    pub(crate) fn issue(&self, login: &Login) -> Result<Certified> {
+        ensure!(login.lifetime <= LIFETIME, "a certificate lasts ten years at most");
+        let (now, key) = (login.from.into(), KeyPair::from_pem(self.cluster_ca.key.expose())?);
+        let mut user = parameters(&login.user, now);
+        user.not_after = now + login.lifetime;
+        client(user, login.group.as_deref(), &Issuer::new(parameters(CLUSTER_CA, now), key))
     }
 
     /// The digest of the cluster CA's public key, by which a joining node recognises the cluster.
@@ -72,6 +81,19 @@ impl Certified {
 /// faster on P-256, the curve of K3s's and RKE2's own keys, than on rcgen's default, P-384.
 fn new_key() -> Result<KeyPair> {
     Ok(KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?)
+}
+
+fn client(
+    mut parameters: CertificateParams,
+    group: Option<&str>,
+    issuer: &Issuer<KeyPair>,
+) -> Result<Certified> {
+    if let Some(group) = group {
+        parameters.distinguished_name.push(DnType::OrganizationName, group);
+    }
+    parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+    let key = new_key()?;
+    Ok(Certified::new(&parameters.signed_by(&key, issuer)?, &key))
 }
 
 fn authority(name: &str, now: OffsetDateTime) -> Result<(Certified, Issuer<'static, KeyPair>)> {

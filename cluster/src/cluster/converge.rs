@@ -9,7 +9,7 @@ use nodekiln_profiles::{
 use nodekiln_project::Blueprint;
 
 use super::Cluster;
-use crate::{Keys, Record, Site, State};
+use crate::{Keys, Record, Site, State, record};
 
 /// What `up` would do to a cluster.
 #[derive(Debug, Default)]
@@ -74,8 +74,9 @@ impl<S: Site> Cluster<S> {
 
     /// Its images and spare nodes are then no difference to be undone.
     fn only_awaits_its_upgrade(&self, Blueprint { file, .. }: &Blueprint) -> bool {
-        let State { upgrading, cluster_file, environment, .. } = &self.record.state;
+        let State { upgrading, cluster_file, extended, environment, .. } = &self.record.state;
         upgrading.is_some()
+            && record::extended(file) == *extended
             && (file.text.as_str(), &file.environment) == (cluster_file, environment)
     }
 
@@ -85,6 +86,7 @@ impl<S: Site> Cluster<S> {
     ) -> Result<Record> {
         let state = State {
             cluster_file: file.text.as_str().to_owned(),
+            extended: record::extended(&file),
             environment: file.environment,
             counts: Default::default(),
             servers_only: None,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Error, Result, bail};
+use anyhow::{Error, Result, bail};
 use futures_util::future::try_join_all;
 use nodekiln_bootstrap::{
     operations::Standing,
@@ -119,8 +119,7 @@ impl<S: Site> Cluster<S> {
         match (mark, goal) {
             (Mark::Joining(name), _) => {
                 keys.secrets.cover(plan, &keys.inputs)?;
-                let node = plan.nodes().iter().find(|node| node.name == *name);
-                let image = state.images.of(&node.context("a new node is not in the plan")?.pool);
+                let image = state.images.of(&plan.node(name)?.pool);
                 state.booted.insert(name.clone(), image.image.clone());
                 state.joining.insert(name.clone());
             }
@@ -132,6 +131,7 @@ impl<S: Site> Cluster<S> {
             (Mark::Adopted, Goal::Shape(wanted)) => {
                 let State {
                     cluster_file,
+                    extended,
                     environment,
                     servers_only,
                     counts,
@@ -140,6 +140,7 @@ impl<S: Site> Cluster<S> {
                     ..
                 } = wanted.state.clone();
                 (state.cluster_file, state.environment) = (cluster_file, environment);
+                state.extended = extended;
                 (state.servers_only, state.counts) = (servers_only, counts);
                 (state.assignments, state.images) = (assignments, images);
                 (*keys, *plan) = (wanted.keys.clone(), wanted.plan.clone());

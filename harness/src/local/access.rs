@@ -3,6 +3,7 @@
 use std::{path::Path, process::Command, rc::Rc};
 
 use anyhow::Result;
+use nodekiln_bootstrap::Login;
 use nodekiln_cluster::{Endpoint, Output, Shell, api};
 use nodekiln_host::files;
 use nodekiln_profiles::Name;
@@ -29,22 +30,30 @@ impl Endpoint for Qemu {
         if let Some(client) = self.client.borrow().as_ref().filter(|_| server.is_none()) {
             return Ok(client.clone());
         }
-        let client = api::connect(&self.kubeconfig(server)?).await?;
+        let client = api::connect(&self.kubeconfig(server, None)?).await?;
         if server.is_none() {
             self.client.replace(Some(client.clone()));
         }
         Ok(client)
     }
+
+    fn full_name(&self, node: &Name) -> String {
+        self.saved().record.plan.full_name(node)
+    }
 }
 
 impl Qemu {
     /// One that leads to this server's own API server, or else to one that is fit to serve.
-    pub(super) fn kubeconfig(&self, server: Option<&Name>) -> Result<String> {
+    pub(super) fn kubeconfig(
+        &self,
+        server: Option<&Name>,
+        login: Option<&Login>,
+    ) -> Result<String> {
         let record = &self.saved().record;
         let servers = record.plan.servers().map(|server| &server.name);
         let fittest = servers.min_by_key(|it| (!self.is_on(it), !record.is_settled(it)));
         let port = self.ports(server.or(fittest).unwrap_or(&record.plan.first_server().name))?.api;
-        record.keys.secrets.kubeconfig(&record.plan, &format!("127.0.0.1:{port}"))
+        record.keys.secrets.kubeconfig_for(&record.plan, Some(&format!("127.0.0.1:{port}")), login)
     }
 
     /// OpenSSH's client, set to log in to `node` as root and to accept only that node's host key.
@@ -75,7 +84,7 @@ impl Qemu {
             return Ok(session.clone());
         }
         let saved = self.saved();
-        let host_key = saved.record.keys.secrets.host_key(node)?;
+        let host_key = &saved.record.keys.secrets.host_key(node)?;
         let session =
             Rc::new(Ssh::connect(self.ports(node)?.ssh, host_key, &saved.identity).await?);
         self.sessions.borrow_mut().insert(node.clone(), session.clone());

@@ -43,7 +43,7 @@ impl LocalCluster {
     pub(crate) async fn first_boot(&self, hardware: Hardware) -> Result<String> {
         self.site().save(self.record()).await?;
         let node = self.plan().first_server();
-        let (name, host_key) = (&node.name, self.record().keys.secrets.host_key(&node.name)?);
+        let (name, host_key) = (&node.name, &self.record().keys.secrets.host_key(&node.name)?);
         let [overlay, seed, data] = disks(&self.folder().path, name);
         self.site().make_disks(node, self.record().image(node)).await?;
         let payload = self.record().payload(node)?;

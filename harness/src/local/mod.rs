@@ -21,7 +21,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use nodekiln_bootstrap::{Node, Secrets, SshKey};
+use nodekiln_bootstrap::{Login, Node, Secrets, SshKey};
 use nodekiln_cluster::{Cluster, Endpoint, Record};
 use nodekiln_host::{Home, Progress};
 use nodekiln_profiles::Name;
@@ -154,7 +154,12 @@ impl LocalCluster {
     }
 
     pub fn kubeconfig(&self) -> Result<String> {
-        self.site().kubeconfig(None)
+        self.kubeconfig_for(None)
+    }
+
+    /// With `None`, the administrator's.
+    pub fn kubeconfig_for(&self, login: Option<&Login>) -> Result<String> {
+        self.site().kubeconfig(None, login)
     }
 
     pub(crate) async fn api(&self) -> Result<kube::Client> {

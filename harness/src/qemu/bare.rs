@@ -152,7 +152,7 @@ impl BareMachine<'_> {
     /// wants two more addresses for itself.
     fn lan(&self) -> Option<String> {
         let (Network { cidr, gateway, vlan, bond, .. }, node) = (self.network, self.node.address);
-        let gateway = gateway.filter(|_| vlan.is_none() && bond.is_none())?;
+        let gateway = gateway.filter(|_| vlan.is_none() && bond.is_none() && node.is_ipv4())?;
         let mut spare = cidr.hosts().filter(|address| ![node, gateway].contains(address));
         let (dns, dhcp) = (spare.next()?, spare.next()?);
         let loopback = Ipv4Addr::LOCALHOST;

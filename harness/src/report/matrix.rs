@@ -27,7 +27,17 @@ impl Matrix {
 
     /// Under `strict`, a scenario that was skipped counts as failed.
     pub fn passed(&self, strict: bool) -> bool {
-        self.reports.iter().all(|report| report.passed() && !(strict && report.skipped_any()))
+        !self.skipped_all()
+            && self
+                .reports
+                .iter()
+                .all(|report| report.passed() && !(strict && report.skipped_any()))
+    }
+
+    /// Whether there were scenarios, and none could be run.
+    pub fn skipped_all(&self) -> bool {
+        let mut scenarios = self.reports.iter().flat_map(|report| &report.scenarios).peekable();
+        scenarios.peek().is_some() && scenarios.all(|scenario| scenario.skipped.is_some())
     }
 
     pub fn junit(&self) -> Result<String> {

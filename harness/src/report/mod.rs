@@ -304,6 +304,15 @@ mod tests {
     }
 
     #[test]
+    fn a_run_that_tested_nothing_does_not_pass() {
+        let mut report = report();
+        report.scenarios[0].steps.pop();
+        assert!(Matrix::of(report.clone()).passed(false));
+        report.scenarios.iter_mut().for_each(|it| it.skipped = Some("no GPU".into()));
+        assert!(!Matrix::of(report).passed(false) && Matrix::default().passed(true));
+    }
+
+    #[test]
     fn a_repeated_scenario_gets_a_flake_rate() {
         let mut report = report();
         let passed = || ScenarioReport { name: "deploy".into(), skipped: None, steps: vec![] };

@@ -12,7 +12,10 @@ use kube::{
 use nodekiln_bootstrap::text::yaml;
 use nodekiln_cluster::api;
 use nodekiln_host::files;
-use nodekiln_profiles::{Name, read::Text};
+use nodekiln_profiles::{
+    Name,
+    read::{self, Text},
+};
 use serde_json::{Value, json};
 
 use super::{
@@ -44,7 +47,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<Value>> {
         let files = files::list(path)?.into_iter().filter(is_manifest);
         return Ok(files.map(|file| read(&file)).collect::<Result<Vec<_>>>()?.concat());
     }
-    let text = Text::load(path)?;
+    let text = Text::load_as(path, read::Kind::Generated)?;
     let documents: Vec<Value> = serde_saphyr::from_multiple(text.as_str())
         .map_err(|error| text.error(error.to_string()).with_hint("correct the YAML"))?;
     let mut objects = Vec::new();

@@ -4,7 +4,7 @@ mod detailed;
 mod groups;
 mod shared;
 
-use std::{collections::BTreeMap, net::Ipv4Addr};
+use std::{collections::BTreeMap, net::IpAddr};
 
 use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::{Node, Pod, Service};
@@ -136,7 +136,7 @@ impl Live {
 }
 
 /// Distributions name the Service differently, so it is found by its address.
-async fn read_dns(cluster: &LocalCluster, address: Ipv4Addr) -> Result<Dns> {
+async fn read_dns(cluster: &LocalCluster, address: IpAddr) -> Result<Dns> {
     let services = Api::<Service>::all(cluster.api().await?);
     let services = services.list(&ListParams::default()).await?;
     let address = Some(address.to_string());

@@ -78,7 +78,7 @@ pub(super) async fn create_pod(
     node: &Name,
     mut spec: Value,
 ) -> Result<()> {
-    spec["nodeSelector"] = json!({"kubernetes.io/hostname": node});
+    spec["nodeSelector"] = json!({"kubernetes.io/hostname": cluster.plan().full_name(node)});
     spec["restartPolicy"] = json!("Never");
     let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata(name), "spec": spec});
     // A new namespace's service account, which every pod needs, comes a moment after it.

@@ -4,7 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use nodekiln_host::files::{self, remove_if_there};
-use nodekiln_profiles::{Distribution, Name, read::Text};
+use nodekiln_profiles::{
+    Distribution, Name,
+    read::{self, Text},
+};
 use similar::TextDiff;
 
 use crate::report::Failure;
@@ -166,7 +169,7 @@ impl Snapshots {
 
     fn expected(&self, path: &Path) -> Result<Option<String>> {
         let text = if path.exists() {
-            Text::load(path)?
+            Text::load_as(path, read::Kind::Generated)?
         } else {
             match self.embedded.iter().find(|(relative, _)| path.ends_with(relative)) {
                 Some((relative, text)) => Text::new(*relative, text),

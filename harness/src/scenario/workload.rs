@@ -19,11 +19,11 @@ const REPLICAS: usize = 2;
 
 /// Each replica answers with its node's name.
 const SERVE: &str =
-    r#"echo "$NODE" > /www/index.html; trap 'exit 0' TERM; httpd -f -p 8080 -h /www & wait"#;
+    r#"echo "${NODE%%.*}" > /www/index.html; trap 'exit 0' TERM; httpd -f -p 8080 -h /www & wait"#;
 
 /// Asks by DNS name until a replica on another node answers. The Service picks one at random.
 const PROBE: &str = r#"for try in $(seq 60); do
-  if answer=$(wget -q -T 3 -O - "http://$HOST" 2>&1) && [ "$answer" != "$NODE" ]; then
+  if answer=$(wget -q -T 3 -O - "http://$HOST" 2>&1) && [ "$answer" != "${NODE%%.*}" ]; then
     echo "$answer"; exit 0
   fi
   sleep 0.3
@@ -114,7 +114,7 @@ pub(super) async fn request(
 pub(super) async fn pin(cluster: &LocalCluster, node: &Name) -> Result<String> {
     let client = &cluster.api().await?;
     let mut pod = pod_spec("trap 'exit 0' TERM; sleep 86400 & wait", &[]);
-    pod["nodeSelector"] = json!({"kubernetes.io/hostname": node});
+    pod["nodeSelector"] = json!({"kubernetes.io/hostname": cluster.plan().full_name(node)});
     let [budget, deployment] = replicated(cluster, PINNED, PINNED, pod);
     for object in [&namespace(PINNED), &budget, &deployment] {
         api::apply(client, object).await?;

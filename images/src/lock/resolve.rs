@@ -85,10 +85,11 @@ impl<'a> Request<'a> {
         let (profile, work) = (self.profile, store.work("resolve")?);
         let now = Timestamp::from_second(Timestamp::now().as_second())?;
         let lookup = Lookup { scratch: work.path(), mirrors, now, store, progress };
+        let is_whole = old.is_none_or(|old| self.lost(old).next().is_none());
         let pin = |old: Option<&PackageSet>,
                    requested: &BTreeSet<String>,
                    resolve: &dyn Fn(&[Package]) -> Result<Vec<Package>>| {
-            let fresh = old.filter(|old| old.requested == *requested);
+            let fresh = old.filter(|old| is_whole && old.requested == *requested);
             let is_freed = |it: &Package| self.is_freed(it, freed);
             if let Some(old) = fresh.filter(|old| !old.packages.iter().any(is_freed)) {
                 return anyhow::Ok(old.clone());
@@ -170,6 +171,7 @@ impl<'a> Request<'a> {
         let is_kept = |old: &&Pins| {
             let mut packages = old.modules.iter().chain([&old.os]).flat_map(|set| &set.packages);
             old.os.requested == requested
+                && self.lost(old).next().is_none()
                 && old.repositories == self.repositories(keys)
                 && !packages.any(|it| freed.contains(&it.name))
         };

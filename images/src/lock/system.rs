@@ -23,6 +23,8 @@ pub(crate) struct System<'a> {
     profile: &'a Profile,
     family: &'static dyn Family,
     names: BTreeSet<String>,
+    /// Those of `names` that the profile and its GPU driver bring.
+    added: BTreeSet<String>,
     driver: Option<Driver>,
 }
 
@@ -42,7 +44,8 @@ impl<'a> System<'a> {
         let own =
             family.node_packages(profile, components, edition)?.into_iter().map(str::to_owned);
         let added = profile.packages.iter().chain(driver.iter().flat_map(|it| &it.packages));
-        Ok(Self { profile, family, names: own.chain(added.cloned()).collect(), driver })
+        let added = BTreeSet::from_iter(added.cloned());
+        Ok(Self { profile, family, names: own.chain(added.clone()).collect(), added, driver })
     }
 
     /// The packages' names, and whatever else decides the answer.
@@ -54,6 +57,13 @@ impl<'a> System<'a> {
             driver.and_then(|it| it.sources.as_ref()).map(|name| format!("modules from {name}")),
         ];
         self.names.iter().cloned().chain(others.into_iter().flatten()).collect()
+    }
+
+    /// Those that are known to be packages' own names. One of the user's may be only provided by
+    /// a package of another name.
+    pub(crate) fn sure_names(&self) -> impl Iterator<Item = &str> {
+        let names = self.names.iter().filter(|name| !self.added.contains(*name));
+        names.map(String::as_str)
     }
 
     pub(crate) fn resolve(

@@ -7,12 +7,18 @@ use crate::{
     read::{self, Text},
 };
 
+/// Beneath these, `env` and `file` are keys like any other.
+pub(super) const PLAIN: [&str; 4] = ["labels", "rewrite", "selector", "values"];
+/// The keys of a node's file, of which one replaces another.
+const CONTENTS: [&str; 3] = ["secret", "source", "text"];
+
 /// Takes the `env` table out of `document`, and lays the `chosen` entry of it over the rest.
+/// Returns the names of all.
 pub(super) fn apply(
     document: &mut DeTable,
     chosen: Option<&str>,
     text: &Text,
-) -> Result<(), FileError> {
+) -> Result<Vec<Name>, FileError> {
     let mut environments = Vec::new();
     if let Some(table) = document.remove("env") {
         let misshapen = |span| text.error_at(span, "`env` must hold tables such as `[env.prod]`");
@@ -30,7 +36,8 @@ pub(super) fn apply(
             environments.push((name, span, overrides));
         }
     }
-    let Some(chosen) = chosen else { return Ok(()) };
+    let names = Vec::from_iter(environments.iter().map(|(name, ..)| name.clone()));
+    let Some(chosen) = chosen else { return Ok(names) };
     let Some(index) = environments.iter().position(|(name, ..)| name.as_str() == chosen) else {
         let known: Vec<&str> = environments.iter().map(|(name, ..)| name.as_str()).collect();
         let hint = match known.as_slice() {
@@ -47,21 +54,36 @@ pub(super) fn apply(
         *name = format!("{}-{chosen}", name.trim()).into();
     }
     merge(document, overrides);
-    Ok(())
+    Ok(names)
 }
 
 /// Tables merge key by key. Lists and single values replace, and so does a secret's source.
-fn merge<'a>(base: &mut DeTable<'a>, overrides: DeTable<'a>) {
+pub(super) fn merge<'a>(base: &mut DeTable<'a>, overrides: DeTable<'a>) {
+    merge_within(base, overrides, false);
+}
+
+fn merge_within<'a>(base: &mut DeTable<'a>, overrides: DeTable<'a>, is_plain: bool) {
     for (key, value) in overrides {
-        let is_secret = ["token", "agent_token", "password"].contains(&key.get_ref().as_ref())
-            && ["env", "file"].iter().any(|source| value.get_ref().get(*source).is_some());
-        match (base.get_mut(key.get_ref().as_ref()).map(|old| old.get_mut()), value.get_ref()) {
-            (Some(DeValue::Table(old)), DeValue::Table(new)) if !is_secret => {
-                merge(old, new.clone())
+        let name = key.get_ref().as_ref();
+        let is_plain = is_plain || PLAIN.contains(&name);
+        match (base.get_mut(name).map(|old| old.get_mut()), value.get_ref()) {
+            (Some(DeValue::Table(old)), DeValue::Table(new)) if is_plain || !is_source(new) => {
+                if !is_plain
+                    && CONTENTS.iter().any(|it| new.contains_key(*it))
+                    && name.starts_with('/')
+                {
+                    CONTENTS.iter().for_each(|it| drop(old.remove(*it)));
+                }
+                merge_within(old, new.clone(), is_plain)
             }
             _ => drop(base.insert(key, value)),
         }
     }
+}
+
+pub(super) fn is_source(table: &DeTable) -> bool {
+    let gives = |key: &str| table.get(key).is_some_and(|it| !it.get_ref().is_table());
+    table.len() == 1 && ["env", "file", "command"].into_iter().any(gives)
 }
 
 #[cfg(test)]
@@ -93,6 +115,23 @@ mod tests {
         assert_eq!(spec.tls_names.iter().map(ToString::to_string).collect::<Vec<_>>(), ["c"]);
         assert_eq!(spec.token.unwrap().into_inner(), SecretSource::Env("TOKEN".into()));
         assert_eq!(spec.pools.values().next().unwrap().get_ref().count, Some(3));
+    }
+
+    #[test]
+    fn any_secret_is_replaced_whole_and_a_label_is_none() {
+        let text = "name = 'e'\nprofile = 'p'\npools = {}\nlabels = { env = 'dev', site = 'a' }
+            config.etcd-s3-secret-key.file = 'key'
+            files.'/a' = { text = 'a', mode = '0600' }
+            [env.prod]
+            labels.env = 'prod'
+            config.etcd-s3-secret-key.command = ['get']
+            files.'/a'.source = 'a'";
+        let spec = ClusterFile::parse(Text::new("x", text), Some("prod")).unwrap().spec;
+        assert_eq!(Vec::from_iter(spec.labels.values()), ["prod", "a"]);
+        let source = SecretSource::of(spec.config.values().next().unwrap());
+        assert_eq!(source, Some(SecretSource::Command(vec!["get".into()])));
+        let file = spec.files.values().next().unwrap().get_ref();
+        assert!(file.text.is_none() && file.source.is_some() && file.mode.is_some());
     }
 
     #[test]

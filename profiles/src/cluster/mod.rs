@@ -1,22 +1,24 @@
 //! The cluster file.
 
+mod additions;
 mod by_pool;
+mod certificates;
 mod environments;
 mod inputs;
+mod layers;
 mod spec;
 mod values;
 
 use std::path::{Path, PathBuf};
 
+pub use additions::*;
 pub use by_pool::ByPool;
-pub use inputs::Inputs;
+pub use inputs::{Inputs, Reading};
 pub use spec::*;
 pub use values::*;
 
-use crate::{
-    FileError, ProfileSource,
-    read::{self, Text},
-};
+pub use crate::secret::{MaybeSecret, SecretSource};
+use crate::{FileError, Name, ProfileSource, read::Text};
 
 const FORMAT: u32 = 1;
 
@@ -27,20 +29,31 @@ pub struct ClusterFile {
     pub text: Text,
     /// The `[env.…]` table that was laid over the rest.
     pub environment: Option<String>,
+    /// All that the file has.
+    pub environments: Vec<Name>,
+    /// Whether a cluster was made from it already, perhaps by a release that checked less.
+    pub is_saved: bool,
     /// `None` for a file that is embedded, or read back from a cluster's state.
     pub path: Option<PathBuf>,
 }
 
 impl ClusterFile {
     pub fn load(path: &Path, environment: Option<&str>) -> Result<Self, FileError> {
-        Ok(Self { path: Some(path.to_owned()), ..Self::parse(Text::load(path)?, environment)? })
+        Ok(Self { path: Some(path.to_owned()), ..Self::parse(layers::load(path)?, environment)? })
     }
 
     pub fn parse(text: Text, environment: Option<&str>) -> Result<Self, FileError> {
-        let spec = read::parse_edited(&text, FORMAT, |table| {
-            environments::apply(table, environment, &text)
-        })?;
-        Ok(Self { spec, text, environment: environment.map(str::to_owned), path: None })
+        let (spec, environments) = layers::parse(&text, environment)?;
+        let environment = environment.map(str::to_owned);
+        Ok(Self { spec, text, environment, environments, is_saved: false, path: None })
+    }
+
+    /// The same file without an environment, and then with each.
+    pub fn variants(&self) -> impl Iterator<Item = Result<Self, FileError>> {
+        let names = [None].into_iter().chain(self.environments.iter().map(|it| Some(it.as_str())));
+        names.map(|name| {
+            Ok(Self { path: self.path.clone(), ..Self::parse(self.text.clone(), name)? })
+        })
     }
 
     /// With a count, the cluster becomes that many servers, which also run workloads, and no more.

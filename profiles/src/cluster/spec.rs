@@ -5,8 +5,13 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::values::{Address, Cidr, Host, MacAddress, SecretSource, Taint};
-use crate::{ByteSize, Cni, Name, Spanned, addon::AddonSpec, checked_string, keyword_enum};
+use super::{
+    Address, AddressRange, Cidr, Host, MacAddress, MaybeSecret, NodeFile, SecretSource, Taint,
+    TlsName, User, UserName,
+};
+use crate::{
+    ByteSize, Cni, Name, Spanned, addon::AddonSpec, checked_string, custom::NodePath, keyword_enum,
+};
 
 /// Keys for K3s's or RKE2's `config.yaml`.
 pub type PassThrough = BTreeMap<Spanned<String>, toml::Value>;
@@ -17,14 +22,30 @@ pub struct ClusterSpec {
     /// The version of this file's format, which is 1.
     #[serde(rename = "format")]
     _format: Option<u32>,
+    /// The path of a cluster file that this one is laid over, as an environment is.
+    #[serde(rename = "extends")]
+    _extends: Option<String>,
     /// Lower-case letters, digits and hyphens.
     pub name: Name,
     /// A built-in name or a path.
     pub(super) profile: Spanned<String>,
-    /// `{ env = "VARIABLE" }` or `{ file = "path" }`. Without it, one is generated once and kept.
+    /// `{ env = "VARIABLE" }`, `{ file = "path" }` or `{ command = ["program", "argument"] }`.
+    /// Without it, one is generated once and kept.
     pub token: Option<Spanned<SecretSource>>,
     /// K3s and RKE2 only. As `token`, for agents alone.
     pub agent_token: Option<Spanned<SecretSource>>,
+    /// Keeps the generated secrets beside this file, encrypted.
+    pub secrets: Option<Spanned<Sharing>>,
+    /// Ends every node's name, on the node and in Kubernetes.
+    pub domain: Option<Spanned<Host>>,
+    /// Files for every node, by their path there.
+    #[serde(default)]
+    pub files: BTreeMap<NodePath, Spanned<NodeFile>>,
+    /// Accounts on every node, beside the image's default one.
+    #[serde(default)]
+    pub users: BTreeMap<UserName, Spanned<User>>,
+    /// K3s and RKE2 only. The folder that holds their data on every node.
+    pub data_dir: Option<Spanned<NodePath>>,
     /// What add-ons select this cluster by.
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
@@ -34,15 +55,21 @@ pub struct ClusterSpec {
     /// Paths of PEM files that nodes trust.
     #[serde(default)]
     pub trusted_cas: Vec<Spanned<String>>,
-    /// More names and addresses for the API's certificate.
+    /// More names and addresses for the API's certificate. A name may start with `*.`.
     #[serde(default)]
-    pub tls_names: Vec<Host>,
+    pub tls_names: Vec<TlsName>,
     /// By default `10.42.0.0/16`. Each node takes a /24 of it.
     pub pod_cidr: Option<Spanned<Cidr>>,
     /// By default `10.43.0.0/16`.
     pub service_cidr: Option<Spanned<Cidr>>,
+    /// A second range for pods, of IPv6, which makes the cluster dual stack.
+    pub pod_cidr6: Option<Spanned<Cidr>>,
+    /// With `pod_cidr6`, by default `fd00:43::/112`.
+    pub service_cidr6: Option<Spanned<Cidr>>,
     /// By default the profile's.
     pub cni: Option<Spanned<Cni>>,
+    /// RKE2 only. Runs Multus beside the CNI.
+    pub multus: Option<Spanned<bool>>,
     /// K3s and RKE2 only. Turns on Cilium's Gateway API.
     pub gateway_api: Option<Spanned<bool>>,
     /// K3s and RKE2 only. Packaged components to leave out.
@@ -56,7 +83,7 @@ pub struct ClusterSpec {
     /// registry.
     #[serde(default)]
     pub registries: BTreeMap<String, Spanned<Registry>>,
-    /// K3s and RKE2 only. Keys for every server's `config.yaml`.
+    /// K3s and RKE2 only. Keys for every server's `config.yaml`. A value may be given as `token` is.
     #[serde(default)]
     #[schemars(with = "BTreeMap<String, crate::Anything>")]
     pub config: PassThrough,
@@ -77,6 +104,13 @@ pub struct ClusterSpec {
     pub addons: BTreeMap<Name, Spanned<AddonSpec>>,
 }
 
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Sharing {
+    /// The public keys of all who may read them: `age1…`, `ssh-ed25519 …` or `ssh-rsa …`.
+    pub recipients: Vec<Spanned<String>>,
+}
+
 /// A fixed address for the API.
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -93,10 +127,10 @@ pub struct Api {
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Proxy {
-    /// Its address.
-    pub http: Option<String>,
+    /// Its address, which may be given as `token` is.
+    pub http: Option<Spanned<MaybeSecret>>,
     /// By default the same as `http`.
-    pub https: Option<String>,
+    pub https: Option<Spanned<MaybeSecret>>,
     /// `NO_PROXY` also gets every network, the pod and service ranges, the cluster's domain and the
     /// API address.
     #[serde(default)]
@@ -112,12 +146,16 @@ pub struct Registry {
     /// Regular expressions on image names, and their replacements.
     #[serde(default)]
     pub rewrite: BTreeMap<String, String>,
-    /// To log in with.
-    pub username: Option<String>,
+    /// To log in with. It may be given as `token` is.
+    pub username: Option<Spanned<MaybeSecret>>,
     /// Given as `token` is.
     pub password: Option<Spanned<SecretSource>>,
     /// The path of a PEM file.
     pub ca: Option<Spanned<String>>,
+    /// The path of a client certificate, in PEM.
+    pub cert: Option<Spanned<String>>,
+    /// That certificate's key, given as `token` is.
+    pub key: Option<Spanned<SecretSource>>,
     /// Don't check its certificate.
     #[serde(default)]
     pub insecure: bool,
@@ -126,9 +164,24 @@ pub struct Registry {
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Network {
-    /// The range, for `cluster` by default `10.20.0.0/24`. In a /26 or wider, nodes start at the
+    /// IPv4 or IPv6, for `cluster` by default `10.20.0.0/24`. In a /26 or wider, nodes start at the
     /// tenth address.
     pub cidr: Option<Spanned<Cidr>>,
+    /// The part of `cidr` that nodes get their addresses from, as in `10.20.0.100-10.20.0.150`.
+    pub range: Option<Spanned<AddressRange>>,
+    /// An IPv6 range beside an IPv4 `cidr`. A node has the same place in both.
+    pub cidr6: Option<Spanned<Cidr>>,
+    /// As `gateway`, in `cidr6`.
+    pub gateway6: Option<Spanned<Address>>,
+    /// Nodes ask a DHCP server for their IPv4 address, which should reserve the planned ones.
+    #[serde(default)]
+    pub dhcp: bool,
+    /// This file's environments are on this very network, and must not get the same addresses.
+    #[serde(default)]
+    pub shared: bool,
+    /// Static routes.
+    #[serde(default)]
+    pub routes: Vec<Spanned<Route>>,
     /// A default route. The cluster network always has one, through its first address unless given,
     /// because Kubernetes needs one. Any other network's wins over it.
     pub gateway: Option<Spanned<Address>>,
@@ -149,6 +202,18 @@ pub struct Network {
     pub on: Option<Spanned<Name>>,
     /// Joins several NICs into one.
     pub bond: Option<Spanned<Bond>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Route {
+    /// A range.
+    pub to: Cidr,
+    /// A router on this network.
+    pub via: Address,
+    /// The lowest wins.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metric: Option<u32>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -186,6 +251,9 @@ pub struct Pool {
     pub gpu_taint: Option<bool>,
     /// By default the length of `nodes`, or else 1.
     pub count: Option<u16>,
+    /// Numbered nodes that have left. The numbering passes over them, and `count` leaves them out.
+    #[serde(default)]
+    pub removed: Vec<Spanned<Name>>,
     /// By default the least that is accepted: 2 for a server, and 1 for an agent.
     pub cpus: Option<Spanned<u16>>,
     /// By default the least that is accepted: `"2GiB"` for a server, `"1GiB"` for an agent, and
@@ -200,7 +268,17 @@ pub struct Pool {
     pub labels: BTreeMap<Spanned<String>, String>,
     /// Such as `"gpu=true:NoSchedule"`. They apply when a node first registers.
     #[serde(default)]
-    pub taints: Vec<Taint>,
+    pub taints: Vec<Spanned<Taint>>,
+    /// As the cluster's `files`, which these add to and replace.
+    #[serde(default)]
+    #[schemars(with = "BTreeMap<String, crate::Anything>")]
+    pub files: BTreeMap<NodePath, Spanned<NodeFile>>,
+    /// As the cluster's `users`, likewise.
+    #[serde(default)]
+    #[schemars(with = "BTreeMap<String, crate::Anything>")]
+    pub users: BTreeMap<UserName, Spanned<User>>,
+    /// In place of the cluster's `data_dir`.
+    pub data_dir: Option<Spanned<NodePath>>,
     /// For servers. By default `true`, or with kubeadm `false`.
     pub schedulable: Option<Spanned<bool>>,
     /// Those beside `cluster`. By default servers are on all, and agents on none.
@@ -237,6 +315,12 @@ pub struct StatedNode {
     /// By network. A bond takes a list.
     #[serde(default)]
     pub macs: BTreeMap<Name, Spanned<Macs>>,
+    /// Beside the pool's, whose value for a key they replace.
+    #[serde(default)]
+    pub labels: BTreeMap<Spanned<String>, String>,
+    /// Beside the pool's, whose value for a key and effect they replace.
+    #[serde(default)]
+    pub taints: Vec<Spanned<Taint>>,
     /// The PCI addresses of the host's GPUs that the node gets under QEMU.
     #[serde(default)]
     pub vfio: Vec<PciAddress>,

@@ -1,24 +1,34 @@
 //! The single values of a cluster file.
 
-use std::{fmt, net::Ipv4Addr, str::FromStr};
+use std::{fmt, net::IpAddr, str::FromStr};
 
-use ipnet::Ipv4Net;
-use serde::Deserialize;
+use ipnet::IpNet;
 
 use crate::{InvalidValue, Name, keyword_enum};
 
-/// An IPv4 range whose host bits are zero.
+/// A range whose host bits are zero.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Cidr(pub Ipv4Net);
+pub struct Cidr(pub IpNet);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Address(pub Ipv4Addr);
+pub struct Address(pub IpAddr);
+
+/// Written `FIRST-LAST`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct AddressRange {
+    pub first: IpAddr,
+    pub last: IpAddr,
+}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Host {
-    Address(Ipv4Addr),
+    Address(IpAddr),
     Name(String),
 }
+
+/// A host, or `*.` and a name.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct TlsName(pub Host);
 
 /// A unicast address. It is read with colons or hyphens, and written in lower case with colons.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -40,21 +50,14 @@ keyword_enum! {
     }
 }
 
-/// Where a secret is read from. It is never written in the file itself.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum SecretSource {
-    Env(String),
-    File(String),
-}
-
 impl FromStr for Cidr {
     type Err = InvalidValue;
 
     fn from_str(text: &str) -> Result<Self, InvalidValue> {
-        match text.parse::<Ipv4Net>() {
+        match text.parse::<IpNet>() {
             Ok(range) if range == range.trunc() => Ok(Self(range)),
             Ok(_) => Err(InvalidValue::new(text, "the start of a range: set its host bits to 0")),
-            Err(_) => Err(InvalidValue::new(text, "an IPv4 range such as 10.20.0.0/24")),
+            Err(_) => Err(InvalidValue::new(text, "a range such as 10.20.0.0/24 or fd00:20::/64")),
         }
     }
 }
@@ -63,7 +66,7 @@ impl FromStr for Address {
     type Err = InvalidValue;
 
     fn from_str(text: &str) -> Result<Self, InvalidValue> {
-        text.parse().map(Self).map_err(|_| InvalidValue::new(text, "an IPv4 address"))
+        text.parse().map(Self).map_err(|_| InvalidValue::new(text, "an IP address"))
     }
 }
 
@@ -77,8 +80,42 @@ impl FromStr for Host {
         let name = text.to_ascii_lowercase();
         let is_name = name.split('.').all(|label| label.parse::<Name>().is_ok())
             && name.contains(|c: char| c.is_ascii_alphabetic());
-        let expected = "a host name or an IPv4 address, without a scheme or a port";
+        let expected = "a host name or an IP address, without a scheme or a port";
         is_name.then_some(Self::Name(name)).ok_or_else(|| InvalidValue::new(text, expected))
+    }
+}
+
+impl Host {
+    /// As a URL has it.
+    pub fn with_port(&self, port: u16) -> String {
+        match self {
+            Self::Address(address) => std::net::SocketAddr::new(*address, port).to_string(),
+            Self::Name(name) => format!("{name}:{port}"),
+        }
+    }
+}
+
+impl FromStr for TlsName {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        match text.strip_prefix("*.").map(str::parse) {
+            Some(Ok(Host::Name(name))) => Ok(Self(Host::Name(format!("*.{name}")))),
+            _ => text.parse().map(Self),
+        }
+    }
+}
+
+impl FromStr for AddressRange {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        let read = |(first, last): (&str, &str)| {
+            Some(Self { first: first.trim().parse().ok()?, last: last.trim().parse().ok()? })
+        };
+        let range = text.split_once('-').and_then(read).filter(|it| it.first <= it.last);
+        let expected = "a first and a last address, as in 10.20.0.100-10.20.0.150";
+        range.ok_or_else(|| InvalidValue::new(text, expected))
     }
 }
 
@@ -110,22 +147,6 @@ impl FromStr for Taint {
     }
 }
 
-impl<'de> Deserialize<'de> for SecretSource {
-    /// No error repeats the value, which may be the secret itself.
-    fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        let value = toml::Value::deserialize(input)?;
-        let entry =
-            value.as_table().filter(|table| table.len() == 1).and_then(|table| table.iter().next());
-        match entry.map(|(key, value)| (key.as_str(), value.as_str().map(str::trim))) {
-            Some(("env", Some(name))) => Ok(Self::Env(name.to_owned())),
-            Some(("file", Some(path))) => Ok(Self::File(path.to_owned())),
-            _ => Err(serde::de::Error::custom(
-                "a secret is given as { env = \"VARIABLE\" } or { file = \"path\" }, never in this file",
-            )),
-        }
-    }
-}
-
 impl fmt::Display for Cidr {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
@@ -147,6 +168,18 @@ impl fmt::Display for Host {
     }
 }
 
+impl fmt::Display for TlsName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl fmt::Display for AddressRange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.first, self.last)
+    }
+}
+
 impl fmt::Display for MacAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&self.0.map(|byte| format!("{byte:02x}")).join(":"))
@@ -162,25 +195,11 @@ impl fmt::Display for Taint {
     }
 }
 
-impl fmt::Display for SecretSource {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Env(name) => write!(f, "the variable {name}"),
-            Self::File(path) => write!(f, "the file {path}"),
-        }
-    }
-}
-
-crate::given_schema!(SecretSource, {
-    "type": "object",
-    "properties": {"env": {"type": "string"}, "file": {"type": "string"}},
-    "additionalProperties": false,
-    "minProperties": 1,
-    "maxProperties": 1,
-});
 crate::serde_as_string!(Cidr);
 crate::serde_as_string!(Address);
+crate::serde_as_string!(AddressRange);
 crate::serde_as_string!(Host);
+crate::serde_as_string!(TlsName);
 crate::serde_as_string!(MacAddress);
 crate::serde_as_string!(Taint);
 
@@ -205,5 +224,11 @@ mod tests {
         }
         assert_eq!(round_trip::<Taint>("gpu=true"), None);
         assert_eq!(round_trip::<Cidr>("10.0.0.1/24"), None);
+        assert_eq!(round_trip::<Cidr>("FD00:0::/64").unwrap(), "fd00::/64");
+        assert_eq!("fd00::1".parse::<Host>().unwrap().with_port(6443), "[fd00::1]:6443");
+        assert_eq!(round_trip::<TlsName>("*.Example.com").unwrap(), "*.example.com");
+        assert_eq!([round_trip::<TlsName>("a.*.b"), round_trip::<Host>("*.b")], [None, None]);
+        assert_eq!(round_trip::<AddressRange>("10.0.0.5 - 10.0.0.9").unwrap(), "10.0.0.5-10.0.0.9");
+        assert_eq!(round_trip::<AddressRange>("10.0.0.9-10.0.0.5"), None);
     }
 }

@@ -10,7 +10,10 @@ use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 use fs_err as fs;
 use nodekiln_bootstrap::addons::read_yaml;
 use nodekiln_host::MIB;
-use nodekiln_profiles::{Sha256Digest, read::Text};
+use nodekiln_profiles::{
+    Sha256Digest,
+    read::{self, Text},
+};
 use nodekiln_store::archive::{Archive, Data};
 use serde::{Deserialize, de::DeserializeOwned};
 
@@ -61,7 +64,7 @@ impl Chart {
             // A checkout with Windows line ends must lock to the same digest.
             let is_source = has_extension(&name, &["yaml", "yml", "json", "tpl"]);
             if is_source || str::from_utf8(&bytes).is_ok() && !bytes.contains(&0) {
-                bytes = Text::load(&path)?.as_str().into();
+                bytes = Text::load_as(&path, read::Kind::Generated)?.as_str().into();
             }
             files.insert(name, bytes);
         }

@@ -75,7 +75,7 @@ pub(super) fn read(path: &Path, command: &str) -> Result<Option<Pins>> {
     if !path.exists() {
         return Ok(None);
     }
-    let text = Text::load(path)?;
+    let text = Text::load_as(path, read::Kind::Generated)?;
     // Nobody should mend a lock by hand, so only the advice about its format stands.
     let file: LockFile = read::parse(&text, FORMAT).map_err(|error| {
         read::unknown_format(&text, FORMAT).unwrap_or_else(|| {

@@ -3,9 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use fs_err as fs;
 use nodekiln_bootstrap::addons::Manifest;
-use nodekiln_profiles::{Sha256Digest, read::Text};
+use nodekiln_host::files;
+use nodekiln_profiles::{
+    Sha256Digest,
+    read::{self, Text},
+};
 
 use super::{
     chart::Chart,
@@ -49,7 +52,8 @@ impl Payload {
     }
 
     pub(super) fn packed_chart(path: &Path, shown: &str) -> Result<Self> {
-        Chart::from_archive(fs::read(path)?).map(Self::Chart).with_context(|| shown.to_owned())
+        let read = || Chart::from_archive(files::read_within(path, read::Kind::Generated.mib())?);
+        read().map(Self::Chart).with_context(|| shown.to_owned())
     }
 
     pub(super) fn digest(&self) -> Sha256Digest {
@@ -81,7 +85,7 @@ impl Payload {
                 stem != "Chart",
                 "{file} is part of a chart\nhint: give that chart's folder as `path`"
             );
-            let text = Text::load(&path)?.as_str().to_owned();
+            let text = Text::load_as(&path, read::Kind::Generated)?.as_str().to_owned();
             contents.insert(name, text.clone().into_bytes());
             files.push(Manifest { file, text });
         }

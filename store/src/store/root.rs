@@ -33,10 +33,10 @@ pub(super) struct Root {
 
 /// Downloads are not listed, since the owner's lock names them.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Record {
-    pub owner: Owner,
+pub(crate) struct Record {
+    pub(crate) owner: Owner,
     /// The lock that the stages came from. `None` where they serve whatever the lock becomes.
-    pub lock: Option<Sha256Digest>,
+    pub(crate) lock: Option<Sha256Digest>,
     request: Sha256Digest,
     /// Every stage used with this lock and request.
     stages: BTreeSet<String>,
@@ -72,7 +72,7 @@ impl fmt::Display for Owner {
 }
 
 impl Record {
-    pub fn stages(&self) -> impl Iterator<Item = &String> {
+    pub(crate) fn stages(&self) -> impl Iterator<Item = &String> {
         self.stages.iter().chain(&self.earlier)
     }
 }
@@ -92,13 +92,20 @@ impl Store {
         store
     }
 
-    /// Each record's file, with its content unless that is damaged.
-    pub fn records(&self) -> Result<Vec<(PathBuf, Option<Record>)>> {
+    /// Each record's file, with its content.
+    pub(crate) fn records(&self) -> Result<Vec<(PathBuf, Record)>> {
         let mut records = Vec::new();
         for file in fs::read_dir(self.root.join("roots"))? {
             let path = file?.path();
             if path.extension().is_some_and(|extension| extension == "json") {
-                let record = serde_json::from_slice(&fs::read(&path)?).ok();
+                let record = serde_json::from_slice(&fs::read(&path)?).ok().with_context(|| {
+                    format!(
+                        "the root {} is damaged, so nothing was deleted\n\
+                         hint: build or plan from each profile and cluster file that you keep, which \
+                         writes its root again, and delete that file if it is still damaged",
+                        path.display()
+                    )
+                })?;
                 records.push((path, record));
             }
         }

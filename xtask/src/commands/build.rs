@@ -50,10 +50,10 @@ pub(crate) fn run(args: Args) -> Result<()> {
 
 fn explain(runs: &[StageRun]) {
     if runs.is_empty() {
-        eprintln!("no stage ran: the image is in the store");
+        say!("no stage ran: the image is in the store");
     }
     for StageRun { stage, reasons } in runs {
-        eprintln!("the stage `{stage}` ran:");
-        reasons.iter().for_each(|reason| eprintln!("  {reason}"));
+        say!("the stage `{stage}` ran:");
+        reasons.iter().for_each(|reason| say!("  {reason}"));
     }
 }

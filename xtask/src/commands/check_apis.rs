@@ -111,14 +111,14 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     let mut report = check(&args, &table, &ignores).await?;
     if rewrites {
         let fixes = Fixes::plan(&report, &table);
-        fixes.left().iter().for_each(|line| eprintln!("{line}"));
+        fixes.left().iter().for_each(|line| say!("{line}"));
         if args.diff {
-            report.errors.iter().for_each(|error| eprintln!("not checked: {error}"));
+            report.errors.iter().for_each(|error| say!("not checked: {error}"));
             print(&fixes.diff())?;
             return Ok(report.exit_code(fail_on).into());
         }
         let (done, failed) = fixes.write();
-        done.iter().for_each(|line| eprintln!("{line}"));
+        done.iter().for_each(|line| say!("{line}"));
         report = check(&args, &table, &ignores).await?;
         report.errors.extend(failed);
     }

@@ -3,9 +3,10 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::Result;
-use nodekiln_bootstrap::{API_PORT, Node, emit, payload::Payloads, seed_disk};
-use nodekiln_host::{Home, files};
-use nodekiln_project::NeedsSecrets;
+use nodekiln_bootstrap::{emit, payload::Payload};
+use nodekiln_host::Home;
+use nodekiln_profiles::Name;
+use nodekiln_project::{Emission, NeedsSecrets, OutFolder, SecretsLock};
 use serde_json::json;
 
 use crate::{
@@ -24,6 +25,9 @@ pub(crate) struct Args {
     /// The cluster runs already: from now on, no payload may found it, even if no server answers
     #[arg(long)]
     existing: bool,
+    /// Say what would change, and write no payload, record or secret
+    #[arg(long)]
+    dry_run: bool,
     /// Have the image's own cloud-init check each payload first. This bakes the image's OS
     #[arg(long)]
     verify: bool,
@@ -34,66 +38,68 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let (mut project, home) = (args.file.load(NeedsSecrets::Yes)?, Home::of(crate::settings())?);
+    let home = Home::of(crate::settings())?;
+    let _lock = (!args.dry_run).then(|| SecretsLock::take(&home)).transpose()?;
+    let mut project = args.file.load_real(NeedsSecrets::Yes)?;
     if args.existing {
         project.mark_founded();
     }
     let workshop = args.lock.workshop()?;
-    let (contents, addons) = (workshop.contents(&project.profile)?, project.addons(&workshop)?);
-    let (plan, secrets) = (&project.plan, project.commit(&home)?);
-    let payloads = Payloads {
-        plan,
-        contents: &contents,
-        secrets: &secrets,
-        inputs: &project.inputs,
-        addons: &addons,
-    };
-
-    let of_node = |node: &Node| Ok((node.name.clone(), payloads.of(node)?));
-    let payloads: Vec<_> = plan.nodes().iter().map(of_node).collect::<Result<_>>()?;
+    let emission = project.emission(&home, crate::settings(), &workshop)?;
+    let Emission { payloads, review, secrets, .. } = &emission;
+    let out = OutFolder::open(&args.out, &project.plan, secrets)?;
     if args.verify {
         args.lock.ensure_installed(&nodekiln_images::host_needs())?;
         workshop.bake_or_relock(
             &project.profile,
             workshop.locked(&project.profile)?,
             |locked, store, progress| {
-                nodekiln_images::check_payloads(locked, store, &payloads, progress)
+                nodekiln_images::check_payloads(locked, store, payloads, progress)
             },
         )?;
     }
     drop(workshop);
 
-    let (mut text, mut nodes, mut too_large) =
-        (String::new(), Vec::new(), BTreeMap::<_, Vec<_>>::new());
-    for (node, payload) in &payloads {
-        let folder = args.out.join(node.as_str());
-        for (name, content) in payload.files() {
-            files::write_private(&folder.join(name), content)?;
-        }
-        files::write_private(&folder.join("seed.img"), seed_disk(&payload.files())?)?;
-        for limit in emit::exceeded_limits(payload) {
-            too_large.entry(limit).or_default().push(node.as_str());
-        }
-        text += &format!("{}\n", folder.display());
-        nodes.push(
-            json!({"name": node, "folder": folder, "user_data_bytes": payload.user_data.len()}),
-        );
+    let departed = out.departed()?;
+    let note = if args.dry_run { None } else { emission.write(&out, &home)? };
+    review.warnings.iter().chain(&note).for_each(|warning| say!("warning: {warning}"));
+    warn_of_sizes(payloads);
+    let verb = if args.dry_run { "would delete" } else { "deleted" };
+    let deleted =
+        departed.iter().map(|node| format!("{verb} the payload in {}", out.of(node).display()));
+    let mut lines = Vec::from_iter(review.changes.iter().map(ToString::to_string).chain(deleted));
+    if args.dry_run {
+        lines.extend(lines.is_empty().then(|| "nothing differs from the record".to_owned()));
+    } else {
+        lines.iter().for_each(|line| say!("{line}"));
+        let paths = payloads.iter().map(|(node, _)| out.of(node)).chain(out.shared_files());
+        lines = paths.map(|path| path.display().to_string()).collect();
     }
-    let [kubeconfig, proxmox, terraform] =
-        ["kubeconfig", "proxmox.sh", "nodekiln.tfvars.json"].map(|name| args.out.join(name));
-    files::write_private(
-        &kubeconfig,
-        secrets.kubeconfig(plan, &format!("{}:{API_PORT}", plan.admin_host()))?,
-    )?;
-    files::write_script(&proxmox, emit::proxmox_script(plan)?)?;
-    files::write(&terraform, emit::terraform_variables(plan)?)?;
-    text.extend([&kubeconfig, &proxmox, &terraform].map(|path| format!("{}\n", path.display())));
+    let nodes = Vec::from_iter(payloads.iter().map(|(node, payload)| {
+        json!({"name": node, "folder": out.of(node), "user_data_bytes": payload.user_data.len()})
+    }));
+    let [kubeconfig, proxmox, terraform, known_hosts] = out.shared_files();
+    let data = json!({
+        "nodes": nodes,
+        "kubeconfig": kubeconfig,
+        "proxmox": proxmox,
+        "terraform": terraform,
+        "known_hosts": known_hosts,
+        "changes": review.changes,
+    });
+    args.output.print(lines.join("\n"), &data)
+}
 
+fn warn_of_sizes(payloads: &[(Name, Payload)]) {
+    let mut too_large = BTreeMap::<_, Vec<_>>::new();
+    for (node, payload) in payloads {
+        emit::exceeded_limits(payload)
+            .for_each(|limit| too_large.entry(limit).or_default().push(node.as_str()));
+    }
     for ((platform, limit), nodes) in too_large {
-        eprintln!(
+        say!(
             "warning: user-data is over {platform}'s limit of {limit} bytes for: {}",
             nodes.join(", ")
         );
     }
-    args.output.print(text, &json!({"nodes": nodes, "kubeconfig": kubeconfig, "proxmox": proxmox, "terraform": terraform}))
 }

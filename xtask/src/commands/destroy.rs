@@ -24,6 +24,6 @@ pub(crate) async fn run(Args { name, yes }: Args) -> Result<()> {
         "cluster `{name}` was left as it is\nhint: --yes destroys it without asking"
     );
     folder.destroy().await?;
-    eprintln!("destroyed {name}");
+    say!("destroyed {name}");
     Ok(())
 }

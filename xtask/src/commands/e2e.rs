@@ -89,7 +89,7 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     }
     let mut matrix = Matrix { reports: Vec::new(), is_wide: args.choice.profiles.len() > 1 };
     if rows.is_empty() {
-        eprintln!("this shard has no scenario");
+        say!("this shard has no scenario");
         return conclude(&args, &matrix);
     }
     let cluster = args.cluster.as_deref().or(is_project.then_some(Path::new(init::CLUSTER)));
@@ -153,6 +153,9 @@ fn conclude(args: &Args, matrix: &Matrix) -> Result<ExitCode> {
     args.output.print(matrix, matrix)?;
     if let Some(path) = &args.junit {
         files::write(path, matrix.junit()?)?;
+    }
+    if matrix.skipped_all() {
+        say!("error: every scenario was skipped, so nothing was tested");
     }
     Ok(super::exit_code(matrix.passed(args.strict)))
 }

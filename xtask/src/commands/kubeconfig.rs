@@ -1,16 +1,60 @@
-//! `kubeconfig`: prints an administrator's kubeconfig.
+//! `kubeconfig`: prints the administrator's kubeconfig, or a short-lived one.
 
-use anyhow::Result;
-use nodekiln_profiles::Name;
+use std::{
+    path::Path,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::builder::NonEmptyStringValueParser;
+use jiff::{Span, SpanRelativeTo};
+use nodekiln_bootstrap::Login;
+use nodekiln_host::Home;
+use nodekiln_project::NeedsSecrets;
+
+use crate::inputs::{EnvArgs, FileArgs};
 
 #[derive(clap::Args)]
-#[command(after_help = "Example: nodekiln kubeconfig e2e > e2e.kubeconfig")]
+#[command(after_help = "Examples:
+  nodekiln kubeconfig e2e > e2e.kubeconfig
+  nodekiln kubeconfig edge.toml --env prod --user oncall --group operators --ttl 8h")]
 pub(crate) struct Args {
-    /// The cluster
-    name: Name,
+    /// A running cluster, or the file of one whose payloads have been emitted
+    name: String,
+    #[command(flatten)]
+    env: EnvArgs,
+    /// Make a certificate for this user, in place of the administrator's
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    user: Option<String>,
+    /// The user's group
+    #[arg(long, value_name = "G", requires = "user", value_parser = NonEmptyStringValueParser::new())]
+    group: Option<String>,
+    /// How long that certificate lasts. It cannot be revoked sooner
+    #[arg(long, requires = "user", default_value = "8h", value_parser = lifetime)]
+    ttl: Duration,
 }
 
-pub(crate) async fn run(args: Args) -> Result<()> {
-    let kubeconfig = super::inspect(&args.name).await?.kubeconfig()?;
+pub(crate) async fn run(Args { name, env, user, group, ttl }: Args) -> Result<()> {
+    let login = user.map(|user| Login { user, group, from: SystemTime::now(), lifetime: ttl });
+    let kubeconfig = match name.parse() {
+        Ok(name) if env.env.is_none() => {
+            super::inspect(&name).await?.kubeconfig_for(login.as_ref())?
+        }
+        _ => {
+            let project = FileArgs { file: Path::new(&name).into(), env }.load(NeedsSecrets::No)?;
+            let secrets = project.secrets(&Home::of(crate::settings())?, crate::settings())?;
+            secrets.kubeconfig_for(&project.plan, None, login.as_ref())?
+        }
+    };
     crate::output::line(&kubeconfig)
+}
+
+fn lifetime(text: &str) -> Result<Duration> {
+    let span = text
+        .trim()
+        .parse::<Span>()
+        .and_then(|it| it.to_duration(SpanRelativeTo::days_are_24_hours()));
+    let span = span.ok().context("give a time such as 30m, 8h or 7d")?;
+    ensure!(span.is_positive(), "give a time above zero");
+    Ok(span.unsigned_abs())
 }

@@ -69,6 +69,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         }
         _ if args.check => {
             let locked = nodekiln_images::open(&source, &store, LockMode::Locked, &*progress)?;
+            locked.must_be_whole()?;
             workshop::remind(&locked, &*progress)?;
             drop(progress);
             return args.output.print(

@@ -24,6 +24,7 @@ mod release;
 mod restore;
 mod scale;
 pub(crate) mod schema;
+mod secrets;
 mod ssh;
 mod status;
 mod test;
@@ -68,12 +69,14 @@ pub(crate) enum Command {
     Diff(diff::Args),
     /// Write a folder of images with their checksums, SBOM and provenance
     Release(release::Args),
-    /// Check a profile, a cluster file or a scenario
+    /// Check profiles, cluster files and scenarios
     Validate(validate::Args),
-    /// Show the nodes that a cluster file describes
+    /// Show the nodes that a cluster file describes, and how they differ from its record
     Plan(plan::Args),
     /// Write each node's cloud-init payload and seed disk
     CloudInit(cloud_init::Args),
+    /// Look after a cluster's encrypted secrets
+    Secrets(secrets::Args),
     /// Boot a cluster in QEMU and leave it running, or bring one into line with its file
     Up(up::Args),
     /// Say what state a cluster is in, or list the clusters
@@ -86,7 +89,7 @@ pub(crate) enum Command {
     Upgrade(upgrade::Args),
     /// Open a root shell on a node of a running cluster, or run a command there
     Ssh(ssh::Args),
-    /// Print an administrator's kubeconfig for a running cluster
+    /// Print the administrator's kubeconfig, or a short-lived one for a user
     Kubeconfig(kubeconfig::Args),
     /// Save the memory and disks of a whole cluster
     Checkpoint(checkpoint::Args),
@@ -121,6 +124,8 @@ impl Command {
             Self::Validate(_)
                 | Self::Plan(_)
                 | Self::CloudInit(_)
+                | Self::Secrets(_)
+                | Self::Kubeconfig(_)
                 | Self::CheckApis(_)
                 | Self::Init(_)
                 | Self::Profiles(_)
@@ -151,6 +156,7 @@ impl Command {
             Self::Validate(args) => succeeded(validate::run(args)),
             Self::Plan(args) => succeeded(plan::run(args).await),
             Self::CloudInit(args) => succeeded(cloud_init::run(args)),
+            Self::Secrets(args) => succeeded(secrets::run(args)),
             Self::Up(args) => succeeded(up::run(args).await),
             Self::Init(args) => succeeded(init::run(args)),
             Self::Status(args) => status::run(args).await,

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use nodekiln_bootstrap::{Plan, firewall::Rule};
+use nodekiln_bootstrap::{Plan, firewall::Rule, record::Change};
 use nodekiln_harness::{ClusterFolder, LocalCluster};
 use nodekiln_host::Home;
+use nodekiln_profiles::FileErrors;
 use nodekiln_project::{NeedsSecrets, Project};
 use serde::Serialize;
 
@@ -34,10 +35,14 @@ struct Shown<'a> {
     not_baked: BTreeSet<String>,
     /// `None` unless a cluster of this name runs on this host.
     differences: Option<Vec<String>>,
+    /// From the record. `None` if there is none.
+    changes: Option<Vec<Change>>,
+    refused: Vec<String>,
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let (project, home) = (args.file.load(NeedsSecrets::No)?, Home::of(crate::settings())?);
+    let (project, home) =
+        (args.file.load_real(NeedsSecrets::ToCompare)?, Home::of(crate::settings())?);
     let addons = match project.plan.addons().is_empty() {
         true => Vec::new(),
         false => project.addons(&args.lock.workshop()?)?,
@@ -50,14 +55,21 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         )?),
         false => None,
     };
+    let review = project.review(&addons, &home, crate::settings(), || args.lock.workshop())?;
+    review.iter().flat_map(|it| &it.warnings).for_each(|warning| say!("warning: {warning}"));
+    let (changes, refused) = review.map(|it| (it.changes, it.refused)).unzip();
+    let refused = refused.unwrap_or_default();
     let shown = Shown {
         profile: project.profile.to_string(),
         plan: &project.plan,
         addons: addons.iter().map(|addon| addon.name.to_string()).collect(),
         not_baked: project.plan.unbaked(&project.contents.cluster, &addons),
         differences,
+        changes,
+        refused: refused.iter().map(ToString::to_string).collect(),
     };
-    args.output.print(text(&shown), &shown)
+    args.output.print(text(&shown), &shown)?;
+    if refused.is_empty() { Ok(()) } else { Err(FileErrors(refused).into()) }
 }
 
 fn differences(project: &Project, running: &LocalCluster) -> Result<Vec<String>> {
@@ -70,20 +82,22 @@ fn differences(project: &Project, running: &LocalCluster) -> Result<Vec<String>>
     Ok(upgrade.into_iter().chain(others.iter().map(ToString::to_string)).collect())
 }
 
-fn text(Shown { profile, plan, addons, not_baked, differences }: &Shown) -> String {
+fn text(Shown { profile, plan, addons, not_baked, differences, changes, .. }: &Shown) -> String {
     let mut text = format!(
         "cluster {} from {profile}, with CNI {}\nAPI at {}, pods {}, services {}\n\n",
         plan.name,
         plan.cni,
         plan.admin_host(),
-        plan.pod_cidr,
-        plan.service_cidr,
+        words([plan.pod_cidr].iter().chain(&plan.pod_cidr6)),
+        words([plan.service_cidr].iter().chain(&plan.service_cidr6)),
     );
     let header =
         ["NODE", "ROLE", "CPUS", "MEMORY", "DISK", "NETWORK", "ADDRESS", "MAC"].map(String::from);
     let nics = plan.nodes().iter().flat_map(|node| {
         node.nics.iter().enumerate().map(move |(index, nic)| {
-            let macs = nic.macs.iter().map(ToString::to_string).collect::<Vec<_>>().join(" ");
+            let is_leased = plan.networks().iter().any(|it| it.name == nic.network && it.dhcp);
+            let addresses = words(nic.addresses()) + if is_leased { " (DHCP)" } else { "" };
+            let macs = words(&nic.macs);
             let cells: [&dyn ToString; 8] = [
                 &node.name,
                 &node.role,
@@ -91,7 +105,7 @@ fn text(Shown { profile, plan, addons, not_baked, differences }: &Shown) -> Stri
                 &node.memory,
                 &node.disk,
                 &nic.network,
-                &nic.address,
+                &addresses,
                 &macs,
             ];
             let mut cells = cells.map(ToString::to_string);
@@ -116,11 +130,20 @@ fn text(Shown { profile, plan, addons, not_baked, differences }: &Shown) -> Stri
     };
     list("add-ons:", addons.iter().collect());
     list("not baked into the image, so nodes must pull them:", not_baked.iter().collect());
+    let lines = Vec::from_iter(changes.iter().flatten().map(ToString::to_string));
+    list("differs from the record:", lines.iter().collect());
     list("differs from the running cluster:", differences.iter().flatten().collect());
     if differences.as_ref().is_some_and(Vec::is_empty) {
         text += "\nthe running cluster is as planned\n";
     }
+    if changes.as_ref().is_some_and(Vec::is_empty) {
+        text += "\nno node differs from the record\n";
+    }
     text
+}
+
+fn words(items: impl IntoIterator<Item: ToString>) -> String {
+    Vec::from_iter(items.into_iter().map(|item| item.to_string())).join(" ")
 }
 
 fn rule(rule: &Rule) -> [String; 4] {

@@ -30,7 +30,7 @@ pub(crate) fn run(data: Data) -> Result<()> {
     match data {
         Data::Lifecycle { release, folders } => {
             let (table, changes) = Table::builtin()?.refreshed(release, &folders)?;
-            changes.iter().for_each(|change| eprintln!("{change}"));
+            changes.iter().for_each(|change| say!("{change}"));
             output::line(&table.to_string())
         }
         Data::Refusals { folders } => output::line(&Refusals::collect(&folders)?.to_string()),

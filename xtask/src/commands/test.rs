@@ -29,8 +29,10 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let root = super::checkout()
         .context("`test` needs the source\nhint: run `cargo xtask test` in a checkout")?;
     let git = HostNeed::new("git", ["git"; 2], "makes test repositories");
+    let openssl = HostNeed::new("openssl", ["openssl"; 2], "checks certificates");
     let shellcheck = HostNeed::new("shellcheck", ["shellcheck", "ShellCheck"], "lints scripts");
-    args.lock.ensure_installed(&[host_packages::for_e2e(), vec![git, shellcheck]].concat())?;
+    args.lock
+        .ensure_installed(&[host_packages::for_e2e(), vec![git, openssl, shellcheck]].concat())?;
     let mut checks = vec![
         "cargo fmt --all --check".to_owned(),
         "grep -l '^#!.* bash$' .ci/run ci/* | xargs shellcheck".to_owned(),
@@ -45,10 +47,10 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         let locked = if args.lock.locked { " --locked" } else { "" };
         checks.push("ci/payloads".to_owned());
         if MICROMAMBA.is_installed() {
-            checks.push("ci/apicheck 1.31".to_owned());
+            checks.extend(["ci/apicheck 1.31", "ci/secrets"].map(str::to_owned));
         } else {
-            eprintln!(
-                "not run: ci/apicheck, which takes real API servers from conda-forge through micromamba"
+            say!(
+                "not run: ci/apicheck and ci/secrets, which take real servers from conda-forge through micromamba"
             );
         }
         checks.push(format!("cargo xtask e2e deploy stopped-kubelet first-boot{locked}"));
@@ -57,13 +59,13 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     // All run, so that one pass shows everything that needs mending.
     let mut failed = Vec::new();
     for check in &checks {
-        eprintln!("\n==> {check}");
+        say!("\n==> {check}");
         if !passes(check, &root)? {
             failed.push(check);
         }
     }
-    failed.iter().for_each(|check| eprintln!("FAILED: {check}"));
-    eprintln!("\n{} of {} checks passed", checks.len() - failed.len(), checks.len());
+    failed.iter().for_each(|check| say!("FAILED: {check}"));
+    say!("\n{} of {} checks passed", checks.len() - failed.len(), checks.len());
     Ok(super::exit_code(failed.is_empty()))
 }
 

@@ -74,9 +74,9 @@ pub(crate) async fn run(args: Args) -> Result<()> {
                 let cluster = super::inspect(&name.parse()?).await?;
                 check(cluster.plan().spec(), cluster.software())?;
             }
-            None => eprintln!(
-                "warning: with no cluster named, nothing checks that this is its next minor"
-            ),
+            None => {
+                say!("warning: with no cluster named, nothing checks that this is its next minor")
+            }
         }
         return output::line(&operations::upgrade_plans(&software)?);
     }
@@ -124,7 +124,7 @@ fn list_targets(cluster: &LocalCluster, output: &Output) -> Result<()> {
     let from = cluster.software().kubernetes.minor;
     let targets = Vec::from_iter(nodekiln_project::builtins_after(from, &profile).map(|it| it.1));
     if targets.is_empty() {
-        eprintln!("no built-in profile follows {}; --to also takes a path", cluster.profile());
+        say!("no built-in profile follows {}; --to also takes a path", cluster.profile());
     }
     let names = Vec::from_iter(targets.iter().map(ToString::to_string));
     output.print(names.join("\n"), &serde_json::json!({"targets": names}))

@@ -1,45 +1,101 @@
-//! `validate`: checks a profile, a cluster file or a scenario, and changes nothing.
+//! `validate`: checks profiles, cluster files and scenarios, and changes nothing.
 
-use std::path::PathBuf;
-
-use anyhow::Result;
-use nodekiln_harness::scenario::{Catalogue, Scenario};
-use nodekiln_profiles::{ClusterFile, ProfileSource, read::Text};
-use nodekiln_project::NeedsSecrets;
-
-use crate::{
-    inputs::{EnvArgs, FileArgs},
-    output::Output,
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
 };
 
+use anyhow::{Result, ensure};
+use nodekiln_harness::scenario::{Catalogue, Scenario};
+use nodekiln_profiles::{ClusterFile, FileErrors, ProfileSource, read::Text};
+use nodekiln_project::{NeedsSecrets, Project};
+use serde_json::json;
+
+use crate::{inputs::EnvArgs, output::Output};
+
 #[derive(clap::Args)]
-#[command(after_help = "Example: nodekiln validate edge.toml --env prod")]
+#[command(after_help = "Example: nodekiln validate edge.toml sites/*.toml")]
 pub(crate) struct Args {
-    /// A profile, a cluster file or a scenario
-    file: PathBuf,
+    /// Profiles, cluster files or scenarios. Without --env, every environment is checked
+    #[arg(value_name = "FILE", required = true)]
+    files: Vec<PathBuf>,
     #[command(flatten)]
     env: EnvArgs,
     #[command(flatten)]
     output: Output,
 }
 
-pub(crate) fn run(Args { file, env, output }: Args) -> Result<()> {
-    let name = file.display().to_string();
-    let text = Text::load(&file)?;
-    let kind = if Scenario::is_one(&text) {
-        Catalogue::parse(nodekiln_tests::SCENARIOS)?.load(&file)?;
-        "scenario"
+pub(crate) fn run(Args { files, env, output }: Args) -> Result<()> {
+    let (mut lines, mut valid, mut errors) = (Vec::new(), Vec::new(), Vec::new());
+    for file in &files {
+        match check(file, env.env.as_deref()) {
+            Ok(kind) => {
+                lines.push(format!("{} is a valid {kind}", file.display()));
+                valid.push(json!({"file": file.display().to_string(), "kind": kind}));
+            }
+            Err(error) => errors.push(format!("{error:#}")),
+        }
+    }
+    match valid.as_slice() {
+        [] => {}
+        [only] if files.len() == 1 => output.print(lines.join("\n"), only)?,
+        _ => output.print(lines.join("\n"), &json!({"files": valid}))?,
+    }
+    ensure!(errors.is_empty(), errors.join("\nerror: "));
+    Ok(())
+}
+
+fn check(path: &Path, environment: Option<&str>) -> Result<&'static str> {
+    let text = Text::load(path)?;
+    if Scenario::is_one(&text) {
+        Catalogue::parse(nodekiln_tests::SCENARIOS)?.load(path)?;
+        Ok("scenario")
     } else if ClusterFile::is_one(&text) {
-        FileArgs { file, env }.load(NeedsSecrets::No)?;
-        "cluster file"
+        check_cluster(ClusterFile::load(path, environment)?).map(|()| "cluster file")
     } else {
-        let profile = ProfileSource::File(file).load()?;
+        let profile = ProfileSource::File(path.to_owned()).load()?;
         nodekiln_images::check_profile(&profile)?;
-        nodekiln_images::caveat(&profile).iter().for_each(|caveat| eprintln!("note: {caveat}"));
-        "profile"
+        nodekiln_images::caveat(&profile).iter().for_each(|caveat| say!("note: {caveat}"));
+        Ok("profile")
+    }
+}
+
+/// What several environments have in common is said once.
+fn check_cluster(file: ClusterFile) -> Result<()> {
+    let (mut said, mut errors, mut names) = (BTreeSet::new(), Vec::new(), BTreeMap::new());
+    let chosen = match &file.environment {
+        Some(chosen) => vec![(Some(chosen.clone()), Ok(file.clone()))],
+        None => {
+            let environments = file.environments.iter().map(|name| Some(name.to_string()));
+            [None].into_iter().chain(environments).zip(file.variants()).collect()
+        }
     };
-    output.print(
-        format!("{name} is a valid {kind}"),
-        &serde_json::json!({"file": name, "kind": kind}),
-    )
+    for (environment, variant) in chosen {
+        let other = environment.as_ref().filter(|_| file.environment.is_none());
+        let label = other.map(|name| format!("with --env {name}: ")).unwrap_or_default();
+        let check = || {
+            let project = Project::new(variant?, None, NeedsSecrets::No, crate::settings())?;
+            let (review, name) = (project.review_settings(), &project.plan.name);
+            let mut warnings =
+                [&*project.warnings, &project.plan.lacking_services(&project.file)].concat();
+            if let Some(first) = environment.clone().and_then(|it| names.insert(name.clone(), it)) {
+                let cause = format!("the environment `{first}` has the name `{name}` too");
+                warnings.push(file.text.error(cause).with_hint("give each cluster its own"));
+            }
+            for warning in warnings.iter().map(ToString::to_string).chain(review.warnings) {
+                if said.insert(warning.clone()) {
+                    say!("warning: {label}{warning}");
+                }
+            }
+            ensure!(review.refused.is_empty(), FileErrors(review.refused));
+            Ok(())
+        };
+        if let Some(error) =
+            check().err().map(|it| format!("{it:#}")).filter(|it| said.insert(it.clone()))
+        {
+            errors.push(format!("{label}{error}"));
+        }
+    }
+    ensure!(errors.is_empty(), errors.join("\nerror: "));
+    Ok(())
 }

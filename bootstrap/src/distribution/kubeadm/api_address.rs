@@ -13,7 +13,7 @@ const UNIT: &str = "nodekiln-api-address.service";
 
 pub(super) fn endpoint(plan: &Plan) -> String {
     let shared = Host::Address(plan.pod_cidr.network());
-    format!("{}:{API_PORT}", plan.api_address.as_ref().unwrap_or(&shared))
+    plan.api_address.as_ref().unwrap_or(&shared).with_port(API_PORT)
 }
 
 /// Without it, the node whose pods have the lowest range would look for the address among them.

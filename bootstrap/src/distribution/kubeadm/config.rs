@@ -4,8 +4,8 @@ use anyhow::Result;
 use nodekiln_profiles::{Role, cluster::Taint};
 use serde_json::{Value, json};
 
-use super::{api_address, image};
-use crate::{API_PORT, Node, Plan, Secrets, Software, recipe::IMAGE_REPOSITORY};
+use super::{api_address, image, pod_network};
+use crate::{API_PORT, Node, Plan, Secrets, Software, plan::both, recipe::IMAGE_REPOSITORY};
 
 const API_VERSION: &str = "kubeadm.k8s.io/v1beta4";
 
@@ -21,7 +21,7 @@ pub(super) fn init(plan: &Plan, software: &Software, secrets: &Secrets) -> Resul
             // The token never expires, so that a payload emitted today joins a node next year.
             "bootstrapTokens": [{"token": secrets.bootstrap_token, "ttl": "0s"}],
             "localAPIEndpoint": api_endpoint(node),
-            "nodeRegistration": registration(node),
+            "nodeRegistration": registration(plan, node),
         }),
         cluster(plan, software)?,
         json!({
@@ -46,7 +46,7 @@ pub(super) fn join(plan: &Plan, node: &Node, secrets: &Secrets) -> Result<Vec<Va
             "token": secrets.bootstrap_token,
             "caCertHashes": [format!("sha256:{}", secrets.pki.cluster_ca_pin()?)],
         }},
-        "nodeRegistration": registration(node),
+        "nodeRegistration": registration(plan, node),
         "timeouts": {"discovery": DISCOVERY_TIMEOUT},
     });
     if node.role == Role::Server {
@@ -56,7 +56,7 @@ pub(super) fn join(plan: &Plan, node: &Node, secrets: &Secrets) -> Result<Vec<Va
 }
 
 fn cluster(plan: &Plan, software: &Software) -> Result<Value> {
-    Ok(json!({
+    let mut cluster = json!({
         "apiVersion": API_VERSION,
         "kind": "ClusterConfiguration",
         "clusterName": plan.name,
@@ -74,16 +74,26 @@ fn cluster(plan: &Plan, software: &Software) -> Result<Value> {
         "encryptionAlgorithm": "ECDSA-P256",
         "etcd": {"local": {"imageTag": image::etcd_tag(&software.versions)?}},
         "dns": {"disabled": true},
-        "networking": {"podSubnet": plan.pod_cidr, "serviceSubnet": plan.service_cidr},
-    }))
+        "networking": {
+            "podSubnet": both(plan.pod_cidr, pod_network::range6(plan)),
+            "serviceSubnet": both(plan.service_cidr, plan.service_cidr6),
+        },
+    });
+    if plan.pod_cidr6.is_some() {
+        let size = pod_network::NODE_PREFIX6.to_string();
+        cluster["controllerManager"] =
+            json!({"extraArgs": [{"name": "node-cidr-mask-size-ipv6", "value": size}]});
+    }
+    Ok(cluster)
 }
 
 fn api_endpoint(node: &Node) -> Value {
     json!({"advertiseAddress": node.address, "bindPort": API_PORT})
 }
 
-fn registration(node: &Node) -> Value {
-    let mut arguments = vec![json!({"name": "node-ip", "value": node.address})];
+fn registration(plan: &Plan, node: &Node) -> Value {
+    let mut arguments =
+        Vec::from_iter(plan.node_addresses(node).map(|it| json!({"name": "node-ip", "value": it})));
     if !node.labels.is_empty() {
         let labels: Vec<String> =
             node.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
@@ -91,7 +101,7 @@ fn registration(node: &Node) -> Value {
     }
     let taint = |Taint { key, value, effect }: &Taint| json!({"key": key, "value": value.as_deref().unwrap_or_default(), "effect": effect});
     json!({
-        "name": node.name,
+        "name": node.full_name(),
         "criSocket": "unix:///run/containerd/containerd.sock",
         "imagePullPolicy": "Never",
         "kubeletExtraArgs": arguments,

@@ -22,7 +22,7 @@ use crate::{
     expected::{Expected, RoleLabels},
     firewall::Rule,
     payload::{NodeSetup, Payloads, join_unit},
-    plan::{Check, Rules, span},
+    plan::{Check, Rules, ranges::is_v6, span},
     recipe::{Recipe, Requirements, Versions},
     secrets::{
         is_bootstrap_token,
@@ -56,6 +56,10 @@ impl Rules for Kubeadm {
         })
     }
 
+    fn node_pod_prefix6(&self) -> u8 {
+        pod_network::NODE_PREFIX6
+    }
+
     fn check(&self, check: &mut Check, plan: &Plan, inputs: &Inputs) {
         let spec = check.spec();
         let mut config = spec
@@ -67,8 +71,10 @@ impl Rules for Kubeadm {
             ("agent_token", span(&spec.agent_token)),
             ("api.kube_vip", span(&spec.api).filter(|_| plan.kube_vip)),
             ("config", config.next().map(Spanned::span)),
+            ("data_dir", spec.pools.keys().find_map(|it| spec.data_dir_of(it)).map(Spanned::span)),
             ("disable", spec.disable.first().map(Spanned::span)),
             ("gateway_api", span(&spec.gateway_api)),
+            ("multus", span(&spec.multus).filter(|_| plan.multus)),
             ("proxy", span(&spec.proxy)),
             ("registries", spec.registries.values().next().map(Spanned::span)),
         ] {
@@ -79,6 +85,10 @@ impl Rules for Kubeadm {
                     "remove it, or use a K3s or RKE2 profile",
                 );
             }
+        }
+        if is_v6(plan.cluster_network().cidr) {
+            let hint = "give an IPv4 `cidr`, and IPv6 as `cidr6`";
+            check.fail(None, "kubeadm's nodes need IPv4 on the cluster network", hint);
         }
         let minor = |image: &Contents| image.kubernetes.version.minor();
         for (name, own) in &plan.images.pools {

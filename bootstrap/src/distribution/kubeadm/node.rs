@@ -22,7 +22,7 @@ const AWAIT_CONTAINERD: &str =
 pub(super) fn setup(payloads: &Payloads, node: &Node) -> Result<NodeSetup> {
     let Payloads { plan, contents, secrets, .. } = *payloads;
     let software = contents.software.as_ref().context("the profile is not locked")?;
-    let mut files = Vec::from(pod_network::files(plan)?);
+    let mut files = pod_network::files(plan)?;
     if node.role == Role::Server {
         files.extend(pki_files(secrets)?);
     }
@@ -58,18 +58,19 @@ pub(super) fn setup(payloads: &Payloads, node: &Node) -> Result<NodeSetup> {
         config::join(plan, node, secrets)?
     };
     files.push(WriteFile::private(CONFIG, &Secret::new(yaml_documents(&documents)?)));
+    let units = Vec::from_iter(pod_network::units(plan));
     files.extend(join_unit::files(
         node,
-        &format!("containerd.service {}", pod_network::UNIT),
+        &format!("containerd.service {}", units.join(" ")),
         &script,
     ));
     Ok(NodeSetup {
         files,
         commands: vec![
-            vec!["systemctl", "enable", "--no-reload", pod_network::UNIT],
+            [vec!["systemctl", "enable", "--no-reload"], units].concat(),
             join_unit::START.into(),
         ],
-        routes: [pod_network::route(plan)].into_iter().chain(api_address::route(plan)).collect(),
+        routes: pod_network::routes(plan).chain(api_address::route(plan)).collect(),
     })
 }
 

@@ -3,20 +3,42 @@
 //! Each node bridges its own pods, treats the whole pod range as on-link on the cluster NIC, and
 //! answers ARP there for its own part of it. So a node's payload never changes when others join.
 //! The nodes must share one layer-2 segment that does not filter by source address.
+//!
+//! For IPv6, Linux answers only for single addresses, so each node's part is kept to 256.
 
 use anyhow::Result;
+use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use super::image::CNI_TEMPLATE;
 use crate::{Plan, payload::WriteFile};
 
-pub(super) const UNIT: &str = "nodekiln-pod-network.service";
+const UNIT: &str = "nodekiln-pod-network.service";
 
-pub(super) fn route(plan: &Plan) -> Value {
-    json!({"to": plan.pod_cidr, "scope": "link"})
+const UNIT6: &str = "nodekiln-pod-network6.service";
+const SCRIPT6: &str = "/usr/local/sbin/nodekiln-pod-network6";
+pub(super) const NODE_PREFIX6: u8 = 120;
+
+/// As much of `pod_cidr6` as Kubernetes can part among nodes.
+pub(super) fn range6(plan: &Plan) -> Option<IpNet> {
+    let range = plan.pod_cidr6?;
+    IpNet::new(range.network(), range.prefix_len().max(NODE_PREFIX6 - 16)).ok()
 }
 
-pub(super) fn files(plan: &Plan) -> Result<[WriteFile; 2]> {
+pub(super) fn routes(plan: &Plan) -> impl Iterator<Item = Value> {
+    [plan.pod_cidr].into_iter().chain(range6(plan)).map(|to| json!({"to": to, "scope": "link"}))
+}
+
+pub(super) fn units(plan: &Plan) -> impl Iterator<Item = &'static str> {
+    [UNIT].into_iter().chain(plan.pod_cidr6.map(|_| UNIT6))
+}
+
+pub(super) fn files(plan: &Plan) -> Result<Vec<WriteFile>> {
+    let subnets: &[&str] = match plan.pod_cidr6 {
+        Some(_) => &["{{index .PodCIDRRanges 0}}", "{{index .PodCIDRRanges 1}}"],
+        None => &["{{.PodCIDR}}"],
+    };
+    let ranges = Vec::from_iter(subnets.iter().map(|subnet| json!([{"subnet": subnet}])));
     let cni = json!({
         "cniVersion": "1.0.0",
         "name": "pods",
@@ -27,7 +49,7 @@ pub(super) fn files(plan: &Plan) -> Result<[WriteFile; 2]> {
                 "isDefaultGateway": true,
                 "hairpinMode": true,
                 "mtu": plan.cluster_network().mtu.unwrap_or(1500),
-                "ipam": {"type": "host-local", "ranges": [[{"subnet": "{{.PodCIDR}}"}]]},
+                "ipam": {"type": "host-local", "ranges": ranges},
             },
             {"type": "portmap", "capabilities": {"portMappings": true}},
         ],
@@ -37,8 +59,17 @@ pub(super) fn files(plan: &Plan) -> Result<[WriteFile; 2]> {
         interface = plan.cluster_network().interface(),
         pods = plan.pod_cidr,
     );
-    Ok([
+    let mut files = vec![
         WriteFile::public(CNI_TEMPLATE, serde_json::to_string_pretty(&cni)? + "\n"),
         WriteFile::public(format!("/etc/systemd/system/{UNIT}"), unit),
-    ])
+    ];
+    if let Some(pods) = range6(plan) {
+        let interface = plan.cluster_network().interface();
+        let script =
+            format!(include_str!("files/pod-network6.sh"), interface = interface, pods = pods);
+        let unit = format!(include_str!("files/nodekiln-pod-network6.service"), script = SCRIPT6);
+        files.push(WriteFile::script(SCRIPT6, script));
+        files.push(WriteFile::public(format!("/etc/systemd/system/{UNIT6}"), unit));
+    }
+    Ok(files)
 }

@@ -2,23 +2,29 @@
 
 use nodekiln_profiles::{
     Cni, Role,
-    cluster::{Inputs, PassThrough},
-    read,
-    url::is_http,
+    cluster::{Inputs, PassThrough, SecretSource},
+    read, url,
 };
 
-use super::{Rancher, cni::ApiRoute, firewall, ingress, keys, settings};
+use super::{
+    Rancher, arguments,
+    cni::ApiRoute,
+    data_dir, firewall, ingress, keys, registries,
+    settings::{self, Settings},
+};
 use crate::{
     Plan,
-    plan::{Check, span},
+    plan::{Check, Rules, ranges::is_v6, span},
     secrets::is_bootstrap_token,
 };
 
 pub(super) fn all(rancher: Rancher, check: &mut Check, plan: &Plan, inputs: &Inputs) {
     let spec = check.spec();
     pass_through(rancher, check, &spec.config, None);
-    for pool in spec.pools.values().map(|pool| pool.get_ref()) {
+    arguments::check(check, &spec.config, plan.images.cluster.kubernetes.version.minor());
+    for (name, pool) in spec.pools.iter().map(|(name, pool)| (name, pool.get_ref())) {
         pass_through(rancher, check, &pool.config, Some(pool.role));
+        arguments::check(check, &pool.config, plan.images.of(name).kubernetes.version.minor());
     }
     tokens(check, inputs);
     cni(rancher, check, plan);
@@ -32,32 +38,24 @@ pub(super) fn all(rancher: Rancher, check: &mut Check, plan: &Plan, inputs: &Inp
             check.warn(component.span(), cause, &read::suggestion(name, known));
         }
     }
-    for (name, registry) in &spec.registries {
-        let stated = registry.get_ref();
-        if stated.username.is_some() != stated.password.is_some() {
-            check.fail(
-                registry.span(),
-                format!("`{name}` has half a login"),
-                "give both `username` and `password`",
-            );
-        }
-        if !stated.mirrors.iter().all(|url| is_http(url)) {
-            check.fail(
-                registry.span(),
-                format!("a mirror of `{name}` is not a URL"),
-                "start it with https:// or http://",
-            );
+    registries::check(check);
+    let proxies =
+        spec.proxy.iter().map(|it| it.get_ref()).flat_map(|it| it.http.iter().chain(&it.https));
+    for proxy in proxies {
+        if let Some((fault, hint)) = inputs.text(proxy.get_ref()).and_then(url::fault) {
+            check.refuse(proxy.span(), format!("the proxy {fault}"), hint);
         }
     }
-    if let Some(proxy) = spec.proxy.as_ref().map(|proxy| proxy.get_ref())
-        && !proxy.http.iter().chain(&proxy.https).all(|url| is_http(url))
-    {
-        check.fail(
-            span(&spec.proxy),
-            "the proxy is not a URL",
-            "start it with http:// or https://",
+    if let Some(first) = plan.servers().next().filter(|it| !rancher.can_found(spec, &it.pool)) {
+        let at = Settings::of_node(plan, first).entry("disable-etcd").map(|(key, _)| key.span());
+        let cause = format!("{} founds the cluster, and has `disable-etcd`", first.name);
+        check.refuse(
+            at,
+            cause,
+            "add a pool of servers that run etcd, and make one of them the record's `founder`",
         );
     }
+    data_dir::check(check, plan);
 }
 
 /// `pool` is the role of the pool that the keys are for, or `None` for the table of all servers.
@@ -106,13 +104,15 @@ fn pass_through(rancher: Rancher, check: &mut Check, config: &PassThrough, pool:
                 format!("`{key}` is not a range of ports"),
                 "write it as in \"30000-32767\"",
             );
-        } else if value.is_table()
-            || value.as_array().is_some_and(|items| items.iter().any(toml::Value::is_table))
+        } else if value.is_table() && keys::must_match(key) {
+            check.fail(at, format!("`{key}` cannot be a table or a secret"), "give a value");
+        } else if (value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter())
+            .any(|item| item.is_table() && SecretSource::of(item).is_none())
         {
             check.fail(
                 at,
                 format!("`{key}` cannot be a table"),
-                "give a value, or a list of `name=value` texts",
+                "give a value, a list of `name=value` texts, or a secret as `token` is given",
             );
         }
     }
@@ -150,6 +150,28 @@ fn cni(rancher: Rancher, check: &mut Check, plan: &Plan) {
             "leave `lb-server-port`, `disable-apiserver-lb` and `apiserver-…` at their defaults, \
              or add `[api]` with an `address`",
         );
+    }
+    if plan.multus && rancher == Rancher::K3s {
+        check.fail(
+            span(&spec.multus),
+            "K3s packages no Multus",
+            "add Multus' chart as an add-on, or use RKE2",
+        );
+    }
+    let has_chart = plan.cni != Cni::None && (rancher, plan.cni) != (Rancher::K3s, Cni::Flannel);
+    if is_v6(plan.pod_cidr) && has_chart {
+        let hint = "add IPv4 for dual stack, or bring the CNI as an add-on with `cni = \"none\"`";
+        check.fail(
+            span(&spec.cni),
+            format!("nodekiln cannot set {} up for IPv6 alone", plan.cni),
+            hint,
+        );
+    }
+    // Kubernetes parts a range among 65,536 nodes at most.
+    for (range, at) in [(Some(plan.pod_cidr), &spec.pod_cidr), (plan.pod_cidr6, &spec.pod_cidr6)] {
+        if let Some(range) = range.filter(|it| is_v6(*it) && it.prefix_len() < 48) {
+            check.fail(span(at), format!("{range} is too wide for Kubernetes"), "use /48 to /60");
+        }
     }
     if plan.cni != Cni::Cilium && spec.gateway_api.as_ref().is_some_and(|on| *on.get_ref()) {
         check.fail(

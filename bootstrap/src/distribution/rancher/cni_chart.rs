@@ -93,19 +93,34 @@ impl CniChart {
 
     pub(crate) fn addons(self, plan: &Plan) -> BTreeMap<Name, AddonSpec> {
         let (pods, version) = (plan.pod_cidr.to_string(), self.version_text());
+        let pods6 = plan.pod_cidr6.map(|range| range.to_string());
         let (repository, namespace, mut values) = match self.product {
             Product::Calico => {
-                let values = toml::toml! {
-                    [installation.calicoNetwork]
+                let ranges = [pods].into_iter().chain(pods6.clone());
+                let pools = Vec::from_iter(
+                    ranges.map(|it| toml::toml! { cidr = it encapsulation = "VXLAN" }),
+                );
+                let mut network = toml::toml! {
                     containerIPForwarding = "Enabled"
                     nodeAddressAutodetectionV4.kubernetes = "NodeInternalIP"
-                    ipPools = [{ cidr = pods, encapsulation = "VXLAN" }]
+                    ipPools = pools
                 };
+                if pods6.is_some() {
+                    network.extend(
+                        toml::toml! { nodeAddressAutodetectionV6.kubernetes = "NodeInternalIP" },
+                    );
+                }
+                let values = toml::toml! { installation.calicoNetwork = network };
                 (CALICO_REPOSITORY, "tigera-operator", values)
             }
             Product::Cilium(route) => {
                 let mut values = cni::cilium_values(plan, route);
-                values.extend(toml::toml! { ipam.operator.clusterPoolIPv4PodCIDRList = [pods] });
+                let mut pools = toml::toml! { clusterPoolIPv4PodCIDRList = [pods] };
+                if let Some(pods6) = pods6 {
+                    pools.extend(toml::toml! { clusterPoolIPv6PodCIDRList = [pods6] clusterPoolIPv6MaskSize = 64 });
+                    values.extend(toml::toml! { ipv6.enabled = true });
+                }
+                values.extend(toml::toml! { ipam.operator = pools });
                 (CILIUM_REPOSITORY, "kube-system", values)
             }
         };

@@ -1,14 +1,18 @@
-//! A node's `config.yaml`, `registries.yaml` and environment.
+//! A node's `config.yaml` and environment.
 
-use anyhow::{Context, Result};
-use nodekiln_profiles::{Cni, Role, Sha256Digest, cluster::Host};
+use anyhow::Result;
+use nodekiln_profiles::{
+    Cni, Role, Sha256Digest,
+    cluster::{Host, SecretSource},
+};
 use serde_json::{Value, json};
 
 use super::{Rancher, settings::Settings};
 use crate::{
-    Node, Plan, Secret,
+    Network, Node, Plan, Secret,
     payload::{Payloads, WriteFile},
-    text::{quote, yaml},
+    plan::both,
+    text::yaml,
 };
 
 /// How a node comes to be in the cluster.
@@ -25,7 +29,10 @@ pub(super) fn config(
     entry: Entry,
 ) -> Result<Secret> {
     let Payloads { plan, secrets, .. } = *payloads;
-    let mut config = json!({"node-name": node.name, "node-ip": node.address});
+    let mut config = json!({"node-name": node.full_name()});
+    if let Some(addresses) = plan.node_addresses(node) {
+        config["node-ip"] = json!(addresses);
+    }
     if rancher == Rancher::K3s && plan.cni == Cni::Flannel {
         config["flannel-iface"] = json!(plan.cluster_network().interface());
     }
@@ -44,7 +51,7 @@ pub(super) fn config(
         Entry::Found => {
             config["token"] = json!(password);
             // Even a single server runs etcd, so that others can join it later.
-            if rancher == Rancher::K3s {
+            if rancher == Rancher::K3s && !Settings::of_node(plan, node).has_outside_datastore() {
                 config["cluster-init"] = json!(true);
             }
         }
@@ -68,22 +75,30 @@ pub(super) fn config(
     pass_through
         .extend(plan.spec.pools.get(&node.pool).iter().flat_map(|pool| &pool.get_ref().config));
     for (key, value) in pass_through {
-        config[key.get_ref()] = match value {
-            toml::Value::Datetime(time) => json!(time.to_string()),
-            other => serde_json::to_value(other)?,
-        };
+        config[key.get_ref()] = passed(payloads, value)?;
     }
     Ok(Secret::new(yaml(&config)?))
 }
 
+fn passed(payloads: &Payloads, value: &toml::Value) -> Result<Value> {
+    Ok(match (value, SecretSource::of(value)) {
+        (_, Some(source)) => json!(payloads.secret(&source)?),
+        (toml::Value::Array(items), _) => {
+            items.iter().map(|it| passed(payloads, it)).collect::<Result<_>>()?
+        }
+        (toml::Value::Datetime(time), _) => json!(time.to_string()),
+        (other, _) => serde_json::to_value(other)?,
+    })
+}
+
 pub(super) fn join_url(rancher: Rancher, host: &Host) -> String {
-    format!("https://{host}:{}", rancher.join_port())
+    format!("https://{}", host.with_port(rancher.join_port()))
 }
 
 /// Every server gets these from the one plan, since a server that differs cannot join.
 fn cluster_wide(rancher: Rancher, plan: &Plan, config: &mut Value) {
-    config["cluster-cidr"] = json!(plan.pod_cidr);
-    config["service-cidr"] = json!(plan.service_cidr);
+    config["cluster-cidr"] = json!(both(plan.pod_cidr, plan.pod_cidr6));
+    config["service-cidr"] = json!(both(plan.service_cidr, plan.service_cidr6));
     config["cluster-dns"] = json!(plan.cluster_dns());
     let mut disable: Vec<&str> =
         plan.spec.disable.iter().map(|name| name.get_ref().trim()).collect();
@@ -94,7 +109,7 @@ fn cluster_wide(rancher: Rancher, plan: &Plan, config: &mut Value) {
         }
         Rancher::K3s => {}
         Rancher::Rke2 => {
-            config["cni"] = json!(plan.cni);
+            config["cni"] = if plan.multus { json!(["multus", plan.cni]) } else { json!(plan.cni) };
             // It reports to an outside service, and fails forever where there is no way out.
             disable.push("rke2-security-responder");
         }
@@ -114,76 +129,42 @@ fn set_list(config: &mut Value, key: &str, items: impl Iterator<Item = impl ToSt
     }
 }
 
-/// `registries.yaml`, and the certificates that it names.
-pub(super) fn registries(rancher: Rancher, payloads: &Payloads) -> Result<Vec<WriteFile>> {
-    let (mut files, mut document) = (Vec::new(), json!({}));
-    for (name, registry) in &payloads.plan.spec.registries {
-        let registry = registry.get_ref();
-        let mirrors: Vec<&str> = registry.mirrors.iter().map(|url| url.trim()).collect();
-        if !mirrors.is_empty() {
-            document["mirrors"][name]["endpoint"] = json!(mirrors);
-        }
-        if !registry.rewrite.is_empty() {
-            document["mirrors"][name]["rewrite"] = json!(registry.rewrite);
-        }
-        let mut access = Value::Null;
-        if let Some(source) = &registry.password {
-            let password = payloads
-                .inputs
-                .secret(source.get_ref())
-                .with_context(|| format!("{source} was not read"))?;
-            access["auth"] = json!({"username": registry.username, "password": password});
-        }
-        if let Some(ca) = &registry.ca {
-            let path = rancher.config_path(&format!("registry-ca-{}.crt", files.len() + 1));
-            access["tls"]["ca_file"] = json!(path);
-            files.push(WriteFile::public(path, payloads.certificate(ca)?));
-        }
-        if registry.insecure {
-            access["tls"]["insecure_skip_verify"] = json!(true);
-        }
-        // Access is looked up by the host that is contacted, which is a mirror if there is one.
-        let hosts: Vec<&str> = mirrors.iter().filter_map(|url| url.split('/').nth(2)).collect();
-        for host in if hosts.is_empty() { vec![name.as_str()] } else { hosts } {
-            if !access.is_null() {
-                document["configs"][host] = access.clone();
-            }
-        }
-    }
-    if document != json!({}) {
-        files.push(WriteFile::private(
-            rancher.config_path("registries.yaml"),
-            &Secret::new(yaml(&document)?),
-        ));
-    }
-    Ok(files)
-}
-
 /// The unit's proxy variables. Nothing inside the cluster goes through the proxy.
-pub(super) fn proxy(rancher: Rancher, plan: &Plan, role: Role) -> Result<Option<WriteFile>> {
+pub(super) fn proxy(
+    rancher: Rancher,
+    payloads: &Payloads,
+    role: Role,
+) -> Result<Option<WriteFile>> {
+    let plan = payloads.plan;
     let Some(proxy) = plan.spec.proxy.as_ref().map(|proxy| proxy.get_ref()) else {
         return Ok(None);
     };
     let domain = Settings::of_cluster(&plan.spec).text("cluster-domain").unwrap_or("cluster.local");
     let mut direct =
         vec!["localhost".to_owned(), "127.0.0.0/8".into(), ".svc".into(), format!(".{domain}")];
-    let networks = plan.networks().iter().map(|network| network.cidr);
-    direct
-        .extend(networks.chain([plan.pod_cidr, plan.service_cidr]).map(|range| range.to_string()));
+    let networks = plan.networks().iter().flat_map(Network::cidrs);
+    let own = [Some(plan.pod_cidr), Some(plan.service_cidr), plan.pod_cidr6, plan.service_cidr6];
+    direct.extend(networks.chain(own.into_iter().flatten()).map(|range| range.to_string()));
+    direct.extend(plan.spec.domain.iter().flat_map(|_| plan.servers()).map(Node::full_name));
     direct.extend(plan.api_address.iter().map(Host::to_string));
     direct.extend(proxy.no_proxy.iter().map(|entry| entry.trim().to_owned()));
 
     let mut text = String::new();
     let https = proxy.https.as_ref().or(proxy.http.as_ref());
-    for (name, value) in [
-        ("HTTP_PROXY", proxy.http.as_ref()),
-        ("HTTPS_PROXY", https),
-        ("NO_PROXY", Some(&direct.join(","))),
-    ] {
-        if let Some(value) = value {
-            text += &format!("{name}={}\n", quote(value.trim())?);
+    for (name, address) in [("HTTP_PROXY", proxy.http.as_ref()), ("HTTPS_PROXY", https)] {
+        if let Some(address) = address {
+            text += &variable(name, payloads.text(address)?.trim());
         }
     }
+    text += &variable("NO_PROXY", &direct.join(","));
     let unit = rancher.unit(role).trim_end_matches(".service");
     Ok(Some(WriteFile::private(format!("/etc/default/{unit}"), &Secret::new(text))))
+}
+
+/// A line for systemd, which unlike a shell takes a quote only at the start of a value.
+fn variable(name: &str, value: &str) -> String {
+    match value.chars().all(|c| c.is_ascii_alphanumeric() || "+-./:@_".contains(c)) {
+        true => format!("{name}={value}\n"),
+        false => format!("{name}='{}'\n", value.replace('\'', "%27")),
+    }
 }

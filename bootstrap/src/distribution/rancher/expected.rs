@@ -46,6 +46,7 @@ pub(super) fn system(rancher: Rancher, plan: &Plan) -> Expected {
         expected.pods.push(ExpectedPods { namespace: None, ..pods });
         helm.charts.extend(chart);
     }
+    helm.charts.extend(plan.multus.then(|| "rke2-multus".to_owned()));
     if plan.cni == Cni::Calico {
         expected.namespaces.extend(CALICO_NAMESPACES.map(str::to_owned));
     }
@@ -67,7 +68,7 @@ pub(super) fn role_labels(plan: &Plan, node: &Node) -> RoleLabels {
     }
     let has_api = !Settings::of_node(plan, node).is_on("disable-apiserver");
     let has_etcd = !Settings::of_node(plan, node).is_on("disable-etcd")
-        && Settings::of_node(plan, node).get("datastore-endpoint").is_none();
+        && !Settings::of_node(plan, node).has_outside_datastore();
     let required = [has_api.then_some("control-plane"), has_etcd.then_some("etcd")];
     RoleLabels { required: required.into_iter().flatten().collect(), optional: vec!["master"] }
 }
@@ -75,7 +76,11 @@ pub(super) fn role_labels(plan: &Plan, node: &Node) -> RoleLabels {
 /// What RKE2 runs as pods, and K3s within its own process.
 fn static_pods(plan: &Plan) -> Vec<ExpectedPods> {
     let control_plane = ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"];
-    let mut pods = Vec::from(control_plane.map(|name| ExpectedPods::on_each(plan.servers(), name)));
+    let mut pods = Vec::from(control_plane.map(|name| {
+        let off = format!("disable-{}", name.trim_start_matches("kube-"));
+        let servers = plan.servers().filter(|it| !Settings::of_node(plan, it).is_on(&off));
+        ExpectedPods::on_each(servers, name)
+    }));
     let has_cloud_controller = |server: &&Node| {
         !Settings::of_node(plan, server).is_on("disable-cloud-controller")
             && Settings::of_node(plan, server).get("cloud-provider-name").is_none()

@@ -12,6 +12,7 @@ use crate::{
     API_PORT, Plan,
     distribution::traffic,
     firewall::{Party::*, Protocol::*, Rule},
+    plan::ranges::is_v6,
 };
 
 pub(super) const NODE_PORTS: &str = "service-node-port-range";
@@ -24,7 +25,11 @@ pub(super) fn rules(rancher: Rancher, plan: &Plan) -> Vec<Rule> {
     let is_own_flannel = (rancher, plan.cni) == (Rancher::K3s, Cni::Flannel);
     match shared.text("flannel-backend").filter(|_| is_own_flannel) {
         Some("wireguard-native" | "wireguard") => {
-            rules.push(Rule::new(Nodes, Nodes, Udp, 51820..=51820, "flannel WireGuard"));
+            // Each family has a port of its own.
+            let ranges = [plan.pod_cidr].into_iter().chain(plan.pod_cidr6);
+            let ports = ranges.map(|range| 51820 + u16::from(is_v6(range)));
+            rules
+                .extend(ports.map(|it| Rule::new(Nodes, Nodes, Udp, it..=it, "flannel WireGuard")));
         }
         Some("host-gw") => rules.push(traffic::bare_pod_traffic()),
         Some("none") => {}

@@ -17,7 +17,7 @@ pub(super) fn steps(rancher: Rancher, node: &Node, helper: &Node) -> Vec<Step> {
          printf '[Service]\\nRestart=no\\n' >{drop_ins}/nodekiln-leave.conf\n\
          systemctl daemon-reload\n"
     );
-    let (kubectl, name) = (rancher.kubectl(), &node.name);
+    let (kubectl, name) = (rancher.kubectl(), node.full_name());
     let annotation = format!("etcd.{}.cattle.io", rancher.name());
     let remove = format!(
         "{kubectl} annotate --overwrite node {name} {annotation}/remove=true\n\

@@ -62,8 +62,8 @@ fn kube_vip(plan: &Plan, contents: &Contents) -> Result<String> {
         ("port", API_PORT.to_string()),
         ("vip_interface", network.interface()),
         ("vip_arp", "true".into()),
-        ("vip_cidr", "32".into()),
-        ("vip_subnet", "32".into()),
+        ("vip_cidr", network.cidr.max_prefix_len().to_string()),
+        ("vip_subnet", network.cidr.max_prefix_len().to_string()),
         ("vip_leaderelection", "true".into()),
         // Before v1.1.0 a renewal has 3 s by default, and etcd takes 5 s to elect a leader.
         ("vip_leaseduration", "15".into()),

@@ -1,9 +1,11 @@
 //! K3s, and RKE2, which is built on K3s's code and so differs mostly in names.
 
+mod arguments;
 mod check;
 mod cni;
 mod cni_chart;
 mod config;
+mod data_dir;
 mod expected;
 #[cfg(test)]
 mod fake_node;
@@ -15,6 +17,7 @@ mod keys;
 mod leave;
 mod manifests;
 mod node;
+mod registries;
 mod rollback;
 mod selinux;
 mod settings;
@@ -24,7 +27,7 @@ mod upgrade;
 
 use anyhow::{Context, Result};
 use nodekiln_profiles::{
-    ByteSize, ClusterSpec, Cni, KubernetesVersion, Minor, Profile, Role,
+    ByteSize, ClusterSpec, Cni, KubernetesVersion, Minor, Name, Profile, Role,
     cluster::{Inputs, Taint, TaintEffect},
 };
 
@@ -123,6 +126,15 @@ impl Rules for Rancher {
         })
     }
 
+    fn node_pod_prefix6(&self) -> u8 {
+        64
+    }
+
+    fn can_found(&self, spec: &ClusterSpec, pool: &Name) -> bool {
+        let settings = spec.pool(pool).map(|pool| settings::Settings::of_pool(spec, pool));
+        !settings.is_some_and(|it| it.is_on("disable-etcd"))
+    }
+
     fn check(&self, check: &mut Check, plan: &Plan, inputs: &Inputs) {
         check::all(*self, check, plan, inputs);
     }
@@ -165,6 +177,11 @@ impl Bootstrap for Rancher {
         }
         if *self == Self::Rke2 {
             unbaked.extend(ingress::unbaked(plan, contents));
+        }
+        let has_multus = contents.images.iter().any(|image| image.name().contains("multus"));
+        if plan.multus && !has_multus {
+            unbaked
+                .push("rke2-images-multus (list its images in the profile's `images`)".to_owned());
         }
         if plan.kube_vip && manifests::baked_kube_vip(contents).is_none() {
             unbaked.push(manifests::KUBE_VIP_IMAGE.to_owned());
@@ -243,6 +260,6 @@ impl Bootstrap for Rancher {
     }
 
     fn node_secret(&self, node: &Node) -> Option<String> {
-        Some(format!("{}.node-password.{}", node.name, self.name()))
+        Some(format!("{}.node-password.{}", node.full_name(), self.name()))
     }
 }

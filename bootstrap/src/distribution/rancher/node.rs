@@ -6,11 +6,12 @@ use nodekiln_profiles::{Role, cluster::Host};
 use super::{
     Rancher,
     config::{self, Entry},
-    manifests,
+    data_dir, manifests, registries,
 };
 use crate::{
     API_PORT, Node, Plan,
     payload::{NodeSetup, Payloads, WriteFile, join_unit},
+    text::quote,
 };
 
 /// Where the first server keeps what it needs only if it does found the cluster, or only if not.
@@ -20,7 +21,7 @@ pub(super) fn setup(rancher: Rancher, payloads: &Payloads, node: &Node) -> Resul
     let plan = payloads.plan;
     let config_path = rancher.config_path("config.yaml");
     let config = |entry| config::config(rancher, payloads, node, entry);
-    let (mut files, mut script) = (Vec::new(), String::new());
+    let (mut files, mut script) = (Vec::new(), data_dir::script(rancher, plan, node)?);
 
     let peers = peers(plan, node);
     let may_found = node.name == plan.first_server().name && (!plan.founded || peers.is_empty());
@@ -32,7 +33,9 @@ pub(super) fn setup(rancher: Rancher, payloads: &Payloads, node: &Node) -> Resul
             files.push(WriteFile::public(format!("{STAGING}/{name}.crt"), &authority.certificate));
             files.push(WriteFile::private(format!("{STAGING}/{name}.key"), &authority.key));
         }
-        let urls: Vec<String> = peers.iter().map(|host| config::join_url(rancher, host)).collect();
+        // A shell would take the brackets of an IPv6 address for a pattern.
+        let urls = peers.iter().map(|host| quote(config::join_url(rancher, host)));
+        let urls = urls.collect::<Result<Vec<_>>>()?;
         script += &format!(
             include_str!("files/found.sh"),
             staging = STAGING,
@@ -48,8 +51,7 @@ pub(super) fn setup(rancher: Rancher, payloads: &Payloads, node: &Node) -> Resul
         script.extend(join_unit::previous_server(plan, node).map(|previous| {
             format!(
                 include_str!("files/await-server.sh"),
-                address = previous.address,
-                port = API_PORT
+                authority = Host::Address(previous.address).with_port(API_PORT)
             )
         }));
     }
@@ -59,8 +61,8 @@ pub(super) fn setup(rancher: Rancher, payloads: &Payloads, node: &Node) -> Resul
          timeout 3600 sh -c 'until systemctl is-active --quiet {unit}; do sleep 2; done'\n"
     );
 
-    files.extend(config::registries(rancher, payloads)?);
-    files.extend(config::proxy(rancher, plan, node.role)?);
+    files.extend(registries::files(rancher, payloads)?);
+    files.extend(config::proxy(rancher, payloads, node.role)?);
     if node.role == Role::Server {
         files.extend(manifests::files(rancher, payloads)?);
     }

@@ -7,7 +7,9 @@ use anyhow::Result;
 use nodekiln_profiles::Role;
 
 use super::{Rancher, ingress, settings::Settings};
-use crate::{Node, Plan, Software, distribution::backup, step::Step, text::quote};
+use crate::{
+    Node, Plan, Software, distribution::backup, plan::ranges::is_v6, step::Step, text::quote,
+};
 
 /// With this on, the path to restore is taken for the name of an object in the bucket.
 const S3: &str = "etcd-s3";
@@ -57,10 +59,11 @@ pub(super) fn steps(rancher: Rancher, plan: &Plan, to: &Software) -> Result<Vec<
         Step::on_each("restore the programs", plan.nodes(), |node| restore(rancher, plan, node)),
         Step::run("restore the datastore", first, reset),
     ];
+    let family = family(plan);
     // The others join through it, and a server that finds nobody there fails to start.
     steps.extend(floating_address(plan).map(|address| {
         let script =
-            format!("until [ -n \"$(ip -4 address show {address})\" ]; do sleep 2; done\n");
+            format!("until [ -n \"$(ip {family} address show {address})\" ]; do sleep 2; done\n");
         Step::run("take the API address", first, script)
     }));
     // A second run must not take the datastore from a server that has joined.
@@ -82,18 +85,24 @@ fn restore(rancher: Rancher, plan: &Plan, node: &Node) -> String {
         Rancher::Rke2 => "rke2-killall.sh\n".to_owned(),
     };
     if node.role == Role::Server {
+        let family = family(plan);
         // A killed kube-vip leaves the address behind, and this server would try to join itself.
-        script.extend(floating_address(plan).map(|it| format!("ip -4 address flush {it}\n")));
+        script.extend(floating_address(plan).map(|it| format!("ip {family} address flush {it}\n")));
         // A start rewrites its own release's manifests, and applies those of a newer one too.
         script += &backup::put_back_manifests(&manifests(rancher));
     }
     script + &backup::put_back() + "systemctl daemon-reload\n"
 }
 
+fn family(plan: &Plan) -> &'static str {
+    if plan.kube_vip_network().is_some_and(|it| is_v6(it.cidr)) { "-6" } else { "-4" }
+}
+
 /// The words by which `ip address` selects the address that kube-vip moves between the servers.
 fn floating_address(plan: &Plan) -> Option<String> {
     let network = plan.kube_vip_network().filter(|_| plan.kube_vip)?;
-    Some(format!("dev {} to {}/32", network.interface(), plan.api_address.as_ref()?))
+    let (address, bits) = (plan.api_address.as_ref()?, network.cidr.max_prefix_len());
+    Some(format!("dev {} to {address}/{bits}", network.interface()))
 }
 
 /// Flags that overrule those of `keys` that the first server's `config.yaml` has.

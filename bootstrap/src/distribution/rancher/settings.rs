@@ -45,6 +45,10 @@ impl<'a> Settings<'a> {
         self.get(key).and_then(Value::as_bool) == Some(true) || self.text(key) == Some("true")
     }
 
+    pub(super) fn has_outside_datastore(self) -> bool {
+        self.get("datastore-endpoint").is_some()
+    }
+
     /// `None` if the key's value is no port.
     pub(super) fn port_or(self, key: &str, default: u16) -> Option<u16> {
         self.get(key).map_or(Some(default), port)

@@ -270,3 +270,14 @@ fn rke2_1_37_is_refused_while_nginx_is_the_only_ingress() {
     server.write(path, "# disabled by configuration\n");
     assert_eq!(server.run(backup), ["rke2 etcd-snapshot save --name before-1.37"]);
 }
+
+#[test]
+fn k3s_tells_its_cni_charts_of_both_families() {
+    let dual = "pod_cidr6 = 'fd00:42::/56'\nnetworks.cluster.cidr6 = 'fd00:20::/64'";
+    let [calico, cilium] = ["calico", "cilium"].map(|cni| {
+        values(&cluster(K3S, &format!("cni = '{cni}'\n{dual}")), &format!("addon-{cni}"))
+    });
+    assert_eq!(calico["installation"]["calicoNetwork"]["ipPools"][1]["cidr"], "fd00:42::/56");
+    assert_eq!(cilium["ipam"]["operator"]["clusterPoolIPv6PodCIDRList"], json!(["fd00:42::/56"]));
+    assert_eq!(cilium["ipv6"]["enabled"], true);
+}

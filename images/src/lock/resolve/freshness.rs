@@ -10,6 +10,7 @@ use nodekiln_profiles::{
 use serde::Serialize;
 
 use super::Request;
+use crate::lock::conda;
 
 /// What this nodekiln wants otherwise than the one that wrote a fresh lock, and `lock --update`
 /// would therefore change, beside versions.
@@ -49,6 +50,18 @@ impl Request<'_> {
                 .map(|image| format!("the image {image} is no longer wanted")),
         );
         differences
+    }
+
+    /// The packages that `pins` claim to answer for and do not hold, as after a bad merge.
+    pub(crate) fn lost<'a>(&'a self, pins: &'a Pins) -> impl Iterator<Item = &'a str> {
+        let os = self.system.sure_names().map(|name| (name, name.to_owned(), &pins.os));
+        let tools = self.tools.iter().map(|name| (name.as_str(), name.clone(), &pins.tools));
+        let conda = self.conda.iter().map(|it| (it.name, conda::spec(it), &pins.conda));
+        (os.chain(tools).chain(conda))
+            .filter(|(name, asked, set)| {
+                set.requested.contains(asked) && set.package(name).is_none()
+            })
+            .map(|(name, ..)| name)
     }
 
     /// `pins` are fresh for this request. A package that they hold as a dependency is no addition.
@@ -131,6 +144,22 @@ mod tests {
             }
         }
         Sha256Digest::of(serde_json::to_vec(&asked).unwrap()).to_string()[..8].to_owned()
+    }
+
+    #[test]
+    fn a_pin_that_is_lost_from_any_set_is_found() {
+        let builtin = nodekiln_profiles::Builtin::named("debian13-kubeadm-1.31").unwrap();
+        let source = ProfileSource::Builtin(builtin);
+        let text = nodekiln_profiles::read::Text::new("x", builtin.lock.unwrap());
+        let (profile, mut pins) =
+            (source.load().unwrap(), crate::lock::parse(&text, &source).unwrap());
+        let request = Request::of(&profile, pins.edition).unwrap();
+        assert_eq!(request.lost(&pins).count(), 0);
+        let lost = ["cloud-init", "e2fsprogs", "kubernetes-node"];
+        for (set, name) in [&mut pins.os, &mut pins.tools, &mut pins.conda].into_iter().zip(lost) {
+            set.packages.retain(|it| it.name != name);
+        }
+        assert_eq!(Vec::from_iter(request.lost(&pins)), lost);
     }
 
     #[test]

@@ -75,7 +75,7 @@ impl Project {
         let file = ClusterFile::load(&path, None).unwrap();
         let profile: ProfileSource = file.profile().unwrap();
         let contents = Contents::of_profile(&profile.load().unwrap()).into();
-        let (inputs, ..) = file.read_inputs(|_| None);
+        let inputs = Default::default();
         let plan = Plan::new(&file, &contents, &inputs, &mut Assignments::default()).unwrap();
         (file, plan)
     }

@@ -18,7 +18,7 @@ const SUITE: &str = "trixie";
 /// Empty where mkosi is not installed.
 pub(super) fn compare(scratch: &Scratch) -> Result<Vec<Comparison>> {
     if !MKOSI.is_installed() {
-        eprintln!("not run: the comparison with mkosi, which is not installed");
+        say!("not run: the comparison with mkosi, which is not installed");
         return Ok(Vec::new());
     }
     let ours = scratch.first_build(PROFILE)?;

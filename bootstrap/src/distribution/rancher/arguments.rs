@@ -1,0 +1,83 @@
+//! Checks the values in `config` that another program reads, by that program's rules.
+
+use std::ops::Range;
+
+use nodekiln_apicheck::Refusals;
+use nodekiln_profiles::{Minor, cluster::PassThrough, read};
+
+use crate::plan::{Check, marks};
+
+/// The keys that hold a component's flags.
+const COMPONENTS: [(&str, &str); 6] = [
+    ("kube-apiserver-arg", "kube-apiserver"),
+    ("kube-controller-arg", "kube-controller-manager"),
+    ("kube-controller-manager-arg", "kube-controller-manager"),
+    ("kube-proxy-arg", "kube-proxy"),
+    ("kube-scheduler-arg", "kube-scheduler"),
+    ("kubelet-arg", "kubelet"),
+];
+
+/// `minor` is that of the nodes which get `config`, if it is known.
+pub(super) fn check(check: &mut Check, config: &PassThrough, minor: Option<Minor>) {
+    for (key, value) in config {
+        let (at, key) = (key.span(), key.get_ref().as_str());
+        let choices = choices(key, minor);
+        if let Some(word) = value.as_str().filter(|it| !choices.is_empty() && !choices.contains(it))
+        {
+            let cause = format!("this release has no `{key}` called `{word}`");
+            check.refuse(at.clone(), cause, read::suggestion(word, &choices));
+        }
+        let Some((_, component)) = COMPONENTS.iter().find(|(known, _)| *known == key) else {
+            continue;
+        };
+        let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        let flags = Vec::from_iter(
+            items
+                .iter()
+                .filter_map(|it| Some(format!("--{}", it.as_str()?.trim_start_matches('-')))),
+        );
+        for flag in flags.iter().filter(|_| *component == "kubelet") {
+            check_marks(check, &at, flag);
+        }
+        let Some(minor) = minor else { continue };
+        match Refusals::among(component, &flags, minor) {
+            Ok(refused) => refused.iter().for_each(|setting| {
+                let cause = format!("{component} {minor} does not start with {setting}");
+                check.refuse(at.clone(), cause, "remove it");
+            }),
+            Err(error) => check.fail(at, format!("{error:#}"), "reinstall nodekiln"),
+        }
+    }
+}
+
+fn choices(key: &str, minor: Option<Minor>) -> Vec<&'static str> {
+    let is_before = |removal| minor.is_some_and(|minor| minor < Minor::new(1, removal));
+    match key {
+        "egress-selector-mode" => vec!["agent", "cluster", "disabled", "pod"],
+        "flannel-backend" => {
+            let gone = [("wireguard", 26), ("ipsec", 27)].into_iter().filter(|it| is_before(it.1));
+            ["host-gw", "none", "vxlan", "wireguard-native"]
+                .into_iter()
+                .chain(gone.map(|it| it.0))
+                .collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+fn check_marks(check: &mut Check, at: &Range<usize>, flag: &str) {
+    let Some((name, list)) = flag.split_once('=') else { return };
+    for item in list.split(',').map(str::trim).filter(|item| !item.is_empty()) {
+        match name {
+            "--node-labels" => {
+                let (key, value) = item.split_once('=').unwrap_or((item, ""));
+                marks::check_label(check, at.clone(), key, value);
+            }
+            "--register-with-taints" => match item.parse() {
+                Ok(taint) => marks::check_taint(check, at.clone(), &taint),
+                Err(error) => check.refuse(at.clone(), format!("{error}"), "use a pool's `taints`"),
+            },
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Ranges of either family: their arithmetic, and those of pods and services.
+
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    ops::RangeInclusive,
+};
+
+use ipnet::IpNet;
+use nodekiln_profiles::{Spanned, cluster::Cidr};
+
+use super::{Check, Network, Plan, Rules, span};
+
+/// Kubernetes gives each node an IPv4 pod range of this prefix length.
+const NODE_POD_PREFIX: u8 = 24;
+/// The API server takes at most 20, and cluster DNS needs the tenth address.
+const SERVICE_HOST_BITS: RangeInclusive<u8> = 4..=20;
+
+/// Unspecified, loopback, link-local and multicast addresses.
+const UNUSABLE: [IpNet; 7] = [
+    v4([0, 0], 8),
+    v4([127, 0], 8),
+    v4([169, 254], 16),
+    v4([224, 0], 4),
+    v6([0, 0], 64),
+    v6([0xfe80, 0], 10),
+    v6([0xff00, 0], 8),
+];
+
+pub(super) const fn v4([a, b]: [u8; 2], prefix: u8) -> IpNet {
+    IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(a, b, 0, 0)), prefix)
+}
+
+pub(super) const fn v6([a, b]: [u16; 2], prefix: u8) -> IpNet {
+    IpNet::new_assert(IpAddr::V6(Ipv6Addr::new(a, b, 0, 0, 0, 0, 0, 0)), prefix)
+}
+
+pub(super) fn stated(range: &Option<Spanned<Cidr>>) -> Option<IpNet> {
+    range.as_ref().map(|range| range.get_ref().0)
+}
+
+pub(crate) fn is_v6(range: IpNet) -> bool {
+    range.addr().is_ipv6()
+}
+
+pub(super) fn host_bits(range: IpNet) -> u8 {
+    range.max_prefix_len() - range.prefix_len()
+}
+
+pub(super) fn number(address: IpAddr) -> u128 {
+    match address {
+        IpAddr::V4(address) => address.to_bits().into(),
+        IpAddr::V6(address) => address.to_bits(),
+    }
+}
+
+/// How far `address` is from the start of `range`.
+pub(super) fn place(range: IpNet, address: IpAddr) -> u128 {
+    number(address) & number(range.hostmask())
+}
+
+/// The address at `place` in `range`, around whose end the count goes on.
+pub(super) fn at(range: IpNet, place: u128) -> IpAddr {
+    let number = number(range.network()) | place & number(range.hostmask());
+    match range {
+        IpNet::V4(_) => Ipv4Addr::from_bits(number as u32).into(),
+        IpNet::V6(_) => Ipv6Addr::from_bits(number).into(),
+    }
+}
+
+/// Whether a machine on `range` can have `address`.
+pub(crate) fn is_host(range: IpNet, address: IpAddr) -> bool {
+    let is_end = address == range.network() || address == range.broadcast() && !is_v6(range);
+    range.contains(&address) && (host_bits(range) < 2 || !is_end)
+}
+
+pub(super) fn check(check: &mut Check, plan: &Plan, rules: &dyn Rules) {
+    let spec = check.spec();
+    let of_network = |network: &Network| {
+        let stated = spec.networks.get(&network.name).map(Spanned::get_ref);
+        let key = |key| format!("networks.{}.{key}", network.name);
+        [
+            (key("cidr"), Some(network.cidr), stated.and_then(|it| span(&it.cidr))),
+            (key("cidr6"), network.cidr6, stated.and_then(|it| span(&it.cidr6))),
+        ]
+    };
+    let pods = [
+        ("pod_cidr", Some(plan.pod_cidr), &spec.pod_cidr),
+        ("pod_cidr6", plan.pod_cidr6, &spec.pod_cidr6),
+    ];
+    let services = [
+        ("service_cidr", Some(plan.service_cidr), &spec.service_cidr),
+        ("service_cidr6", plan.service_cidr6, &spec.service_cidr6),
+    ];
+    let own =
+        pods.iter().chain(&services).map(|(key, range, at)| (key.to_string(), *range, span(at)));
+    let all = plan.networks.iter().flat_map(of_network).chain(own);
+    let ranges = Vec::from_iter(all.filter_map(|(key, range, at)| Some((key, range?, at))));
+    let overlap = |a: &IpNet, b: &IpNet| a.contains(b) || b.contains(a);
+    for (index, (key, range, at)) in ranges.iter().enumerate() {
+        for (other_key, other, other_at) in
+            ranges[..index].iter().filter(|it| overlap(range, &it.1))
+        {
+            let cause = format!("`{key}` {range} overlaps `{other_key}` {other}");
+            check.fail(at.clone().or(other_at.clone()), cause, "move one of the two ranges");
+        }
+        if let Some(unusable) = UNUSABLE.iter().find(|it| overlap(range, it)) {
+            let cause = format!(
+                "`{key}` {range} overlaps {unusable}, by which hosts cannot reach each other"
+            );
+            check.refuse(at.clone(), cause, "use a private range, as in 10.0.0.0/8 or fd00::/8");
+        }
+        let wants_v6 = key.ends_with('6') || is_v6(plan.cluster_network().cidr);
+        if is_v6(*range) != wants_v6 && (key.ends_with('6') || !key.starts_with("networks.")) {
+            let hint = "give `pod_cidr` and `service_cidr` the family of the cluster network's \
+                        `cidr`, and IPv6 to the keys that end in 6";
+            check.fail(at.clone(), format!("`{key}` {range} is of the wrong family"), hint);
+        }
+    }
+    if plan.service_cidr6.is_some()
+        && (plan.pod_cidr6.is_none() || plan.cluster_network().cidr6.is_none())
+    {
+        let at = span(&spec.pod_cidr6).or(span(&spec.service_cidr6));
+        check.fail(
+            at,
+            "dual stack is only half set",
+            "give `pod_cidr6` and `networks.cluster.cidr6`",
+        );
+    }
+    for (key, range, at) in pods {
+        let (Some(range), nodes) = (range, plan.nodes.len()) else { continue };
+        let each = if is_v6(range) { rules.node_pod_prefix6() } else { NODE_POD_PREFIX };
+        if each.checked_sub(range.prefix_len()).is_none_or(|bits| nodes > 1 << bits.min(32)) {
+            let cause = format!("{range} has no room for a /{each} on each of {nodes} nodes");
+            check.fail(span(at), cause, format!("widen `{key}`"));
+        }
+    }
+    for (_, range, at) in services {
+        if let Some(range) = range.filter(|it| !SERVICE_HOST_BITS.contains(&host_bits(*it))) {
+            let [widest, narrowest] = [SERVICE_HOST_BITS.end(), SERVICE_HOST_BITS.start()]
+                .map(|bits| range.max_prefix_len() - bits);
+            let cause = format!("{range} is not a size that Kubernetes takes");
+            check.fail(span(at), cause, format!("use /{widest} to /{narrowest}"));
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! `edge.nodes.toml`: which cluster a file stands for, and what its nodes were last given. It holds
+//! no secret.
+
+mod changes;
+mod settings;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
+
+use anyhow::Result;
+use ipnet::IpNet;
+use nodekiln_profiles::{
+    Cni, Distribution, FileError, KubernetesVersion, Name, Sha256Digest, Spanned,
+    cluster::Host,
+    read::{self, Text},
+};
+use serde::{Deserialize, Serialize};
+
+pub use self::{
+    changes::{Change, ChangeKind},
+    settings::{Aspect, Fingerprint, Sources},
+};
+use crate::{Assignments, ClusterId, Plan, Secrets, plan::ByNetwork};
+
+const FORMAT: u32 = 2;
+const HEADER: &str = "# Written by `nodekiln cloud-init`. Commit it with the cluster file.\n";
+
+/// Format 1 has only the founder and the addresses.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NodeRecord {
+    format: u32,
+    founder: Option<Name>,
+    #[serde(default)]
+    founded: bool,
+    #[serde(default)]
+    addresses: ByNetwork<IpAddr>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    former_addresses: ByNetwork<Vec<IpAddr>>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    emitted: BTreeMap<Name, Given>,
+    // These two hardly change. Standing last, they keep git from joining a change to the last node
+    // and the adding of another into one conflict.
+    fixed: Option<Fixed>,
+    pub cluster: Option<Identity>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Identity {
+    pub name: Name,
+    pub id: ClusterId,
+    authorities: Sha256Digest,
+    token: Fingerprint,
+    agent_token: Fingerprint,
+}
+
+/// What a founded cluster cannot change.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Fixed {
+    distribution: Distribution,
+    cni: Cni,
+    pod_cidr: IpNet,
+    service_cidr: IpNet,
+    pod_cidr6: Option<IpNet>,
+    service_cidr6: Option<IpNet>,
+    domain: Option<Host>,
+    cluster_domain: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Given {
+    image: String,
+    /// These two are known once the profile has a lock.
+    version: Option<KubernetesVersion>,
+    lock: Option<Sha256Digest>,
+    settings: BTreeMap<Aspect, Fingerprint>,
+}
+
+/// The image of a pool.
+#[derive(Debug, Clone)]
+pub struct ImageId {
+    pub profile: String,
+    pub version: Option<KubernetesVersion>,
+    pub lock: Option<Sha256Digest>,
+}
+
+impl NodeRecord {
+    pub fn parse(text: &Text) -> Result<Self, FileError> {
+        #[derive(Deserialize)]
+        struct Lines {
+            #[serde(default)]
+            addresses: ByNetwork<Spanned<IpAddr>>,
+        }
+
+        let record = read::parse(text, FORMAT)?;
+        for nodes in read::parse::<Lines>(text, FORMAT)?.addresses.values() {
+            let mut owners = BTreeMap::new();
+            for (name, address) in nodes {
+                if let Some(other) = owners.insert(address.get_ref(), name) {
+                    let cause = format!("{other} and {name} both have the address {address}");
+                    let hint =
+                        "remove the line of a node that has not booted, and it is given a free one";
+                    return Err(text.error_at(address.span(), cause).with_hint(hint));
+                }
+            }
+        }
+        Ok(record)
+    }
+
+    pub fn to_toml(&self) -> Result<String> {
+        Ok(format!("{HEADER}{}", toml::to_string(self)?))
+    }
+
+    pub fn assignments(&self) -> Assignments {
+        let mut assignments = Assignments::default();
+        (assignments.founder, assignments.founded) = (self.founder.clone(), self.founded);
+        (assignments.addresses, assignments.former) =
+            (self.addresses.clone(), self.former_addresses.clone());
+        assignments
+    }
+
+    /// This record with the identity and addresses of `plan`, and what was emitted left as it is.
+    /// `secrets` have the supplied tokens in them.
+    pub fn adopting(self, plan: &Plan, assignments: &Assignments, secrets: &Secrets) -> Self {
+        Self {
+            format: FORMAT,
+            founder: assignments.founder.clone(),
+            founded: assignments.founded,
+            addresses: assignments.addresses.clone(),
+            former_addresses: assignments.former.clone(),
+            fixed: Some(Fixed::of(plan)),
+            cluster: Some(Identity::of(plan, secrets)),
+            ..self
+        }
+    }
+
+    /// This record once every node of the plan has had its payload written.
+    pub fn emitting(self, sources: &Sources) -> Self {
+        let given = |node: &crate::Node| {
+            let ImageId { profile, version, lock } = sources.images.of(&node.pool).clone();
+            let settings =
+                sources.of(node).into_iter().filter_map(|(aspect, it)| Some((aspect, it?)));
+            (
+                node.name.clone(),
+                Given { image: profile, version, lock, settings: settings.collect() },
+            )
+        };
+        Self { emitted: sources.plan.nodes().iter().map(given).collect(), ..self }
+    }
+
+    /// Whether this is the record of a cluster so named. Format 1 tells only by its founder's name.
+    pub fn is_of(&self, name: &Name) -> bool {
+        let pool_and_number =
+            self.founder.as_ref().and_then(|it| it.as_str().strip_prefix(&format!("{name}-")));
+        match &self.cluster {
+            Some(cluster) => cluster.name == *name,
+            None => pool_and_number.is_some_and(|rest| rest.matches('-').count() == 1),
+        }
+    }
+
+    /// Format 1 can tell only the secrets that were made for other nodes than its own.
+    pub fn belongs_to(&self, secrets: &Secrets) -> bool {
+        let nodes = BTreeSet::from_iter(self.addresses.values().flat_map(BTreeMap::keys));
+        match &self.cluster {
+            Some(it) => it.id == secrets.id && it.authorities == secrets.authorities(),
+            None => secrets.first_nodes().any(|node| nodes.contains(node)),
+        }
+    }
+}
+
+impl Identity {
+    fn of(plan: &Plan, secrets: &Secrets) -> Self {
+        let [token, agent_token] = [&secrets.token, &secrets.agent_token]
+            .map(|it| Fingerprint::of(secrets, "token", it.expose()));
+        let (name, id) = (plan.name.clone(), secrets.id.clone());
+        Self { name, id, authorities: secrets.authorities(), token, agent_token }
+    }
+}
+
+impl Fixed {
+    fn of(plan: &Plan) -> Self {
+        let mut config = plan.spec.config.iter();
+        let cluster_domain = config.find(|(key, _)| key.get_ref() == "cluster-domain");
+        Self {
+            distribution: plan.distribution,
+            cni: plan.cni,
+            pod_cidr: plan.pod_cidr,
+            service_cidr: plan.service_cidr,
+            pod_cidr6: plan.pod_cidr6,
+            service_cidr6: plan.service_cidr6,
+            domain: plan.first_server().domain.clone(),
+            cluster_domain: (cluster_domain.and_then(|(_, value)| value.as_str()))
+                .filter(|domain| *domain != "cluster.local")
+                .map(str::to_owned),
+        }
+    }
+}

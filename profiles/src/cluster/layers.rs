@@ -1,0 +1,185 @@
+//! `extends`, by which several cluster files share one.
+
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use toml::de::{DeTable, DeValue};
+
+use super::{
+    ClusterSpec, FORMAT,
+    environments::{self, PLAIN, is_source},
+};
+use crate::{
+    Builtin, FileError, Name, Spanned,
+    read::{self, Text},
+};
+
+const DEEPEST: usize = 16;
+
+/// The keys that hold paths on this machine, beside those of secrets.
+const PATHS: [&str; 9] = [
+    "profile",
+    "pools.*.profile",
+    "trusted_cas",
+    "registries.*.ca",
+    "registries.*.cert",
+    "files.*.source",
+    "pools.*.files.*.source",
+    "addons.*.path",
+    "addons.*.git",
+];
+
+/// The file at `path`, over all that it extends.
+pub(super) fn load(path: &Path) -> Result<Text, FileError> {
+    load_beneath(path, 0)
+}
+
+fn load_beneath(path: &Path, depth: usize) -> Result<Text, FileError> {
+    let text = Text::load(path)?;
+    let Some(extends) = extends(&text) else { return Ok(text) };
+    let base = path.with_file_name("").join(extends.get_ref().trim());
+    let (cause, hint) = if !base.is_file() {
+        (format!("{} is not a file", base.display()), "give a cluster file's path, from this one")
+    } else if depth == DEEPEST {
+        let cause = format!("files extend each other in a cycle, or more than {DEEPEST} deep");
+        (cause, "end the chain at a file without `extends`")
+    } else {
+        return Ok(text.over(Some(load_beneath(&base, depth + 1)?)));
+    };
+    Err(text.error_at(extends.span(), cause).with_hint(hint))
+}
+
+/// Lays each file over the one that it extends, and `environment` over all. Also returns the names
+/// of the environments.
+pub(super) fn parse(
+    text: &Text,
+    environment: Option<&str>,
+) -> Result<(ClusterSpec, Vec<Name>), FileError> {
+    // The spaces give each file the spans by which `text` knows it.
+    let (mut layers, mut start, mut folder) = (Vec::new(), 0, PathBuf::new());
+    for layer in text.layers() {
+        layers.push((layer, " ".repeat(start) + layer.as_str(), folder.clone()));
+        start += layer.extent();
+        folder.extend(extends(layer).map(|it| Path::new(it.get_ref().trim()).with_file_name("")));
+    }
+    let mut document = toml::Spanned::new(0..0, DeTable::new());
+    for (layer, padded, folder) in layers.iter().rev() {
+        let mut table = read::document(layer, padded, FORMAT)?.into_inner();
+        settle(&mut table, &mut Vec::new(), folder);
+        environments::merge(document.get_mut(), table);
+    }
+    let names = environments::apply(document.get_mut(), environment, text)?;
+    Ok((read::typed(text, document)?, names))
+}
+
+fn extends(text: &Text) -> Option<Spanned<String>> {
+    #[derive(Deserialize)]
+    struct Header {
+        extends: Spanned<String>,
+    }
+
+    Some(toml::from_str::<Header>(text.as_str()).ok()?.extends)
+}
+
+/// Makes the paths of a file in `folder` start from the topmost file's, and keeps octal numbers
+/// octal. `keys` lead to `table`.
+fn settle(table: &mut DeTable, keys: &mut Vec<String>, folder: &Path) {
+    let (is_secret, is_in_git) = (is_source(table), table.contains_key("git"));
+    for (key, value) in table.iter_mut() {
+        keys.push(key.get_ref().to_string());
+        let own = Vec::from_iter(keys.iter().map(String::as_str));
+        let own = own.get(if own[0] == "env" { 2.. } else { 0.. }).unwrap_or_default();
+        let is = |pattern: &&str| {
+            let parts = Vec::from_iter(pattern.split('.'));
+            parts.len() == own.len() && parts.iter().zip(own).all(|(a, b)| *a == "*" || a == b)
+        };
+        let is_path: fn(&str) -> bool = match own.last().copied() {
+            Some("file") if is_secret => |_| true,
+            Some("command") if is_secret => |program| program.contains('/'),
+            _ if !PATHS.iter().any(is) => |_| false,
+            Some("profile") => |name| Builtin::named(name).is_none(),
+            Some("git") => |address| !address.contains(':'),
+            Some("path") if is_in_git => |_| false,
+            _ => |_| true,
+        };
+        let most = if is_secret { 1 } else { usize::MAX };
+        let is_mode = own.last().is_some_and(|key| key.ends_with("mode"));
+        let rebase = |value: &mut DeValue| match value {
+            DeValue::String(path) if folder != Path::new("") && is_path(path.trim()) => {
+                *path = folder.join(path.trim()).display().to_string().into();
+            }
+            _ => {}
+        };
+        match value.get_mut() {
+            DeValue::Table(_) if PLAIN.contains(&key.get_ref().as_ref()) => {}
+            DeValue::Table(inner) => settle(inner, keys, folder),
+            DeValue::Array(items) => {
+                items.iter_mut().take(most).for_each(|it| rebase(it.get_mut()))
+            }
+            // K3s would be given 0o640 as 416, and read that as octal.
+            DeValue::Integer(number) if is_mode && number.radix() == 8 => {
+                *value.get_mut() = DeValue::String(format!("{:0>4}", number.as_str()).into());
+            }
+            other => rebase(other),
+        }
+        keys.pop();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use crate::{ClusterFile, cluster::SecretSource};
+
+    const BASE: &str = "profile = 'node.toml'
+        token.command = ['./get', 'a/b']
+        agent_token.file = 'token'
+        trusted_cas = ['ca.pem']
+        labels.file = 'x'
+        config.write-kubeconfig-mode = 0o640
+        pools.cp.role = 'server'
+        env.prod.pools.cp = { count = 3, profile = 'debian13-k3s-1.36' }
+        env.typo.pools.cp.cuont = 3";
+
+    fn load(top: &str, environment: Option<&str>) -> Result<ClusterFile, String> {
+        let folder = tempfile::tempdir().unwrap();
+        fs::create_dir(folder.path().join("common")).unwrap();
+        fs::write(folder.path().join("common/base.toml"), BASE).unwrap();
+        fs::write(folder.path().join("site.toml"), top).unwrap();
+        ClusterFile::load(&folder.path().join("site.toml"), environment).map_err(|error| {
+            error.to_string().replace(&format!("{}/", folder.path().display()), "")
+        })
+    }
+
+    #[test]
+    fn a_file_is_laid_over_its_base_whose_paths_stay_its_own() {
+        let top = "extends = 'common/base.toml'\nname = 'a'\npools.cp.cpus = 4";
+        let file = load(top, Some("prod")).unwrap();
+        let (spec, pool) = (&file.spec, file.spec.pools.values().next().unwrap().get_ref());
+        assert_eq!((pool.count, pool.cpus.as_ref().map(|it| *it.get_ref())), (Some(3), Some(4)));
+        assert_eq!(pool.profile.as_ref().unwrap().get_ref(), "debian13-k3s-1.36");
+        assert_eq!(
+            [spec.profile.get_ref(), spec.trusted_cas[0].get_ref()],
+            ["common/node.toml", "common/ca.pem"]
+        );
+        let sources = [&spec.token, &spec.agent_token].map(|it| it.clone().unwrap().into_inner());
+        let command = SecretSource::Command(vec!["common/./get".into(), "a/b".into()]);
+        assert_eq!(sources, [command, SecretSource::File("common/token".into())]);
+        assert_eq!(spec.labels["file"], "x");
+        assert_eq!(spec.config.values().next().unwrap().as_str(), Some("0640"));
+        assert_eq!(file.environments.len(), 2);
+    }
+
+    #[test]
+    fn an_error_names_the_file_that_it_is_in() {
+        let error = |top, environment| load(top, environment).unwrap_err();
+        let top = "extends = 'common/base.toml'\nname = 'a'";
+        assert!(error(top, Some("typo")).starts_with("common/base.toml:9: unknown key `cuont`"));
+        assert!(
+            error("\nextends = 'base.toml'", None)
+                .starts_with("site.toml:2: base.toml is not a file")
+        );
+        assert!(error("extends = 'site.toml'", None).contains("in a cycle"));
+    }
+}

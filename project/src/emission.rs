@@ -1,0 +1,148 @@
+//! Compares a cluster file with its record, and brings the record up to date as payloads are written.
+
+use anyhow::Result;
+use nodekiln_bootstrap::{
+    Secrets,
+    addons::Addon,
+    payload::{Payload, Payloads},
+    record::{Change, ImageId, NodeRecord, Sources},
+};
+use nodekiln_host::{Home, Settings, files};
+use nodekiln_profiles::{FileError, FileErrors, Name, cluster::ByPool};
+
+use crate::{OutFolder, Project, Workshop, secrets::Custody};
+
+/// How a cluster file differs from its record.
+#[derive(Default)]
+pub struct Review {
+    pub changes: Vec<Change>,
+    /// What the founded cluster cannot take.
+    pub refused: Vec<FileError>,
+    pub warnings: Vec<String>,
+}
+
+/// Payloads that are made, and not yet written.
+pub struct Emission<'a> {
+    project: &'a Project,
+    custody: Custody,
+    /// With the supplied tokens in place of the generated ones.
+    pub secrets: Secrets,
+    images: ByPool<ImageId>,
+    addons: Vec<Addon>,
+    pub payloads: Vec<(Name, Payload)>,
+    pub review: Review,
+}
+
+impl Project {
+    /// What can be told without the secrets.
+    pub fn review_settings(&self) -> Review {
+        self.judge(None)
+    }
+
+    /// As much as can be told with the secrets that are at hand. `None` if there is no record.
+    pub fn review(
+        &self,
+        addons: &[Addon],
+        home: &Home,
+        settings: &Settings,
+        workshop: impl FnOnce() -> Result<Workshop>,
+    ) -> Result<Option<Review>> {
+        let Some(record) = &self.record else { return Ok(None) };
+        let kept = self.secrets(home, settings);
+        let supplied = kept.as_ref().ok().and_then(|kept| self.supplied(kept).ok());
+        let mut review = self.judge(kept.as_ref().ok().zip(supplied.as_ref()).map(<[_; 2]>::from));
+        let images = self.images(&workshop()?)?;
+        review.changes = record.changes(&self.sources(&images, addons, kept.as_ref().ok()));
+        review
+            .warnings
+            .extend(kept.err().map(|error| format!("settings were not compared: {error:#}")));
+        Ok(Some(review))
+    }
+
+    /// Fails on what the cluster cannot take. It saves nothing but locks.
+    pub fn emission(
+        &self,
+        home: &Home,
+        settings: &Settings,
+        workshop: &Workshop,
+    ) -> Result<Emission<'_>> {
+        let custody = Custody::open(self, home, settings)?;
+        let secrets = self.supplied(custody.secrets())?;
+        let mut review = self.judge(Some([custody.secrets(), &secrets]));
+        if !review.refused.is_empty() {
+            return Err(FileErrors(review.refused).into());
+        }
+        let (contents, addons) = (workshop.contents(&self.profile)?, self.addons(workshop)?);
+        let Self { plan, inputs, .. } = self;
+        let maker =
+            Payloads { plan, contents: &contents, secrets: &secrets, inputs, addons: &addons };
+        let payloads = plan.nodes().iter().map(|node| Ok((node.name.clone(), maker.of(node)?)));
+        let (payloads, images) = (payloads.collect::<Result<_>>()?, self.images(workshop)?);
+        let sources = self.sources(&images, &addons, Some(&secrets));
+        review.changes = self.record.as_ref().unwrap_or(&NodeRecord::default()).changes(&sources);
+        Ok(Emission { project: self, custody, secrets, images, addons, payloads, review })
+    }
+
+    fn judge(&self, tokens: Option<[&Secrets; 2]>) -> Review {
+        let conflicts =
+            self.record.iter().flat_map(|it| it.conflicts(&self.file, &self.plan, tokens));
+        let mut review = Review::default();
+        for conflict in conflicts {
+            let (name, cause) = (&self.plan.name, &conflict.cause);
+            if self.plan.founded {
+                let cause = format!("{cause}, which the founded cluster `{name}` cannot take");
+                let hint = "put it back; or make a new cluster from a copy of this file with another \
+                            `name`, and move the workloads there";
+                review.refused.push(FileError { cause, ..conflict }.with_hint(hint));
+            } else {
+                let cause =
+                    format!("{cause}, so new nodes cannot join any that earlier payloads made");
+                let hint = "if the cluster runs, put it back, and emit with --existing to have this refused";
+                review.warnings.push(FileError { cause, ..conflict }.with_hint(hint).to_string());
+            }
+        }
+        review
+    }
+
+    fn supplied(&self, kept: &Secrets) -> Result<Secrets> {
+        let mut secrets = kept.clone();
+        secrets.cover(&self.plan, &self.inputs)?;
+        Ok(secrets)
+    }
+
+    fn images(&self, workshop: &Workshop) -> Result<ByPool<ImageId>> {
+        let profiles = ByPool { cluster: self.profile.clone(), pools: self.pools.clone() };
+        profiles.try_map(|source| workshop.image_id(source))
+    }
+
+    fn sources<'a>(
+        &'a self,
+        images: &'a ByPool<ImageId>,
+        addons: &'a [Addon],
+        secrets: Option<&'a Secrets>,
+    ) -> Sources<'a> {
+        Sources { plan: &self.plan, images, inputs: &self.inputs, addons, secrets }
+    }
+}
+
+impl Emission<'_> {
+    /// The secrets and addresses are safe before any payload that has them exists. Returns what the
+    /// user should know of the secrets.
+    pub fn write(&self, out: &OutFolder, home: &Home) -> Result<Option<String>> {
+        let Self { project, secrets, images, addons, .. } = self;
+        let (note, path) = (self.custody.keep(project, home)?, project.record_path()?);
+        let save = |old: Option<&NodeRecord>, new: &NodeRecord| match old == Some(new) {
+            true => Ok(()),
+            false => files::write_durably(&path, new.to_toml()?.as_bytes()),
+        };
+        let old = project.record.clone().unwrap_or_default();
+        let adopted = old.adopting(&project.plan, &project.assignments, secrets);
+        save(project.record.as_ref(), &adopted)?;
+        out.write(&self.payloads)?;
+        save(
+            Some(&adopted),
+            &adopted.clone().emitting(&project.sources(images, addons, Some(secrets))),
+        )?;
+        Ok(note)
+    }
+}

@@ -1,0 +1,117 @@
+//! Files that `age` opens, and the keys for them.
+
+use std::{
+    io::{Read, Write},
+    path::Path,
+    str::FromStr,
+};
+
+use age::{
+    DecryptError, Decryptor, Encryptor, Identity, IdentityFile, Recipient,
+    armor::{ArmoredReader, ArmoredWriter, Format},
+    cli_common::UiCallbacks,
+};
+use anyhow::{Context, Result, anyhow, bail};
+use nodekiln_host::{Settings, files};
+use nodekiln_profiles::{
+    ClusterFile, FileError,
+    read::{Kind, Text},
+};
+
+const IDENTITY: &str = "NODEKILN_IDENTITY";
+
+/// The file's recipients without their comments, in order.
+pub(crate) fn recipients(file: &ClusterFile) -> Vec<String> {
+    let stated = file.spec.secrets.iter().flat_map(|it| &it.get_ref().recipients);
+    let mut keys = Vec::from_iter(stated.map(|key| bare(key.get_ref())));
+    keys.sort();
+    keys.dedup();
+    keys
+}
+
+pub(crate) fn check_recipients(file: &ClusterFile) -> Vec<FileError> {
+    let Some(sharing) = &file.spec.secrets else { return Vec::new() };
+    let hint = "give what `age-keygen -y KEY` prints, or an `ssh-ed25519` or `ssh-rsa` public key";
+    let keys = &sharing.get_ref().recipients;
+    // The text is not repeated: it may be a private key.
+    let unread = keys.iter().filter(|key| recipient(&bare(key.get_ref())).is_none());
+    let faults = unread.map(|key| (key.span(), "this is no public key that age encrypts to"));
+    let faults = faults.chain(keys.is_empty().then(|| (sharing.span(), "there is no recipient")));
+    faults.map(|(at, cause)| file.text.error_at(at, cause).with_hint(hint)).collect()
+}
+
+fn bare(key: &str) -> String {
+    let words = if key.trim_start().starts_with("ssh-") { 2 } else { 1 };
+    Vec::from_iter(key.split_whitespace().take(words)).join(" ")
+}
+
+#[expect(deprecated, reason = "most people's keys are not post-quantum ones")]
+fn recipient(key: &str) -> Option<Box<dyn Recipient>> {
+    fn read<T: FromStr + Recipient + 'static>(key: &str) -> Option<Box<dyn Recipient>> {
+        Some(Box::new(key.parse::<T>().ok()?))
+    }
+
+    (read::<age::pq::Recipient>(key).or_else(|| read::<age::x25519::Recipient>(key)))
+        .or_else(|| read::<age::ssh::Recipient>(key))
+}
+
+/// As text, which survives git's conversion of line ends.
+pub(crate) fn encrypt(bytes: &[u8], keys: &[String]) -> Result<Vec<u8>> {
+    let keys: Vec<_> = keys
+        .iter()
+        .map(|key| recipient(key))
+        .collect::<Option<_>>()
+        .context("a recipient is no key")?;
+    let armour = ArmoredWriter::wrap_output(Vec::new(), Format::AsciiArmor)?;
+    let mut writer =
+        Encryptor::with_recipients(keys.iter().map(Box::as_ref))?.wrap_output(armour)?;
+    writer.write_all(bytes)?;
+    Ok(writer.finish()?.finish()?)
+}
+
+pub(crate) fn decrypt(path: &Path, settings: &Settings) -> Result<Vec<u8>> {
+    let shown = path.display();
+    let key = settings.path(IDENTITY).with_context(|| {
+        format!(
+            "{shown} is encrypted\nhint: set {IDENTITY} to the file of your private key, age or SSH"
+        )
+    })?;
+    let identities = identities(&key)?;
+    let bytes = files::read_within(path, Kind::Generated.mib())
+        .with_context(|| format!("cannot read {shown}"))?;
+    let open = || {
+        let file = Decryptor::new_buffered(ArmoredReader::new(&bytes[..]))?;
+        let mut plain = Vec::new();
+        file.decrypt(identities.iter().map(Box::as_ref))?.read_to_end(&mut plain)?;
+        Ok(plain)
+    };
+    open().map_err(|error| match error {
+        DecryptError::NoMatchingKeys => anyhow!(
+            "the key in {} does not open {shown}\n\
+             hint: have a recipient add its public key to `recipients`, and run `nodekiln secrets rekey`",
+            key.display()
+        ),
+        DecryptError::KeyDecryptionFailed => anyhow!("the passphrase of {} is wrong", key.display()),
+        error => anyhow!("{shown} is damaged: {error}\nhint: restore it from version control"),
+    })
+}
+
+/// A key's passphrase is asked for on the terminal.
+fn identities(path: &Path) -> Result<Vec<Box<dyn Identity>>> {
+    let text = Text::load_as(path, Kind::Key).context(IDENTITY)?;
+    let text = String::from_iter(text.as_str().trim().lines().flat_map(|line| [line.trim(), "\n"]));
+    match (
+        age::ssh::Identity::from_buffer(text.as_bytes(), Some(path.display().to_string())),
+        IdentityFile::from_buffer(text.as_bytes()),
+    ) {
+        (Ok(age::ssh::Identity::Unsupported(_)), _) | (Err(_), Err(_)) => bail!(
+            "{} holds no private key that age decrypts with\n\
+             hint: set {IDENTITY} to a file from `age-keygen`, or an Ed25519 or RSA key of SSH",
+            path.display()
+        ),
+        (Ok(key), _) => Ok(vec![Box::new(key.with_callbacks(UiCallbacks))]),
+        (_, Ok(file)) => {
+            Ok(file.into_identities()?.into_iter().map(|it| it as Box<dyn Identity>).collect())
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! `secrets`: looks after the secrets that a team shares.
+
+use anyhow::Result;
+use nodekiln_host::Home;
+use nodekiln_project::{NeedsSecrets, Rekeying, SecretsLock};
+
+use crate::{inputs::FileArgs, output::Output};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example: nodekiln secrets rekey edge.toml --env prod")]
+pub(crate) struct Args {
+    /// What to do: `rekey` encrypts them again, to the recipients that the file now lists
+    action: Action,
+    #[command(flatten)]
+    file: FileArgs,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Action {
+    Rekey,
+}
+
+pub(crate) fn run(Args { action: Action::Rekey, file, output }: Args) -> Result<()> {
+    let home = Home::of(crate::settings())?;
+    let _lock = SecretsLock::take(&home)?;
+    let rekeying = file.load(NeedsSecrets::No)?.rekey(&home, crate::settings())?;
+    let Rekeying { file, added, removed } = &rekeying;
+    if !removed.is_empty() {
+        say!(
+            "warning: whoever was removed can still read the old file in git's history, and the \
+             secrets in it are the same\nhint: only new CAs shut them out, which means a new cluster"
+        );
+    }
+    let keys = added
+        .iter()
+        .map(|key| format!("+ {key}\n"))
+        .chain(removed.iter().map(|key| format!("- {key}\n")));
+    output.print(format!("{}wrote {}", String::from_iter(keys), file.display()), &rekeying)
+}
