@@ -3,17 +3,19 @@
 use std::{
     collections::{BTreeMap, btree_map::Entry},
     ffi::CStr,
-    io::Read,
-    os::unix::fs::FileExt,
+    io::{Read, Seek, SeekFrom},
     path::{Component, Path, PathBuf},
 };
 
 use anyhow::{Context, Result, bail};
-use elf::{ElfStream, abi, endian::AnyEndian};
+use elf::{ElfStream, abi, dynamic::DynamicTable, endian::AnyEndian, segment::ProgramHeader};
 use fs_err as fs;
 
 /// Where Debian keeps libraries, and where its loader looks without a cache.
 const LIBRARY_FOLDER: &str = "/usr/lib/x86_64-linux-gnu";
+
+/// Enough for any path, and for a thousand libraries.
+const LONGEST_READ: u64 = 16 << 10;
 
 /// The kernel's own limit.
 const MAX_LINKS: usize = 40;
@@ -69,22 +71,32 @@ fn needs(path: &Path) -> Result<Vec<String>> {
     if magic != abi::ELFMAGIC {
         return Ok(Vec::new());
     }
-    let mut elf = ElfStream::<AnyEndian, _>::open_stream(&file)?;
-    let mut needs = Vec::new();
-    if let Some(loader) = elf.segments().iter().find(|segment| segment.p_type == abi::PT_INTERP) {
-        let mut name = vec![0; usize::try_from(loader.p_filesz.min(4096))?];
-        file.read_exact_at(&mut name, loader.p_offset)?;
-        needs.push(CStr::from_bytes_until_nul(&name)?.to_str()?.to_owned());
-    }
-    let Some(dynamic) = elf.dynamic()? else { return Ok(needs) };
-    let offsets: Vec<_> =
-        dynamic.iter().filter(|it| it.d_tag == abi::DT_NEEDED).map(|it| it.d_val()).collect();
-    if !offsets.is_empty() {
-        let section = *elf.section_header_by_name(".dynstr")?.context("it has no .dynstr")?;
-        let names = elf.section_data_as_strtab(&section)?;
-        for offset in offsets {
-            needs.push(format!("{LIBRARY_FOLDER}/{}", names.get(usize::try_from(offset)?)?));
-        }
+    // The loader goes by the segments. Sections may be damaged, as patchelf leaves some of Go's.
+    let elf = ElfStream::<AnyEndian, _>::open_stream(&file)?;
+    let of_type = |wanted| elf.segments().iter().filter(move |segment| segment.p_type == wanted);
+    let read = |offset| {
+        let mut bytes = Vec::new();
+        (&file).seek(SeekFrom::Start(offset))?;
+        (&file).take(LONGEST_READ).read_to_end(&mut bytes).map(|_| bytes)
+    };
+    let name =
+        |offset| anyhow::Ok(CStr::from_bytes_until_nul(&read(offset)?)?.to_str()?.to_owned());
+    let mut needs =
+        of_type(abi::PT_INTERP).map(|it| name(it.p_offset)).collect::<Result<Vec<_>>>()?;
+    let Some(dynamic) = of_type(abi::PT_DYNAMIC).next() else { return Ok(needs) };
+    let bytes = read(dynamic.p_offset)?;
+    let table = DynamicTable::new(elf.ehdr.endianness, elf.ehdr.class, &bytes);
+    let values = |tag| {
+        let entries = table.iter().take_while(|it| it.d_tag != abi::DT_NULL);
+        entries.filter(move |it| it.d_tag == tag).map(|it| it.d_val())
+    };
+    let names = values(abi::DT_STRTAB).find_map(|address| {
+        let holds = |it: &&ProgramHeader| (it.p_vaddr..it.p_vaddr + it.p_filesz).contains(&address);
+        of_type(abi::PT_LOAD).find(holds).map(|it| address - it.p_vaddr + it.p_offset)
+    });
+    for offset in values(abi::DT_NEEDED) {
+        let names = names.context("it has no table of names")?;
+        needs.push(format!("{LIBRARY_FOLDER}/{}", name(names + offset)?));
     }
     Ok(needs)
 }
@@ -114,6 +126,17 @@ mod tests {
         }
         assert!(resolve(root, "/loop").unwrap_err().to_string().contains("loop of links"));
         assert!(resolve(root, "/etc/passwd").is_err());
+    }
+
+    #[test]
+    fn a_damaged_section_is_no_more_to_us_than_to_the_loader() {
+        let (sound, damaged) = (Path::new("/bin/sh"), tempfile::NamedTempFile::new().unwrap());
+        let mut bytes = fs::read(sound).unwrap();
+        let first = usize::from_le_bytes(bytes[0x28..0x30].try_into().unwrap());
+        bytes[first + 4..][..4].copy_from_slice(&abi::SHT_DYNAMIC.to_le_bytes());
+        bytes[first + 0x18..][..8].copy_from_slice(&(1_u64 << 40).to_le_bytes());
+        fs::write(&damaged, bytes).unwrap();
+        assert_eq!(needs(damaged.path()).unwrap(), needs(sound).unwrap());
     }
 
     #[test]
