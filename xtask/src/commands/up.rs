@@ -53,10 +53,17 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         };
         let change = cluster.change_to(&blueprint)?;
         change.differences.iter().for_each(|it| workshop.progress.note(&it.to_string()));
-        must_be_allowed(&change, &blueprint.file.spec.name, args.yes)?;
+        let allowed = must_be_allowed(&change, &blueprint.file.spec.name, args.yes);
         if !is_running {
             cluster = LocalCluster::revive(folder, accelerator, progress()).await?;
+            // Nothing else boots it, and a newer nodekiln alone may bake another image.
+            if allowed.is_err() {
+                let booted = cluster.power_on(|_| true).await;
+                super::check(&cluster, booted).await?;
+                workshop.progress.note("the stopped cluster runs again, as it was");
+            }
         }
+        allowed?;
         if change.is_in_place() {
             cluster.allow(args.force.allowances());
             let changed = cluster.converge(blueprint).await;
