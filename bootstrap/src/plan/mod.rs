@@ -74,6 +74,8 @@ pub struct Plan {
     pub(crate) spec: ClusterSpec,
     #[serde(skip)]
     pub(crate) images: ByPool<Contents>,
+    #[serde(skip)]
+    pools_without_api: BTreeSet<Name>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -109,6 +111,10 @@ pub(crate) trait Rules {
     fn node_pod_prefix6(&self) -> u8;
     /// Whether a server of this pool can be the cluster's first.
     fn can_found(&self, _spec: &ClusterSpec, _pool: &Name) -> bool {
+        true
+    }
+    /// Whether a server of this pool runs an API server.
+    fn serves_api(&self, _spec: &ClusterSpec, _pool: &Name) -> bool {
         true
     }
     fn check(&self, check: &mut Check, plan: &Plan, inputs: &Inputs);
@@ -151,6 +157,12 @@ impl Plan {
             warnings: Vec::new(),
             spec: spec.clone(),
             images: images.clone(),
+            pools_without_api: spec
+                .pools
+                .keys()
+                .filter(|it| !rules.serves_api(spec, it))
+                .cloned()
+                .collect(),
         };
         let mut updated = assignments.clone();
         plan.nodes = pools::expand(rules, &mut check, &plan, &mut updated);
@@ -176,6 +188,14 @@ impl Plan {
 
     pub fn servers(&self) -> impl Iterator<Item = &Node> {
         self.nodes.iter().take_while(|node| node.role == Role::Server)
+    }
+
+    pub(crate) fn serves_api(&self, server: &Node) -> bool {
+        !self.pools_without_api.contains(&server.pool)
+    }
+
+    fn api_servers(&self) -> impl Iterator<Item = &Node> {
+        self.servers().filter(|server| self.serves_api(server))
     }
 
     pub fn agents(&self) -> impl Iterator<Item = &Node> {
@@ -219,7 +239,7 @@ impl Plan {
 
     /// Where administrators reach the API: on the management network, if there is one.
     pub fn admin_host(&self) -> Host {
-        let server = self.first_server();
+        let server = self.api_servers().next().unwrap_or(self.first_server());
         let management =
             self.attachments(server).find(|(network, _)| network.name.as_str() == MANAGEMENT);
         match (&self.api_address, management) {
@@ -243,7 +263,7 @@ impl Plan {
             Some((server.name.to_string(), Host::Address(nic.address)))
         };
         let fixed = self.api_address.clone().map(|host| (format!("{}-api", self.name), host));
-        let others = self.servers().filter_map(managed).chain(fixed).filter(|it| it.1 != first);
+        let others = self.api_servers().filter_map(managed).chain(fixed).filter(|it| it.1 != first);
         [(self.name.to_string(), first.clone())].into_iter().chain(others).collect()
     }
 
@@ -301,7 +321,8 @@ impl Plan {
     }
 
     pub fn addon_context(&self) -> addons::Context {
-        let first = || self.nodes.first().map(|node| node.address.to_string()).unwrap_or_default();
+        let first =
+            || self.api_servers().next().map(|node| node.address.to_string()).unwrap_or_default();
         addons::Context {
             name: self.name.clone(),
             pod_cidr: self.pod_cidr,

@@ -195,9 +195,15 @@ fn a_cluster_that_was_made_before_a_check_still_opens() {
 }
 
 #[test]
-fn a_server_that_runs_etcd_founds_the_cluster() {
+fn a_server_with_etcd_founds_the_cluster_and_one_with_an_api_is_asked() {
     let text = format!("{THREE_SERVERS}config.disable-etcd = true\n[pools.store]\nrole = 'server'");
-    assert_eq!(Fixture::new("rke2", &text).plan.first_server().name.as_str(), "edge-store-1");
+    let cluster = Fixture::new("rke2", &format!("{text}\nconfig.disable-apiserver = true"));
+    assert_eq!(cluster.plan.first_server().name.as_str(), "edge-store-1");
+    assert_eq!(cluster.plan.admin_host().to_string(), cluster.plan.nodes()[1].address.to_string());
+    assert_eq!(
+        [1, 2].map(|node| cluster.payload(node).user_data.contains("/readyz")),
+        [false, true]
+    );
 }
 
 #[test]

@@ -135,6 +135,11 @@ impl Rules for Rancher {
         !settings.is_some_and(|it| it.is_on("disable-etcd"))
     }
 
+    fn serves_api(&self, spec: &ClusterSpec, pool: &Name) -> bool {
+        let settings = spec.pool(pool).map(|pool| settings::Settings::of_pool(spec, pool));
+        !settings.is_some_and(|it| it.is_on("disable-apiserver"))
+    }
+
     fn check(&self, check: &mut Check, plan: &Plan, inputs: &Inputs) {
         check::all(*self, check, plan, inputs);
     }

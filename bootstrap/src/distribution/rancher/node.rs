@@ -48,7 +48,8 @@ pub(super) fn setup(rancher: Rancher, payloads: &Payloads, node: &Node) -> Resul
             &config_path,
             &config(Entry::Join(peers.into_iter().next()))?,
         ));
-        script.extend(join_unit::previous_server(plan, node).map(|previous| {
+        let previous = join_unit::previous_server(plan, node).filter(|it| plan.serves_api(it));
+        script.extend(previous.map(|previous| {
             format!(
                 include_str!("files/await-server.sh"),
                 authority = Host::Address(previous.address).with_port(API_PORT)
