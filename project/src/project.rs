@@ -76,6 +76,10 @@ impl Project {
         Ok(Self { file, profile, contents, pools, plan, inputs, warnings, assignments, record })
     }
 
+    pub fn has_record(&self) -> bool {
+        self.record.is_some()
+    }
+
     pub(crate) fn record_path(&self) -> Result<PathBuf> {
         self.file.companion(record::EXTENSION).context("the cluster file has no path")
     }

@@ -71,7 +71,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
     if args.dry_run {
         lines.extend(lines.is_empty().then(|| "nothing differs from the record".to_owned()));
     } else {
-        lines.iter().for_each(|line| say!("{line}"));
+        // With no record, every node is new.
+        lines.iter().filter(|_| project.has_record()).for_each(|line| say!("{line}"));
         let paths = payloads.iter().map(|(node, _)| out.of(node)).chain(out.shared_files());
         lines = paths.map(|path| path.display().to_string()).collect();
     }

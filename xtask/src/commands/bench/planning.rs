@@ -26,7 +26,7 @@ fn median(scratch: &Scratch, nodes: u16) -> Result<f64> {
             name = (name.as_str())
             profile = "debian13-k3s-1.36"
             pod_cidr = "10.64.0.0/12"
-            networks.cluster.cidr = "10.20.0.0/16"
+            networks.cluster = { cidr = "10.20.0.0/16", dns = ["10.20.0.1"], ntp = ["10.20.0.1"] }
             pools.cp = { role = "server", count = 3 }
             pools.work = { role = "agent", count = agents }
         };
