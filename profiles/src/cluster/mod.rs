@@ -73,7 +73,7 @@ impl ClusterFile {
     /// Tells a cluster file, even a faulty one, from a profile.
     pub fn is_one(text: &Text) -> bool {
         let table: toml::Table = text.as_str().parse().unwrap_or_default();
-        ["name", "profile", "pools", "networks"].iter().any(|key| table.contains_key(*key))
+        ["name", "profile", "pools", "networks", "env"].iter().any(|key| table.contains_key(*key))
     }
 
     /// The profile that the file names. A path is relative to the file.
