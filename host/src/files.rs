@@ -75,9 +75,8 @@ pub fn from_json<T: DeserializeOwned>(bytes: &[u8], path: &Path, newest: u32) ->
         format: u32,
     }
 
-    let damaged = |error: serde_json::Error| {
-        anyhow!("{}:{} is damaged", path.display(), error.line())
-    };
+    let damaged =
+        |error: serde_json::Error| anyhow!("{}:{} is damaged", path.display(), error.line());
     let Header { format } = serde_json::from_slice(bytes).map_err(damaged)?;
     ensure!(
         format <= newest,

@@ -35,7 +35,7 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         .ensure_installed(&[host_packages::for_e2e(), vec![git, openssl, shellcheck]].concat())?;
     let mut checks = vec![
         "cargo fmt --all --check".to_owned(),
-        "grep -l '^#!.* bash$' .ci/run ci/* | xargs shellcheck".to_owned(),
+        "grep -rl '^#!.* bash$' .ci ci | xargs shellcheck".to_owned(),
         // These are parts of longer scripts, which set their variables and stop at any error.
         format!(
             "git ls-files '*.sh' {NOT_BASH} | xargs shellcheck -s bash -S warning -e SC2034,SC2154,SC2164"
