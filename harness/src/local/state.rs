@@ -70,3 +70,45 @@ impl Saved {
         files::save_json(&folder.join(STATE), FORMAT, &StateFile { state, rig })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+    use crate::Checkpoint;
+
+    /// A checkpoint of a real cluster, less its disks and memory. Only its paths have been changed.
+    const FIRST_RELEASE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixture/checkpoint-v1");
+
+    #[test]
+    fn a_cluster_and_a_checkpoint_of_the_first_release_open_and_lose_nothing() {
+        let (old, new) = (Path::new(FIRST_RELEASE), tempfile::tempdir().unwrap());
+        assert!(Checkpoint::at(old.into()).taken().unwrap().to_string().starts_with("2026-"));
+        let saved = Saved::load(old).unwrap();
+        let (record, node) = (&saved.record, saved.record.plan.first_server());
+        assert_eq!(
+            format!("{} {} {}", node.name, node.address, record.profile()),
+            "one-cp-1 10.20.0.10 debian13-kubeadm-1.31"
+        );
+
+        saved.save(new.path()).unwrap();
+        let read = |folder: &Path, name| {
+            serde_json::from_slice::<Value>(&std::fs::read(folder.join(name)).unwrap()).unwrap()
+        };
+        for name in [STATE, SECRETS] {
+            assert_holds(&read(new.path(), name), &read(old, name), name);
+        }
+        let host_key = &read(old, SECRETS)["secrets"]["host_keys"]["one-cp-1"]["public"];
+        assert!(record.payload(node).unwrap().user_data.contains(host_key.as_str().unwrap()));
+    }
+
+    fn assert_holds(new: &Value, old: &Value, place: &str) {
+        match old.as_object() {
+            Some(entries) => entries
+                .iter()
+                .for_each(|(key, it)| assert_holds(&new[key], it, &format!("{place}/{key}"))),
+            None => assert_eq!(new, old, "{place}"),
+        }
+    }
+}
