@@ -7,6 +7,7 @@ pub mod emit;
 pub mod expected;
 pub mod firewall;
 pub mod gpu;
+pub mod hosts;
 pub mod operations;
 pub mod payload;
 mod plan;
@@ -22,7 +23,7 @@ pub mod text;
 
 pub use distribution::{CniChart, recipe, requirements};
 pub use payload::seed_disk;
-pub use plan::{API_PORT, Assignments, Difference, Network, Nic, Node, Plan};
+pub use plan::{API_PORT, Assignments, ByNetwork, Difference, Network, Nic, Node, Plan};
 pub use secret::Secret;
-pub use secrets::{ClusterId, Login, Secrets, SshKey};
+pub use secrets::{ClusterId, Heritage, Login, Secrets, SshKey};
 pub use software::{Contents, Software};

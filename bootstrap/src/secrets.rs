@@ -18,7 +18,10 @@ use russh::keys::{
 use serde::{Deserialize, Serialize};
 
 pub use self::kubeconfig::Login;
-use crate::{Nic, Plan, Secret, secrets::pki::Pki};
+use crate::{
+    Nic, Plan, Secret,
+    secrets::pki::{Certified, Pki},
+};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Secrets {
@@ -39,6 +42,20 @@ checked_string!(ClusterId, "16 hexadecimal digits", |text| {
     text.len() == 16 && text.chars().all(|c| c.is_ascii_hexdigit())
 });
 
+impl ClusterId {
+    pub fn random() -> Result<Self> {
+        Ok(Self(hex::encode(random::<8>()?)))
+    }
+}
+
+/// What a cluster that is adopted keeps.
+pub struct Heritage {
+    pub(crate) token: Secret,
+    pub(crate) agent_token: Secret,
+    pub(crate) server_ca: Certified,
+    pub(crate) client_ca: Certified,
+}
+
 /// An Ed25519 key pair in OpenSSH's formats.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SshKey {
@@ -49,7 +66,7 @@ pub struct SshKey {
 impl Secrets {
     pub fn generate(now: SystemTime) -> Result<Self> {
         Ok(Self {
-            id: hex::encode(random::<8>()?).parse()?,
+            id: ClusterId::random()?,
             // A public id of 6 characters, then 16 that are secret.
             bootstrap_token: Secret::new(format!("{}.{}", random_word(6)?, random_word(16)?)),
             token: Secret::new(random_word(48)?),
@@ -57,6 +74,37 @@ impl Secrets {
             pki: Pki::generate(now.into())?,
             host_keys: BTreeMap::new(),
         })
+    }
+
+    pub fn inheriting(
+        self,
+        Heritage { token, agent_token, server_ca, client_ca }: Heritage,
+        now: SystemTime,
+    ) -> Result<Self> {
+        Ok(Self {
+            token,
+            agent_token,
+            pki: self.pki.under(server_ca, client_ca, now.into())?,
+            ..self
+        })
+    }
+
+    /// Whether these are already the secrets of the cluster that has `heritage`.
+    pub fn descend_from(&self, heritage: &Heritage) -> bool {
+        self.pki.server_ca.certificate == heritage.server_ca.certificate
+    }
+
+    pub fn has_tokens_of(&self, other: &Self) -> bool {
+        (&self.token, &self.agent_token) == (&other.token, &other.agent_token)
+    }
+
+    /// New tokens for servers. Whoever holds these secrets makes the same ones of the same `seed`, and
+    /// so can finish a rotation.
+    pub fn rotate_token(&mut self, seed: &ClusterId) {
+        let word = |purpose| hex::encode(self.keyed(purpose, seed.as_str().as_bytes()));
+        let (token, bootstrap) = (word("token"), word("bootstrap token"));
+        self.token = Secret::new(token);
+        self.bootstrap_token = Secret::new(format!("{}.{}", &bootstrap[..6], &bootstrap[6..22]));
     }
 
     /// Takes in the tokens that the cluster file supplies.

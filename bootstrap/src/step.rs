@@ -1,9 +1,11 @@
 //! The steps that operations are made of. Each can be run twice.
 
-use nodekiln_profiles::Name;
+use std::{collections::BTreeSet, num::NonZeroU16};
+
+use nodekiln_profiles::{Name, cluster::ByPool, keyword_enum};
 use serde::{Deserialize, Serialize};
 
-use crate::Node;
+use crate::{Node, Software};
 
 /// Upgrade scripts find the target's bundle, a tar archive, at the path in this variable.
 pub const BUNDLE_VARIABLE: &str = "NODEKILN_BUNDLE";
@@ -32,6 +34,8 @@ pub enum Step {
     },
     /// Puts the upgrade's bundle within every node's reach.
     OfferBundle,
+    /// Puts a backup's snapshot within the node's reach, as a bundle is.
+    OfferSnapshot(Name),
     WithdrawBundle,
     /// Makes the node's machine from its pool's image, and powers it on.
     Create(Name),
@@ -41,6 +45,8 @@ pub enum Step {
     AwaitJoins(Vec<Name>),
     /// Waits until the API server on each is ready, so that etcd can spare another.
     AwaitServers(Vec<Name>),
+    /// Waits until Kubernetes does not hold the node to be Ready.
+    AwaitAbsence(Name),
     Drain(Name),
     Uncordon(Name),
     /// Waits until the node is Ready and its kubelet and any API server report the target version.
@@ -78,6 +84,47 @@ pub enum Mark {
     Upgraded,
     RollingBack(usize),
     RolledBack,
+    /// The node had no machine to take out, and the cluster has forgotten it.
+    Gone(Name),
+    /// These nodes may have their old settings or the plan's. Whatever is wanted next, they get it anew.
+    Reconfiguring(Vec<Name>),
+    /// These nodes have the plan's settings.
+    Reconfigured(Vec<Name>),
+    Rotating(usize),
+    Rotated,
+    /// A recovery has begun, which only these agents will outlast.
+    Recovering(BTreeSet<Name>),
+    /// The wanted plan is now the cluster's, and is to be founded on a snapshot.
+    Restoring,
+    Recovered,
+}
+
+keyword_enum! {
+    pub enum Rotation {
+        Certificates = "certificates",
+        Token = "token",
+    }
+}
+
+/// An upgrade in place.
+#[derive(Debug, Clone)]
+pub struct Leap {
+    pub from: ByPool<Software>,
+    pub to: ByPool<Software>,
+    /// How many agents go at once.
+    pub at_once: NonZeroU16,
+}
+
+impl Leap {
+    /// Of a cluster that has one image, an agent at a time.
+    pub fn plain(from: &Software, to: &Software) -> Self {
+        Self { from: from.clone().into(), to: to.clone().into(), at_once: NonZeroU16::MIN }
+    }
+
+    /// A pool that stays as it is sits the upgrade out, unless all do.
+    pub(crate) fn moves(&self, node: &Node) -> bool {
+        self.from.of(&node.pool) != self.to.of(&node.pool) || self.from == self.to
+    }
 }
 
 /// A node on its way out. Until a step is done, it may yet stay.

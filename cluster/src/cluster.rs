@@ -1,10 +1,13 @@
 //! A cluster on a site, and what can be done to it.
 
+mod apply;
 mod converge;
+mod day_two;
 mod drain;
 mod executor;
 mod health;
 mod join;
+mod marks;
 mod nodes;
 mod scripts;
 mod upgrade;

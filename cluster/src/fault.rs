@@ -44,6 +44,11 @@ impl Fault {
 }
 
 impl Log {
+    /// The scripts that print two of them.
+    pub const JOURNAL: &str = "journalctl --no-pager --no-hostname -o short-precise";
+    pub const CONTAINERS: &str =
+        "shopt -s nullglob; tail -v -n 300 /var/log/pods/*/*/*.log /dev/null";
+
     pub fn file_name(self) -> &'static str {
         match self {
             Self::Console => "console.log",

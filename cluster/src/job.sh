@@ -5,11 +5,12 @@ exec 9>"$folder/lock"
 flock 9
 job=$folder/$id
 if [ ! -e "$job.done" ]; then
-    rm -f "$folder"/*.done "$folder"/*.log
+    rm -f "$folder"/*.done "$folder"/*.log "$folder"/*.sh
+    printf %s "$script" >"$job.sh"
     # shellcheck disable=SC2016
-    setsid -w bash --norc -c 'timeout "$1" bash --norc -euo pipefail -c "$2" 9>&-
-        case $? in 0) touch "$3.done" ;; 124) echo "it was stopped after $1 s" ;; esac' \
-        job "$seconds" "$script" "$job" </dev/null >"$job.log" 2>&1
+    setsid -w bash --norc -c 'timeout "$1" bash --norc -euo pipefail "$2.sh" 9>&-
+        case $? in 0) touch "$2.done" ;; 124) echo "it was stopped after $1 s" ;; esac' \
+        job "$seconds" "$job" </dev/null >"$job.log" 2>&1
 fi
 cat "$job.log"
 [ -e "$job.done" ]

@@ -1,9 +1,11 @@
-//! A cluster's life, wherever it runs: create, scale, replace, upgrade, roll back and destroy.
+//! A cluster's life, wherever it runs: create, scale, reconfigure, replace, upgrade, roll back, back
+//! up, recover, rotate and destroy.
 //!
 //! `nodekiln-bootstrap` plans each of those as a list of steps. A [`Cluster`] runs the list on a
 //! [`Site`], and saves its [`Record`] as it goes, so that any interruption resumes.
 
 pub mod api;
+mod backup;
 mod cluster;
 pub mod fault;
 mod job;
@@ -17,10 +19,11 @@ mod testing;
 mod tests;
 mod wait;
 
+pub use backup::Backup;
 pub use cluster::{Allowances, Change, Cluster, GateRefusal, check_roles};
 pub use job::Job;
 pub use kube_api::Endpoint;
-pub use record::{Keys, Record, State, Upgrading};
-pub use site::{Api, Keeper, Machines, Output, Power, Shell, Site};
+pub use record::{Keys, Record, Rotating, State, Upgrading};
+pub use site::{Api, Keeper, Machines, Output, Power, SHELL, Shell, Site};
 pub use system::System;
 pub use wait::Waiter;

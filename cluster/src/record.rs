@@ -1,13 +1,18 @@
 //! What is saved of a cluster, whichever machines it runs on.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    num::NonZeroU16,
+};
 
 use anyhow::{Result, bail};
 use nodekiln_bootstrap::{
-    Assignments, Node, Plan, Secrets, Software,
+    Assignments, ByNetwork, ClusterId, Node, Plan, Secrets, Software,
     addons::Addon,
+    operations::Given,
     payload::{Payload, Payloads},
-    step::Leaving,
+    record::Aspect,
+    step::{Leaving, Rotation},
 };
 use nodekiln_images::Image;
 use nodekiln_profiles::{
@@ -58,6 +63,30 @@ pub struct State {
     /// That of the next job.
     #[serde(default)]
     pub(crate) serial: u64,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) given: BTreeMap<Name, Given>,
+    /// How many machines each name has had, by which a backup tells those that it knows.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) arrivals: BTreeMap<Name, u32>,
+    /// The file's nodes that are not in the cluster: lost, or yet to be added.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) absent: BTreeSet<Name>,
+    /// The nodes that still run as something else installed them.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub foreign: BTreeSet<Name>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rotating: Option<Rotating>,
+    /// While a recovery is unfinished: the agents that outlast it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recovering: Option<BTreeSet<Name>>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Rotating {
+    pub what: Rotation,
+    /// With the secrets, it gives the new token.
+    pub(crate) seed: ClusterId,
+    pub(crate) steps_done: usize,
 }
 
 /// An upgrade that has begun and not ended.
@@ -72,6 +101,12 @@ pub struct Upgrading {
     /// The steps that a rollback has done, once it may have changed anything.
     #[serde(default)]
     pub(crate) rolling_back: Option<usize>,
+    /// That of the pools which have their own.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) pools: BTreeMap<Name, Software>,
+    /// How many agents go at once, which the count of steps depends on.
+    #[serde(default)]
+    pub(crate) at_once: Option<NonZeroU16>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -86,7 +121,7 @@ impl Record {
     /// Of a cluster that has yet to be founded. `servers_only` is as for
     /// [`ClusterFile::with_servers_only`].
     pub fn new(blueprint: Blueprint, servers_only: Option<u16>, secrets: Secrets) -> Result<Self> {
-        let Blueprint { file, inputs, addons, mut assignments, images } = blueprint;
+        let Blueprint { file, inputs, addons, mut assignments, images, left_out } = blueprint;
         assignments.founded = false;
         let state = State {
             cluster_file: file.text.as_str().to_owned(),
@@ -103,14 +138,97 @@ impl Record {
             leaving: None,
             upgrading: None,
             serial: 0,
+            given: BTreeMap::new(),
+            arrivals: BTreeMap::new(),
+            absent: left_out,
+            foreign: BTreeSet::new(),
+            rotating: None,
+            recovering: None,
         };
         let mut record = Self::of(state, Keys { secrets, inputs, addons })?;
         record.keys.secrets.cover(&record.plan, &record.keys.inputs)?;
         Ok(record)
     }
 
-    pub fn of(mut state: State, keys: Keys) -> Result<Self> {
-        Ok(Self { plan: state.plan(&keys.inputs)?, state, keys })
+    pub fn of(mut state: State, mut keys: Keys) -> Result<Self> {
+        let plan = state.plan(&keys.inputs)?;
+        if let Some(Rotating { what: Rotation::Token, seed, .. }) = &state.rotating
+            && plan.spec().token.is_none()
+        {
+            keys.secrets.rotate_token(seed);
+        }
+        Ok(Self { plan, state, keys })
+    }
+
+    /// Of a real cluster, whose servers keep only its state. The rest comes from its files.
+    pub fn resume(state: State, blueprint: &Blueprint, secrets: Secrets) -> Result<Self> {
+        let mut record = Self::of(
+            state,
+            Keys { secrets, inputs: blueprint.inputs.clone(), addons: Vec::new() },
+        )?;
+        let own = record.plan.addons();
+        record
+            .keys
+            .addons
+            .extend(blueprint.addons.iter().filter(|it| own.contains_key(&it.name)).cloned());
+        Ok(record)
+    }
+
+    /// This new record, for a cluster that is found to run on `nodes` already.
+    pub fn founded_on(mut self, nodes: &BTreeSet<Name>) -> Result<Self> {
+        self.state.absent = self
+            .plan
+            .nodes()
+            .iter()
+            .map(|it| it.name.clone())
+            .filter(|it| !nodes.contains(it))
+            .collect();
+        self.state.assignments.founded = true;
+        let mut record = Self::of(self.state, self.keys)?;
+        record.state.given =
+            record.plan.nodes().iter().map(|it| (it.name.clone(), record.to_give(it))).collect();
+        Ok(record)
+    }
+
+    /// With what existing hosts call their NICs.
+    pub fn with_interfaces(mut self, found: &ByNetwork<String>) -> Result<Self> {
+        for (network, nodes) in found {
+            self.state
+                .assignments
+                .interfaces
+                .entry(network.clone())
+                .or_default()
+                .extend(nodes.clone());
+        }
+        Self::of(self.state, self.keys)
+    }
+
+    /// What the node is taken to have, which `apply` makes what it should have.
+    pub fn given_mut(&mut self, node: &Name) -> Option<&mut Given> {
+        self.state.given.get_mut(node)
+    }
+
+    /// Has `apply` give the node its files again.
+    pub fn doubt(&mut self, node: &Name) {
+        self.given_mut(node).into_iter().for_each(|it| it.doubted.extend([Aspect::Files]));
+    }
+
+    pub(crate) fn to_give(&self, node: &Node) -> Given {
+        self.with_payloads(&node.pool, |payloads| Given::of(payloads, node))
+    }
+
+    /// Calls `make` with all that the payloads of `pool` are made from.
+    pub fn with_payloads<T>(&self, pool: &Name, make: impl FnOnce(&Payloads) -> T) -> T {
+        let Keys { secrets, inputs, addons } = &self.keys;
+        let contents = &self.state.images.of(pool).software.contents();
+        make(&Payloads { plan: &self.plan, contents, secrets, inputs, addons })
+    }
+
+    /// The server to ask for the API, of those that are `up`.
+    pub fn fittest_server(&self, is_up: impl Fn(&Name) -> bool) -> &Name {
+        let flaws =
+            |it: &&Node| (!self.plan.serves_api(it), !is_up(&it.name), !self.is_settled(&it.name));
+        &self.plan.servers().min_by_key(flaws).unwrap_or(self.plan.first_server()).name
     }
 
     pub fn profile(&self) -> &str {
@@ -118,14 +236,15 @@ impl Record {
     }
 
     /// What `node` was booted from, or would be.
-    pub fn image(&self, node: &Node) -> &Image {
-        self.state.booted.get(&node.name).unwrap_or(&self.state.images.of(&node.pool).image)
+    pub fn image(&self, node: &Node) -> Result<&Image> {
+        self.state
+            .booted
+            .get(&node.name)
+            .map_or_else(|| self.state.images.of(&node.pool).baked(), Ok)
     }
 
     pub fn payload(&self, node: &Node) -> Result<Payload> {
-        let Keys { secrets, inputs, addons } = &self.keys;
-        let contents = &self.state.images.of(&node.pool).software.contents();
-        Payloads { plan: &self.plan, contents, secrets, inputs, addons }.of(node)
+        self.with_payloads(&node.pool, |payloads| payloads.of(node))
     }
 
     /// Whether the node is neither on its way in nor on its way out.
@@ -153,7 +272,26 @@ impl State {
         )
     }
 
-    pub(crate) fn file(&self) -> Result<ClusterFile> {
+    /// What has begun and not ended, in words that say how to go on.
+    pub fn unfinished(&self) -> Option<String> {
+        let is_resizing =
+            !self.joining.is_empty() || self.leaving.is_some() || !self.foreign.is_empty();
+        match self {
+            Self { recovering: Some(_), .. } => {
+                Some("a recovery, which `recover` does anew".into())
+            }
+            Self { upgrading: Some(it), .. } => Some(format!("the upgrade to {}", it.profile)),
+            Self { rotating: Some(it), .. } => Some(format!("`rotate {}`", it.what)),
+            _ => is_resizing.then(|| "a change of nodes".into()),
+        }
+    }
+
+    /// What each pool runs.
+    pub fn software_by_pool(&self) -> ByPool<Software> {
+        ByPool { cluster: self.software.clone(), ..self.images.map(|it| it.software.clone()) }
+    }
+
+    pub fn file(&self) -> Result<ClusterFile> {
         let over = |base, text: &String| Text::new("the saved cluster file", text).over(base);
         let base = self.extended.iter().rfold(None, |base, text| Some(over(base, text)));
         let file = ClusterFile::parse(over(base, &self.cluster_file), self.environment.as_deref())?;
@@ -167,11 +305,11 @@ impl State {
                 pool.get_mut().count = Some(*count);
             }
         }
-        let images = ByPool {
-            cluster: self.software.contents(),
-            ..self.images.map(|it| it.software.contents())
-        };
-        Ok(Plan::new(&file, &images, inputs, &mut self.assignments)?)
+        let images = self.software_by_pool().map(Software::contents);
+        let mut plan =
+            Plan::new(&file, &images, inputs, &mut self.assignments)?.without(&self.absent);
+        plan.restores = self.recovering.is_some() && !plan.founded;
+        Ok(plan)
     }
 }
 

@@ -7,11 +7,14 @@ use std::{collections::BTreeMap, path::Path, time::Duration};
 use anyhow::Result;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use nodekiln_apicheck::{GateOptions, Report};
-use nodekiln_bootstrap::{Node as Planned, expected::Expected, payload::Payload};
-use nodekiln_images::Image;
+use nodekiln_bootstrap::{Node as Planned, expected::Expected};
 use nodekiln_profiles::{Minor, Name};
 
 use crate::{Job, Record, System};
+
+/// Runs the script that it is given on standard input, as [`Shell`] asks. Under sshd, Debian 12's bash
+/// would read its start-up files, which print errors with `-u`.
+pub const SHELL: &str = r#"bash --norc -euo pipefail -c 'eval "$(cat)"'"#;
 
 pub trait Site: Machines + Shell + Api + Keeper {}
 
@@ -32,13 +35,19 @@ pub struct Output {
 pub trait Machines {
     /// This cluster's, and no others.
     async fn list(&self) -> Result<BTreeMap<Name, Power>>;
-    /// Makes one and powers it on. It finds the data disk of an earlier one of its name.
-    async fn create(&self, node: &Planned, image: &Image, payload: &Payload) -> Result<()>;
+    /// Makes one and powers it on, or has a host install itself. It finds the data disk of an earlier
+    /// one of its name.
+    async fn create(&self, node: &Planned, record: &Record) -> Result<()>;
     async fn power_on(&self, node: &Planned) -> Result<()>;
     /// Its data disk stays. One that is gone already is no error.
     async fn delete(&self, node: &Name) -> Result<()>;
     /// Fails if one has died, so that no wait need run to its deadline.
     async fn check(&self) -> Result<()>;
+
+    /// The unit that [`Self::create`] starts on a host, in place of cloud-init and the join.
+    fn installer(&self) -> Option<&'static str> {
+        None
+    }
 
     /// How long `guest_time` takes on this host's clock.
     fn on_host(&self, guest_time: Duration) -> Duration {
@@ -52,7 +61,10 @@ pub trait Machines {
 
 pub trait Shell {
     /// Runs bash as root, up to its first failing command. Fails only if the node is out of reach.
+    /// A script may hold secrets, so it is never part of a command line.
     async fn run(&self, node: &Name, script: &str) -> Result<Output>;
+    /// As [`Self::run`], but what the script prints to standard output goes into `file`.
+    async fn download(&self, node: &Name, script: &str, file: &Path) -> Result<Output>;
     /// Puts a file within the node's reach, in place of any other, and says where it is there.
     async fn put(&self, node: &Name, file: &Path) -> Result<String>;
     /// Takes that file away, if there is one.

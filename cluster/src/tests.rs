@@ -1,5 +1,6 @@
 //! Every operation, on each distribution, against a site that is all in memory.
 
+mod applying;
 mod faults;
 mod mishaps;
 mod sequences;
@@ -7,12 +8,13 @@ mod sequences;
 use std::{rc::Rc, sync::Arc, time::SystemTime};
 
 use anyhow::Result;
-use nodekiln_bootstrap::{Assignments, Secrets, Software, recipe::Versions};
+use nodekiln_bootstrap::{Assignments, Secrets, Software, recipe::Versions, step::Rotation};
 use nodekiln_host::Progress;
 use nodekiln_images::Image;
 use nodekiln_profiles::{
     ClusterFile, Distribution, KubernetesVersion, Name, ProfileSource, Role, Sha256Digest,
     VersionRequest,
+    cluster::ByPool,
     lock::{Asset, ReleasePins},
     read::Text,
     release::AssetRole,
@@ -20,7 +22,7 @@ use nodekiln_profiles::{
 use nodekiln_project::{Blueprint, NodeImage, UpgradeTarget};
 
 use crate::{
-    Allowances, Cluster, Record,
+    Allowances, Backup, Cluster, Record,
     testing::{Memory, World, objects},
 };
 
@@ -35,6 +37,19 @@ enum Operation {
     RollBack,
     Destroy,
     PowerOn,
+    Apply(File),
+    Rotate(Rotation),
+    /// From the bench's backup.
+    Recover(File),
+}
+
+/// A cluster file, with the patch releases of its profiles.
+#[derive(Debug, Clone, PartialEq)]
+struct File {
+    text: String,
+    patch: u16,
+    /// That of the pool `work`, if it has a profile of its own.
+    work_patch: Option<u16>,
 }
 
 /// A site, and the files of the cluster on it.
@@ -42,6 +57,7 @@ struct Bench {
     site: Memory,
     distribution: Distribution,
     allowances: Rc<Allowances>,
+    backup: Option<Rc<Backup>>,
 }
 
 struct Quiet;
@@ -79,31 +95,49 @@ fn image(distribution: Distribution, patch: u16) -> NodeImage {
     let source = ProfileSource::find(&profile, "".as_ref()).unwrap();
     let software = Software::new(&source.load().unwrap(), versions).unwrap();
     let image = Image { sha256: Sha256Digest::of(&text), cmdline: text, ..objects::image() };
-    NodeImage { profile, software, image }
+    NodeImage { profile, software, image: Some(image) }
+}
+
+impl File {
+    fn of(servers: u16, agents: u16) -> Self {
+        let text = format!(
+            "name = 'x'\nprofile = 'x'\npools.cp = {{ role = 'server', count = {servers} }}\n\
+             pools.work = {{ role = 'agent', count = {agents} }}\n"
+        );
+        Self { text, patch: 1, work_patch: None }
+    }
+
+    fn with(mut self, line: &str) -> Self {
+        self.text += &format!("{line}\n");
+        self
+    }
+
+    fn blueprint(&self, distribution: Distribution) -> Blueprint {
+        let mut images = ByPool::from(image(distribution, self.patch));
+        images.pools.extend(self.work_patch.map(|it| (name("work"), image(distribution, it))));
+        Blueprint {
+            file: ClusterFile::parse(Text::new("x.toml", &self.text), None).unwrap(),
+            inputs: Default::default(),
+            addons: Vec::new(),
+            assignments: Assignments::default(),
+            images,
+            left_out: Default::default(),
+        }
+    }
 }
 
 impl Bench {
     /// A cluster that has a record and no machine.
     fn planned(distribution: Distribution, servers: u16, agents: u16) -> Self {
-        let blueprint = Self::blueprint(distribution, servers, agents);
+        Self::planned_from(distribution, &File::of(servers, agents))
+    }
+
+    fn planned_from(distribution: Distribution, file: &File) -> Self {
+        let blueprint = file.blueprint(distribution);
         let secrets = Secrets::generate(SystemTime::now()).unwrap();
         let mut world = World::default();
         world.saved = Some(Record::new(blueprint, None, secrets).unwrap().into());
-        Self { site: Memory::of(world), distribution, allowances: Rc::default() }
-    }
-
-    fn blueprint(distribution: Distribution, servers: u16, agents: u16) -> Blueprint {
-        let text = format!(
-            "name = 'x'\nprofile = 'x'\npools.cp = {{ role = 'server', count = {servers} }}\n\
-             pools.work = {{ role = 'agent', count = {agents} }}"
-        );
-        Blueprint {
-            file: ClusterFile::parse(Text::new("x.toml", &text), None).unwrap(),
-            inputs: Default::default(),
-            addons: Vec::new(),
-            assignments: Assignments::default(),
-            images: image(distribution, 1).into(),
-        }
+        Self { site: Memory::of(world), distribution, allowances: Rc::default(), backup: None }
     }
 
     /// A running one, with a replica on its last server and one on its last agent.
@@ -138,6 +172,7 @@ impl Bench {
             site: Memory::of(world),
             distribution: self.distribution,
             allowances: self.allowances.clone(),
+            backup: self.backup.clone(),
         }
     }
 
@@ -158,12 +193,14 @@ impl Bench {
             UpgradeTarget {
                 profile,
                 software,
-                bundle: image.image.cmdline.clone().into(),
+                bundle: image.baked().unwrap().cmdline.clone().into(),
                 programs: None,
                 image: Some(image),
+                pools: Default::default(),
             }
         };
-        self.site.world().is_doomed = *operation == Operation::Destroy;
+        self.site.world().is_doomed =
+            matches!(operation, Operation::Destroy | Operation::Recover(_));
         let mut cluster = self.open();
         self.site.drive(Box::pin(async {
             match *operation {
@@ -177,6 +214,30 @@ impl Bench {
                 Operation::RollBack => cluster.roll_back().await,
                 Operation::Destroy => cluster.delete_machines().await,
                 Operation::PowerOn => cluster.power_on(|_| true).await,
+                Operation::Apply(ref file) => {
+                    let (blueprint, mut hop) =
+                        (file.blueprint(self.distribution), target(file.patch));
+                    let work = file
+                        .work_patch
+                        .map(target)
+                        .map(|it| (name("work"), (it.image.unwrap(), it.bundle)));
+                    hop.pools.extend(work);
+                    let is_new = cluster.plan().founded
+                        && hop.software_by_pool() != cluster.software_towards(&blueprint);
+                    cluster.apply(&blueprint, &Vec::from_iter(is_new.then_some(hop))).await
+                }
+                Operation::Rotate(what) => {
+                    cluster.begin_rotation(what).await?;
+                    cluster.finish_rotation().await
+                }
+                Operation::Recover(ref file) => {
+                    cluster
+                        .recover(
+                            self.backup.as_ref().unwrap(),
+                            Some(&file.blueprint(self.distribution)),
+                        )
+                        .await
+                }
             }
         }))
     }
@@ -205,12 +266,10 @@ impl Bench {
         assert_eq!(parts.etcd, names(&mut cluster.plan().servers()));
         assert!(parts.nodes.values().all(|is_cordoned| !is_cordoned), "{parts:?}");
         assert!(
-            parts.machines.values().all(|it| it.version == state.software.kubernetes),
+            cluster.plan().nodes().iter().all(|it| parts.machines[&it.name].version
+                == state.software_by_pool().of(&it.pool).kubernetes),
             "{parts:?}"
         );
-        assert!(
-            state.joining.is_empty() && state.leaving.is_none() && state.upgrading.is_none(),
-            "{state:?}"
-        );
+        assert!(state.unfinished().is_none(), "{state:?}");
     }
 }

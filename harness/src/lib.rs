@@ -13,5 +13,7 @@ pub mod supervisor;
 #[cfg(test)]
 mod testing;
 
-pub use local::{Checkpoint, ClusterFolder, LocalCluster, NodeLog, Qemu, Status, held_files};
+pub use local::{
+    Checkpoint, ClusterFolder, LocalCluster, NodeLog, Qemu, Rehearsal, Status, held_files,
+};
 pub use qemu::{Accelerator, Aid};

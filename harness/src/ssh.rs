@@ -1,10 +1,10 @@
 //! Runs scripts on a node. This is the only module that uses `russh` as a client.
 
-use std::{net::Ipv4Addr, sync::Arc, time::Duration};
+use std::{io::Write, net::Ipv4Addr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use nodekiln_bootstrap::{SshKey, text::quote};
-use nodekiln_cluster::Output;
+use nodekiln_bootstrap::SshKey;
+use nodekiln_cluster::{Output, SHELL};
 use russh::{
     ChannelMsg,
     client::{self, Handle},
@@ -44,15 +44,22 @@ impl Ssh {
 
     /// Runs a bash script that stops at its first failing command.
     pub(crate) async fn run(&self, script: &str) -> Result<Output> {
+        let mut text = Vec::new();
+        let output = self.download(&format!("exec 2>&1\n{script}"), &mut text).await?;
+        Ok(Output { text: String::from_utf8_lossy(&text).into_owned(), ..output })
+    }
+
+    /// The same, with standard output apart from the rest.
+    pub(crate) async fn download(&self, script: &str, out: &mut impl Write) -> Result<Output> {
         let mut channel = self.0.channel_open_session().await?;
-        // Under sshd, Debian 12's bash reads its start-up files, and they print errors with `-u`.
-        let command = format!("exec bash --norc -euo pipefail -c {} 2>&1", quote(script)?);
-        channel.exec(true, command).await?;
+        channel.exec(true, format!("exec {SHELL}")).await?;
+        channel.data(script.as_bytes()).await?;
         channel.eof().await?;
         let (mut text, mut succeeded) = (Vec::new(), None);
         while let Some(message) = channel.wait().await {
             match message {
-                ChannelMsg::Data { data } => text.extend_from_slice(&data),
+                ChannelMsg::Data { data } => out.write_all(&data)?,
+                ChannelMsg::ExtendedData { data, .. } => text.extend_from_slice(&data),
                 ChannelMsg::ExitStatus { exit_status } => succeeded = Some(exit_status == 0),
                 ChannelMsg::ExitSignal { .. } => succeeded = Some(false),
                 _ => {}

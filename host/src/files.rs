@@ -39,6 +39,12 @@ pub fn write_private(path: &Path, bytes: impl AsRef<[u8]>) -> Result<()> {
     write_with_mode(path, bytes.as_ref(), 0o600, false)
 }
 
+/// Adds to a log, which is made if need be.
+pub fn append(path: &Path, text: &str) -> Result<()> {
+    fs_err::create_dir_all(folder_of(path))?;
+    Ok(fs_err::File::options().create(true).append(true).open(path)?.write_all(text.as_bytes())?)
+}
+
 pub fn write_script(path: &Path, text: String) -> Result<()> {
     write_with_mode(path, text.as_bytes(), 0o755, false)
 }

@@ -8,6 +8,8 @@ pub trait Progress: Send + Sync {
     fn note(&self, line: &str);
     /// What is going on now, replacing the last activity. May be called often.
     fn activity(&self, what: &str);
+    /// Leaves the terminal to a program that may ask a question, or takes it back.
+    fn give_way(&self, _to_another: bool) {}
     /// An activity that has moved `done` of `total` bytes.
     fn transfer(&self, what: &str, done: u64, total: u64) {
         self.activity(&format!("{what} ({} of {} MiB)", done / MIB, total.div_ceil(MIB)));

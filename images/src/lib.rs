@@ -19,7 +19,10 @@ pub use lock::{
     LockMode, Locked, lock, open, relock_scratch,
     resolve::{Pending, Update, check_profile},
 };
-pub use os::repositories::mirror_of;
+pub use os::{
+    existing::{Prerequisite, Prerequisites},
+    repositories::mirror_of,
+};
 pub use release::{
     Manifest, Notes, OtherMaker, SIGNER, Shipped, Verdict, export, notes, publish, verify,
 };

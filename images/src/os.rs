@@ -2,6 +2,7 @@
 
 pub(crate) mod deb;
 mod driver;
+pub(crate) mod existing;
 pub(crate) mod preference;
 pub(crate) mod repositories;
 mod rpm;

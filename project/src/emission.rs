@@ -52,7 +52,7 @@ impl Project {
         let supplied = kept.as_ref().ok().and_then(|kept| self.supplied(kept).ok());
         let mut review = self.judge(kept.as_ref().ok().zip(supplied.as_ref()).map(<[_; 2]>::from));
         let images = self.images(&workshop()?)?;
-        review.changes = record.changes(&self.sources(&images, addons, kept.as_ref().ok()));
+        review.changes = record.changes(&self.sources(addons, kept.as_ref().ok()), &images);
         review
             .warnings
             .extend(kept.err().map(|error| format!("settings were not compared: {error:#}")));
@@ -78,12 +78,13 @@ impl Project {
             Payloads { plan, contents: &contents, secrets: &secrets, inputs, addons: &addons };
         let payloads = plan.nodes().iter().map(|node| Ok((node.name.clone(), maker.of(node)?)));
         let (payloads, images) = (payloads.collect::<Result<_>>()?, self.images(workshop)?);
-        let sources = self.sources(&images, &addons, Some(&secrets));
-        review.changes = self.record.as_ref().unwrap_or(&NodeRecord::default()).changes(&sources);
+        let sources = self.sources(&addons, Some(&secrets));
+        review.changes =
+            self.record.as_ref().unwrap_or(&NodeRecord::default()).changes(&sources, &images);
         Ok(Emission { project: self, custody, secrets, images, addons, payloads, review })
     }
 
-    fn judge(&self, tokens: Option<[&Secrets; 2]>) -> Review {
+    pub(crate) fn judge(&self, tokens: Option<[&Secrets; 2]>) -> Review {
         let conflicts =
             self.record.iter().flat_map(|it| it.conflicts(&self.file, &self.plan, tokens));
         let mut review = Review::default();
@@ -104,24 +105,22 @@ impl Project {
         review
     }
 
-    fn supplied(&self, kept: &Secrets) -> Result<Secrets> {
+    pub(crate) fn supplied(&self, kept: &Secrets) -> Result<Secrets> {
         let mut secrets = kept.clone();
         secrets.cover(&self.plan, &self.inputs)?;
         Ok(secrets)
     }
 
-    fn images(&self, workshop: &Workshop) -> Result<ByPool<ImageId>> {
-        let profiles = ByPool { cluster: self.profile.clone(), pools: self.pools.clone() };
-        profiles.try_map(|source| workshop.image_id(source))
+    pub(crate) fn images(&self, workshop: &Workshop) -> Result<ByPool<ImageId>> {
+        self.profiles().try_map(|source| workshop.image_id(source))
     }
 
-    fn sources<'a>(
+    pub(crate) fn sources<'a>(
         &'a self,
-        images: &'a ByPool<ImageId>,
         addons: &'a [Addon],
         secrets: Option<&'a Secrets>,
     ) -> Sources<'a> {
-        Sources { plan: &self.plan, images, inputs: &self.inputs, addons, secrets }
+        Sources { plan: &self.plan, inputs: &self.inputs, addons, secrets }
     }
 }
 
@@ -141,7 +140,7 @@ impl Emission<'_> {
         out.write(&self.payloads)?;
         save(
             Some(&adopted),
-            &adopted.clone().emitting(&project.sources(images, addons, Some(secrets))),
+            &adopted.clone().emitting(&project.sources(addons, Some(secrets)), images),
         )?;
         Ok(note)
     }

@@ -1,7 +1,7 @@
 //! Files that `age` opens, and the keys for them.
 
 use std::{
-    io::{Read, Write},
+    io::{BufRead, BufReader, Read, Write},
     path::Path,
     str::FromStr,
 };
@@ -57,19 +57,68 @@ fn recipient(key: &str) -> Option<Box<dyn Recipient>> {
 
 /// As text, which survives git's conversion of line ends.
 pub(crate) fn encrypt(bytes: &[u8], keys: &[String]) -> Result<Vec<u8>> {
-    let keys: Vec<_> = keys
-        .iter()
-        .map(|key| recipient(key))
-        .collect::<Option<_>>()
-        .context("a recipient is no key")?;
     let armour = ArmoredWriter::wrap_output(Vec::new(), Format::AsciiArmor)?;
-    let mut writer =
-        Encryptor::with_recipients(keys.iter().map(Box::as_ref))?.wrap_output(armour)?;
+    let mut writer = encryptor(keys)?.wrap_output(armour)?;
     writer.write_all(bytes)?;
     Ok(writer.finish()?.finish()?)
 }
 
 pub(crate) fn decrypt(path: &Path, settings: &Settings) -> Result<Vec<u8>> {
+    let bytes = files::read_within(path, Kind::Generated.mib())
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    let (mut plain, remedy) = (Vec::new(), "restore it from version control");
+    let read = decryptor(&bytes[..], path, settings, remedy)?.read_to_end(&mut plain);
+    read.map_err(|error| anyhow!("{} is damaged: {error}\nhint: {remedy}", path.display()))?;
+    Ok(plain)
+}
+
+/// Writes a file that only its owner can read, encrypted if `file` has recipients. Says if it has.
+pub fn seal(
+    file: &ClusterFile,
+    path: &Path,
+    write: impl FnOnce(&mut dyn Write) -> Result<()>,
+) -> Result<bool> {
+    let (mut draft, keys) = (
+        files::draft(path, 0o600).with_context(|| format!("cannot write {}", path.display()))?,
+        recipients(file),
+    );
+    if keys.is_empty() {
+        write(&mut draft)?;
+    } else {
+        let mut writer = encryptor(&keys)?.wrap_output(&mut draft)?;
+        write(&mut writer)?;
+        writer.finish()?;
+    }
+    draft.as_file().sync_all()?;
+    draft.persist(path)?;
+    Ok(!keys.is_empty())
+}
+
+/// Reads what [`seal`] wrote.
+pub fn unseal(path: &Path, settings: &Settings) -> Result<Box<dyn Read>> {
+    let mut file = BufReader::new(fs_err::File::open(path)?);
+    Ok(match file.fill_buf()?.starts_with(b"age-encryption.org/") {
+        true => Box::new(decryptor(file, path, settings, "use another copy")?),
+        false => Box::new(file),
+    })
+}
+
+fn encryptor(keys: &[String]) -> Result<Encryptor> {
+    let keys: Vec<_> = keys
+        .iter()
+        .map(|key| recipient(key))
+        .collect::<Option<_>>()
+        .context("a recipient is no key")?;
+    Ok(Encryptor::with_recipients(keys.iter().map(Box::as_ref))?)
+}
+
+/// `remedy` is the hint for a damaged file.
+fn decryptor<R: Read>(
+    input: R,
+    path: &Path,
+    settings: &Settings,
+    remedy: &str,
+) -> Result<impl Read + use<R>> {
     let shown = path.display();
     let key = settings.path(IDENTITY).with_context(|| {
         format!(
@@ -77,22 +126,15 @@ pub(crate) fn decrypt(path: &Path, settings: &Settings) -> Result<Vec<u8>> {
         )
     })?;
     let identities = identities(&key)?;
-    let bytes = files::read_within(path, Kind::Generated.mib())
-        .with_context(|| format!("cannot read {shown}"))?;
-    let open = || {
-        let file = Decryptor::new_buffered(ArmoredReader::new(&bytes[..]))?;
-        let mut plain = Vec::new();
-        file.decrypt(identities.iter().map(Box::as_ref))?.read_to_end(&mut plain)?;
-        Ok(plain)
-    };
-    open().map_err(|error| match error {
+    let file = Decryptor::new_buffered(ArmoredReader::new(input));
+    file.and_then(|it| it.decrypt(identities.iter().map(Box::as_ref))).map_err(|error| match error {
         DecryptError::NoMatchingKeys => anyhow!(
             "the key in {} does not open {shown}\n\
              hint: have a recipient add its public key to `recipients`, and run `nodekiln secrets rekey`",
             key.display()
         ),
         DecryptError::KeyDecryptionFailed => anyhow!("the passphrase of {} is wrong", key.display()),
-        error => anyhow!("{shown} is damaged: {error}\nhint: restore it from version control"),
+        error => anyhow!("{shown} is damaged: {error}\nhint: {remedy}"),
     })
 }
 

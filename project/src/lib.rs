@@ -3,8 +3,10 @@
 
 pub mod addons;
 mod blueprint;
+mod dossier;
 mod emission;
 mod encryption;
+mod kubeconfig;
 mod out_folder;
 mod project;
 mod record;
@@ -16,7 +18,10 @@ mod testing;
 pub mod workshop;
 
 pub use blueprint::{Blueprint, NodeImage, UpgradeTarget};
+pub use dossier::Dossier;
 pub use emission::{Emission, Review};
+pub use encryption::{seal, unseal};
+pub use kubeconfig::merge_kubeconfig;
 pub use out_folder::OutFolder;
 pub use project::{NeedsSecrets, Project};
 pub use route::builtins_after;

@@ -122,7 +122,23 @@ impl Project {
                 .insert(pool.clone(), workshop.node_image(source, workshop.locked(source)?)?.1);
         }
         let Self { file, inputs, assignments, .. } = self;
-        Ok(Blueprint { file, inputs, addons, assignments, images })
+        Ok(Blueprint { file, inputs, addons, assignments, images, left_out: Default::default() })
+    }
+
+    /// For the real cluster, or with disks for its rehearsal.
+    pub fn real_blueprint(&self, workshop: &Workshop, with_disks: bool) -> Result<Blueprint> {
+        Ok(Blueprint {
+            file: self.file.clone(),
+            inputs: self.inputs.clone(),
+            addons: self.addons(workshop)?,
+            assignments: self.assignments.clone(),
+            images: self.profiles().try_map(|source| workshop.image(source, with_disks))?,
+            left_out: Default::default(),
+        })
+    }
+
+    pub fn profiles(&self) -> ByPool<ProfileSource> {
+        ByPool { cluster: self.profile.clone(), pools: self.pools.clone() }
     }
 
     /// Nothing in QEMU's network would answer for an outside balancer, or for DHCP.

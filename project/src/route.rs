@@ -1,9 +1,9 @@
 //! The profiles that an upgrade passes through.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use nodekiln_bootstrap::{Software, operations};
 use nodekiln_images::Locked;
-use nodekiln_profiles::{Minor, Profile, ProfileSource};
+use nodekiln_profiles::{Minor, Profile, ProfileSource, cluster::ByPool};
 
 use crate::{Workshop, workshop::software};
 
@@ -23,6 +23,35 @@ impl Workshop {
             route.push((stop, locked));
         }
         Ok(route)
+    }
+
+    /// As [`Self::route`], for each pool side by side. There is none if nothing differs.
+    pub fn hops(
+        &self,
+        from: &ByPool<Software>,
+        to: &ByPool<ProfileSource>,
+    ) -> Result<Vec<ByPool<ProfileSource>>> {
+        let route = |from: &Software, to: &ProfileSource| {
+            let mut route = self.route(from, to.clone())?;
+            route.retain(|(_, locked)| software(locked).is_ok_and(|it| it != *from));
+            anyhow::Ok(Vec::from_iter(route.into_iter().map(|(source, _)| source)))
+        };
+        let mut routes = ByPool::from(route(&from.cluster, &to.cluster)?);
+        for pool in from.pools.keys() {
+            routes.pools.insert(
+                pool.clone(),
+                route(from.of(pool), to.of(pool)).with_context(|| format!("pool `{pool}`"))?,
+            );
+        }
+        let hop = |at: usize| {
+            let stop = |route: &[ProfileSource], last: &ProfileSource| {
+                route.get(at).unwrap_or(last).clone()
+            };
+            let pools =
+                routes.pools.iter().map(|(pool, route)| (pool.clone(), stop(route, to.of(pool))));
+            ByPool { cluster: stop(&routes.cluster, &to.cluster), pools: pools.collect() }
+        };
+        Ok((0..routes.iter().map(Vec::len).max().unwrap_or(0)).map(hop).collect())
     }
 }
 

@@ -153,10 +153,28 @@ impl Custody {
         }
     }
 
+    /// Takes other secrets, such as those of a backup, in place of any that `earlier` holds.
+    pub(crate) fn replacing(earlier: Option<&Self>, secrets: Secrets) -> Self {
+        let found = earlier.and_then(|it| it.found.clone());
+        Self {
+            saved: Saved { secrets, record: None, cluster: None, recipients: Vec::new() },
+            found,
+        }
+    }
+
+    /// Whether they are saved anywhere.
+    pub(crate) fn is_found(&self) -> bool {
+        self.found.is_some()
+    }
+
     /// Saves them, unless they are where they belong. Returns what the user should know.
     pub(crate) fn keep(&self, project: &Project, home: &Home) -> Result<Option<String>> {
         let (shared, name) = (age_file(project)?, &project.plan.name);
         if self.found.as_ref() == Some(&shared) {
+            // Those that replace others have no cluster's name yet.
+            if self.saved.cluster.is_none() {
+                return self.rekey(project).map(|_| None);
+            }
             let is_current = self.saved.recipients == encryption::recipients(&project.file);
             return Ok((!is_current).then(|| {
                 format!(

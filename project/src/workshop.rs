@@ -1,12 +1,16 @@
 //! From the word that names a profile to its lock, and to what is baked from that.
 
-use std::{path::Path, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use anyhow::Result;
 use nodekiln_bootstrap::{Contents, Software, record::ImageId};
 use nodekiln_host::Progress;
 use nodekiln_images::{DiskFormat, Image, LockMode, Locked, Manifest};
-use nodekiln_profiles::{ProfileSource, Sha256Digest};
+use nodekiln_profiles::{ProfileSource, Sha256Digest, cluster::ByPool};
 use nodekiln_store::{Store, fetch::DroppedFile};
 
 use crate::{NodeImage, UpgradeTarget};
@@ -93,8 +97,43 @@ impl Workshop {
                 nodekiln_images::build(locked, store, DiskFormat::Qcow2, progress)
             })?,
         };
-        let image = NodeImage { profile: source.to_string(), software: software(&locked)?, image };
+        let image = NodeImage {
+            profile: source.to_string(),
+            software: software(&locked)?,
+            image: Some(image),
+        };
         Ok((locked, image))
+    }
+
+    /// Its disk is baked only if `with_disk`.
+    pub fn image(&self, source: &ProfileSource, with_disk: bool) -> Result<NodeImage> {
+        let locked = self.locked(source)?;
+        if with_disk {
+            return Ok(self.node_image(source, locked)?.1);
+        }
+        Ok(NodeImage { profile: source.to_string(), software: software(&locked)?, image: None })
+    }
+
+    /// The profile's programs and OCI images, as a tar archive.
+    pub fn bundle(&self, source: &ProfileSource) -> Result<PathBuf> {
+        Ok(self.bake_or_relock(source, self.locked(source)?, nodekiln_images::bundle)?.1)
+    }
+
+    /// For one of [`Self::hops`].
+    pub fn hop_target(
+        &self,
+        hop: &ByPool<ProfileSource>,
+        with_disks: bool,
+    ) -> Result<UpgradeTarget> {
+        let (_, mut target) =
+            self.upgrade_target(&hop.cluster, self.locked(&hop.cluster)?, false)?;
+        target.image = Some(self.image(&hop.cluster, with_disks)?);
+        for (pool, source) in &hop.pools {
+            target
+                .pools
+                .insert(pool.clone(), (self.image(source, with_disks)?, self.bundle(source)?));
+        }
+        Ok(target)
     }
 
     pub fn upgrade_target(
@@ -115,6 +154,7 @@ impl Workshop {
             software: software(&locked)?,
             bundle,
             image,
+            pools: BTreeMap::new(),
         };
         Ok((locked, target))
     }

@@ -16,6 +16,7 @@ mod inputs;
 mod output;
 mod progress;
 mod prompt;
+mod real;
 #[cfg(test)]
 mod reference;
 

@@ -7,7 +7,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle, WeakProgressBar};
+use indicatif::{
+    HumanBytes, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle, WeakProgressBar,
+};
 use nodekiln_host::Progress;
 
 /// Well inside the silence after which CI systems end a job.
@@ -107,6 +109,15 @@ impl Progress for Reporter {
             }
             None => self.latest().activity = what,
         }
+    }
+
+    fn give_way(&self, to_another: bool) {
+        let Some(bar) = &self.bar else { return };
+        bar.set_draw_target(if to_another {
+            ProgressDrawTarget::hidden()
+        } else {
+            ProgressDrawTarget::stderr()
+        });
     }
 
     fn transfer(&self, what: &str, done: u64, total: u64) {

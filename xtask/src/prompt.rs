@@ -4,9 +4,13 @@ use std::io::{IsTerminal, Write};
 
 use anyhow::Result;
 
+pub(crate) fn can_ask() -> bool {
+    std::io::stdin().is_terminal() && !crate::settings().in_ci()
+}
+
 /// The answer is no wherever nobody can be asked.
 pub(crate) fn confirm(question: &str) -> Result<bool> {
-    if !std::io::stdin().is_terminal() || crate::settings().in_ci() {
+    if !can_ask() {
         return Ok(false);
     }
     let mut answer = String::new();

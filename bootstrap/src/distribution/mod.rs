@@ -1,12 +1,14 @@
 //! The one interface behind which the Kubernetes distributions differ.
 
 pub(crate) mod backup;
+pub(crate) mod care;
 mod cluster;
 mod common_image;
 pub(crate) mod gpu_manifest;
 mod image;
 mod kubeadm;
 mod rancher;
+mod rolling;
 mod traffic;
 
 use anyhow::Result;
@@ -24,10 +26,10 @@ use crate::{
     plan::Rules,
     recipe::{File, Recipe, Requirements, Versions},
     secrets::pki::{Certified, Pki},
-    step::{Reach, Replacement, Step, Units},
+    step::{Leap, Reach, Replacement, Step, Units},
 };
 
-pub(crate) trait Bootstrap: Rules {
+pub(crate) trait Bootstrap: Rules + care::Care {
     // The image.
     fn requirements(&self, profile: &Profile) -> Result<Requirements>;
     fn recipe(&self, software: &Software) -> Result<Recipe>;
@@ -69,7 +71,7 @@ pub(crate) trait Bootstrap: Rules {
         Ok(())
     }
     /// The first step makes the backup.
-    fn upgrade(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>>;
+    fn upgrade(&self, plan: &Plan, leap: &Leap) -> Result<Vec<Step>>;
     fn replacement(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Replacement>;
     fn rollback(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>>;
     fn upgrade_plans(&self, to: &Software) -> Result<String>;

@@ -1,19 +1,25 @@
 //! Operations as data: each is a list of steps, computed from the record and the wanted plan.
 
 mod nodes;
+mod recovery;
+mod rotation;
+mod settings;
 mod upgrade;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nodekiln_profiles::{ClusterSpec, Role};
 
 pub use self::{
-    nodes::{Standing, destroy, power_on, replace, resize},
+    nodes::{Standing, destroy, expel, power_on, replace, resize, take_over},
+    recovery::{recover, snapshot},
+    rotation::rotate,
+    settings::{Given, Reconfiguration, reconfigure},
     upgrade::{Renewal, roll_back, upgrade, upgrade_by_replacing},
 };
 use crate::{
     Node, Plan, Software,
     distribution::{self, backup},
-    step::{BUNDLE_VARIABLE, Reach, Replacement, Step, Units},
+    step::{BUNDLE_VARIABLE, Leap, Reach, Replacement, Step, Units},
 };
 
 pub fn units(software: &Software, role: Role) -> Units {
@@ -63,19 +69,26 @@ pub fn check_target(
     distribution::of(to.distribution).check_target(spec, from, to, reach)
 }
 
-/// One bundle goes to every node, so all must have one image.
+/// For an upgrade that has one target for every node.
 pub fn check_one_image(plan: &Plan) -> Result<()> {
     let Some(pool) = plan.pools_with_own_image().next() else { return Ok(()) };
     bail!(
         "the pool `{pool}` has an image of its own, so the cluster cannot be upgraded here\n\
-         hint: make it again from the new profiles, or use `upgrade --emit-plans`"
+         hint: make it again from the new profiles. On real hosts, `apply` upgrades each pool"
     )
 }
 
-pub(crate) fn upgrade_steps(plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>> {
-    check_upgrade(from, to)?;
-    check_one_image(plan)?;
-    let mut steps = distribution::of(to.distribution).upgrade(plan, from, to)?;
+/// As [`check_upgrade`], for each pool.
+pub fn check_leap(Leap { from, to, .. }: &Leap) -> Result<()> {
+    check_upgrade(&from.cluster, &to.cluster)?;
+    from.pools.keys().chain(to.pools.keys()).try_for_each(|pool| {
+        check_upgrade(from.of(pool), to.of(pool)).with_context(|| format!("pool `{pool}`"))
+    })
+}
+
+pub(crate) fn upgrade_steps(plan: &Plan, leap: &Leap) -> Result<Vec<Step>> {
+    check_leap(leap)?;
+    let mut steps = distribution::of(plan.distribution).upgrade(plan, leap)?;
     steps.push(Step::on_each("discard the old programs", plan.nodes(), |_| backup::discard()));
     Ok(steps)
 }
@@ -155,7 +168,7 @@ mod tests {
                 Fixture::new(distribution, &SMALL.replace("'server'", "'server'\ncount = 2"));
             let mut to = software(to);
             to.versions.packages.insert("etcd-server".into(), "3.5.21".into());
-            let steps = upgrade_steps(&cluster.plan, &cluster.software, &to).unwrap();
+            let steps = upgrade_steps(&cluster.plan, &Leap::plain(&cluster.software, &to)).unwrap();
             insta::assert_snapshot!(format!("upgrade-{distribution}"), describe(&steps));
         }
     }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use nodekiln_profiles::{Name, Role};
 
 use crate::{
-    Node, Plan,
+    Node, Plan, Software, distribution,
     step::{Leaving, Mark, Step},
 };
 
@@ -48,6 +48,55 @@ pub fn replace(plan: &Plan, node: &Node, standing: &Standing) -> Result<Vec<Step
     }
     planner.add(plan.nodes());
     Ok(planner.finish())
+}
+
+/// Has the cluster forget nodes that cannot be drained, since their machines are lost or do not
+/// answer. `staying` are the servers that still run.
+pub fn expel(
+    plan: &Plan,
+    software: &Software,
+    lost: &[&Node],
+    staying: &[&Node],
+) -> Result<Vec<Step>> {
+    let bootstrap = distribution::of(plan.distribution);
+    let helper = staying.first().context("no server is left")?;
+    let servers = Vec::from_iter(staying.iter().map(|it| it.name.clone()));
+    let mut steps = Vec::new();
+    for node in lost {
+        let name = || node.name.clone();
+        if node.role == Role::Server {
+            steps.push(Step::AwaitServers(servers.clone()));
+            steps.extend(
+                bootstrap
+                    .expel(software, node)?
+                    .map(|it| Step::run("remove an etcd member", helper, it)),
+            );
+        }
+        steps.extend([
+            Step::PowerOff(name()),
+            Step::AwaitAbsence(name()),
+            Step::Forget { node: name(), secret: bootstrap.node_secret(node) },
+            Step::Record(Mark::Gone(name())),
+        ]);
+    }
+    Ok(steps)
+}
+
+/// Installs our programs and settings over those of nodes that something else set up, one by one.
+pub fn take_over(plan: &Plan, foreign: &BTreeSet<Name>) -> Vec<Step> {
+    let mut steps = Vec::new();
+    for Node { name, role, .. } in plan.nodes().iter().filter(|it| foreign.contains(&it.name)) {
+        let others = plan.servers().map(|it| it.name.clone()).filter(|it| it != name);
+        steps.extend((*role == Role::Server).then(|| Step::AwaitServers(others.collect())));
+        steps.extend([
+            Step::Record(Mark::Joining(name.clone())),
+            Step::Create(name.clone()),
+            Step::AwaitJoins(vec![name.clone()]),
+            Step::AwaitHealth,
+            Step::Record(Mark::Joined),
+        ]);
+    }
+    steps
 }
 
 /// Boots machines from the disks that they have.

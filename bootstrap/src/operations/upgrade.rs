@@ -8,7 +8,7 @@ use nodekiln_profiles::{Name, Role};
 use super::{Standing, nodes::Planner};
 use crate::{
     Node, Plan, Software,
-    step::{Mark, Step},
+    step::{Leap, Mark, Step},
 };
 
 /// A pool whose nodes are to be replaced.
@@ -21,8 +21,8 @@ pub struct Renewal {
 }
 
 /// In place, from where `steps_done` left it.
-pub fn upgrade(plan: &Plan, [from, to]: [&Software; 2], steps_done: usize) -> Result<Vec<Step>> {
-    let mut steps = with_bundle(plan, super::upgrade_steps(plan, from, to)?, steps_done);
+pub fn upgrade(plan: &Plan, leap: &Leap, steps_done: usize) -> Result<Vec<Step>> {
+    let mut steps = with_bundle(plan, super::upgrade_steps(plan, leap)?, steps_done);
     steps.push(Step::Record(Mark::Upgraded));
     Ok(steps)
 }
@@ -57,16 +57,16 @@ pub fn upgrade_by_replacing(
 /// earlier try.
 pub fn roll_back(
     plan: &Plan,
-    [from, to]: [&Software; 2],
+    leap: &Leap,
     upgraded: usize,
     steps_done: Option<usize>,
 ) -> Result<Vec<Step>> {
     ensure!(
-        upgraded + 1 < super::upgrade_steps(plan, from, to)?.len(),
+        upgraded + 1 < super::upgrade_steps(plan, leap)?.len(),
         "every node has been upgraded, and the old programs may be gone\nhint: run that upgrade again"
     );
     let mut steps = Vec::new();
-    let all = super::rollback(plan, from, to)?.into_iter().enumerate();
+    let all = super::rollback(plan, &leap.from.cluster, &leap.to.cluster)?.into_iter().enumerate();
     for (index, step) in all.skip(steps_done.unwrap_or(0)) {
         // While it has only asked, the upgrade can still go on.
         if !matches!(step, Step::Ask { .. }) {
@@ -92,7 +92,7 @@ fn with_bundle(plan: &Plan, own: Vec<Step>, steps_done: usize) -> Vec<Step> {
 }
 
 /// A script for one server alone may restart its etcd.
-fn spare_a_server(plan: &Plan, step: &Step) -> Option<Step> {
+pub(super) fn spare_a_server(plan: &Plan, step: &Step) -> Option<Step> {
     let Step::Run { scripts, .. } = step else { return None };
     let [(node, _)] = scripts.as_slice() else { return None };
     let (own, others): (Vec<_>, Vec<_>) =

@@ -9,13 +9,14 @@ mod tests;
 mod trust;
 
 use anyhow::{Context, Result};
+use ipnet::IpNet;
 use nodekiln_profiles::{
     Spanned,
     cluster::{DataDisk, Host, Inputs, MaybeSecret, SecretSource, UserName},
     custom::Mode,
 };
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 pub use self::seed::seed_disk;
 use crate::{Contents, Node, Plan, Secret, Secrets, addons::Addon, text::yaml};
@@ -48,17 +49,17 @@ pub(crate) struct NodeSetup {
     /// Each is a program and its arguments. None may block: a unit that waits for cloud-init's
     /// last stage could never start while that stage waits for it.
     pub(crate) commands: Vec<Vec<&'static str>>,
-    /// Added to the cluster NIC, in netplan's form.
-    pub(crate) routes: Vec<Value>,
+    /// Ranges that are on the link of the cluster NIC.
+    pub(crate) routes: Vec<IpNet>,
 }
 
 #[derive(Serialize)]
 pub(crate) struct WriteFile {
-    path: String,
-    permissions: Mode,
-    content: String,
+    pub(crate) path: String,
+    pub(crate) permissions: Mode,
+    pub(crate) content: String,
     #[serde(skip_serializing_if = "Option::is_none")]
-    owner: Option<UserName>,
+    pub(crate) owner: Option<UserName>,
     /// Until users exist and disks are mounted, which is still before the join.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     defer: bool,
@@ -67,10 +68,9 @@ pub(crate) struct WriteFile {
 impl Payloads<'_> {
     pub(crate) fn with(&self, node: &Node, mut setup: NodeSetup) -> Result<Payload> {
         let spec = &self.plan.spec;
-        let trusted = spec.trusted_cas.iter().map(|path| self.certificate(path));
-        let trusted = trusted.collect::<Result<Vec<_>>>()?;
+        let trusted = self.trusted()?;
         let ca_certs = (!trusted.is_empty()).then(|| trust::add(&trusted, &mut setup));
-        setup.files.extend(additions::files(self, node)?);
+        setup.files.extend(self.own_files(node)?);
         let host_key = self.secrets.host_key(&node.name)?;
         let mut user_data = json!({
             "hostname": node.name,
@@ -110,8 +110,18 @@ impl Payloads<'_> {
                 "instance-id": self.secrets.instance_id(node.name.as_str()),
                 "local-hostname": node.name,
             }))?,
-            network_config: yaml(&netplan::config(self.plan, node, setup.routes))?,
+            network_config: yaml(&netplan::config(self.plan, node, &setup.routes))?,
         })
+    }
+
+    /// The authorities that nodes trust, in PEM.
+    pub(crate) fn trusted(&self) -> Result<Vec<&str>> {
+        self.plan.spec.trusted_cas.iter().map(|path| self.certificate(path)).collect()
+    }
+
+    /// The cluster file's `files`.
+    pub(crate) fn own_files(&self, node: &Node) -> Result<Vec<WriteFile>> {
+        additions::files(self, node)
     }
 
     pub(crate) fn secret(&self, source: &SecretSource) -> Result<&str> {

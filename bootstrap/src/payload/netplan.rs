@@ -1,5 +1,6 @@
 //! A node's `network-config`, in version 2 of cloud-init's format.
 
+use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use crate::{Network, Node, Plan};
@@ -8,8 +9,10 @@ use crate::{Network, Node, Plan};
 const CLUSTER_METRIC: usize = 2000;
 const OTHER_METRIC: usize = 1000;
 
-/// `cluster_routes` are added to the cluster network's interface.
-pub(crate) fn config(plan: &Plan, node: &Node, mut cluster_routes: Vec<Value>) -> Value {
+/// `on_link` become routes of the cluster network's interface.
+pub(crate) fn config(plan: &Plan, node: &Node, on_link: &[IpNet]) -> Value {
+    let mut cluster_routes =
+        Vec::from_iter(on_link.iter().map(|to| json!({"to": to, "scope": "link"})));
     let mut config = json!({"version": 2});
     for (index, (network, nic)) in plan.attachments(node).enumerate() {
         let mut add = |section: &str, name: &str, mut device: Value| {

@@ -31,13 +31,16 @@ pub struct Assignments {
     /// Those that a change of range has taken away. If it is undone, they come back.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) former: ByNetwork<Vec<IpAddr>>,
+    /// What existing hosts call the NICs that have these addresses.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub interfaces: ByNetwork<String>,
     /// What other clusters hold on shared networks, with their names.
     #[serde(skip)]
     pub neighbours: BTreeMap<IpAddr, Name>,
 }
 
 /// By network, then by node.
-pub(crate) type ByNetwork<T> = BTreeMap<Name, BTreeMap<Name, T>>;
+pub type ByNetwork<T> = BTreeMap<Name, BTreeMap<Name, T>>;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Refusal {
@@ -49,6 +52,11 @@ impl Assignments {
     /// Every address on `network`, those of nodes that have left too.
     pub fn on(&self, network: &Name) -> impl Iterator<Item = IpAddr> {
         self.addresses.get(network).into_iter().flat_map(BTreeMap::values).copied()
+    }
+
+    /// For a cluster that is to be founded anew, by whichever server now comes first.
+    pub fn unfound(&mut self) {
+        (self.founder, self.founded) = (None, false);
     }
 
     /// Keeps the founder at the head of `nodes`, and says whether the cluster is known to exist.
@@ -135,7 +143,15 @@ impl Assignments {
 
 impl Default for Assignments {
     fn default() -> Self {
-        let (addresses, former, neighbours) = Default::default();
-        Self { format: FORMAT, founder: None, founded: false, addresses, former, neighbours }
+        let (addresses, former, interfaces, neighbours) = Default::default();
+        Self {
+            format: FORMAT,
+            founder: None,
+            founded: false,
+            addresses,
+            former,
+            interfaces,
+            neighbours,
+        }
     }
 }

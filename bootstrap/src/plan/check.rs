@@ -138,7 +138,7 @@ impl<'a> Check<'a> {
 
 impl Plan {
     /// The network that the API address lies on, if every server is on it.
-    pub(crate) fn kube_vip_network(&self) -> Option<&super::Network> {
+    pub fn kube_vip_network(&self) -> Option<&super::Network> {
         let Some(Host::Address(address)) = self.api_address else { return None };
         let network = self.networks.iter().find(|network| network.cidr.contains(&address))?;
         self.servers().all(|server| server.nic(&network.name).is_some()).then_some(network)

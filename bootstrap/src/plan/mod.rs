@@ -4,6 +4,7 @@ mod additions;
 mod addresses;
 mod check;
 mod difference;
+mod hosts;
 mod images;
 pub(crate) mod marks;
 mod networks;
@@ -19,7 +20,7 @@ use std::{
 };
 
 pub use addresses::Assignments;
-pub(crate) use addresses::ByNetwork;
+pub use addresses::ByNetwork;
 pub(crate) use check::{Check, span};
 pub use difference::Difference;
 use ipnet::IpNet;
@@ -67,6 +68,11 @@ pub struct Plan {
     pub firewall: Vec<Rule>,
     /// Whether the cluster is known to exist, so that no server may found it.
     pub founded: bool,
+    /// Whether the first server waits for a datastore's snapshot, and founds the cluster on that.
+    #[serde(skip)]
+    pub restores: bool,
+    #[serde(skip)]
+    interfaces: ByNetwork<String>,
     #[serde(skip)]
     pub warnings: Vec<FileError>,
     /// For the settings that pass into payloads as they were written.
@@ -154,6 +160,8 @@ impl Plan {
             nodes: Vec::new(),
             firewall: Vec::new(),
             founded: false,
+            restores: false,
+            interfaces: assignments.interfaces.clone(),
             warnings: Vec::new(),
             spec: spec.clone(),
             images: images.clone(),
@@ -171,6 +179,7 @@ impl Plan {
         ranges::check(&mut check, &plan, rules);
         additions::check(&mut check, inputs);
         check.general(&plan, rules);
+        hosts::check(&mut check, &plan);
         images::check(&mut check, &plan);
         rules.check(&mut check, &plan, inputs);
         plan.warnings = check.finish()?;
@@ -190,7 +199,7 @@ impl Plan {
         self.nodes.iter().take_while(|node| node.role == Role::Server)
     }
 
-    pub(crate) fn serves_api(&self, server: &Node) -> bool {
+    pub fn serves_api(&self, server: &Node) -> bool {
         !self.pools_without_api.contains(&server.pool)
     }
 
@@ -278,7 +287,8 @@ impl Plan {
     /// Says which pools' nodes have no name server, or no time server.
     pub fn lacking_services(&self, file: &ClusterFile) -> Vec<FileError> {
         let mut pools = BTreeMap::<_, BTreeSet<&str>>::new();
-        for node in &self.nodes {
+        // An existing host has its own.
+        for node in self.nodes.iter().filter(|_| self.spec.ssh_provider().is_none()) {
             let lacks = |has: fn(&Network) -> bool| {
                 !self.attachments(node).any(|(it, _)| it.dhcp || has(it))
             };

@@ -1,12 +1,16 @@
 //! How a plan differs from the record, and which differences a running cluster cannot take.
 
-use std::{collections::BTreeSet, fmt, ops::Range};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    ops::Range,
+};
 
-use nodekiln_profiles::{ClusterFile, FileError, Name, keyword_enum};
+use nodekiln_profiles::{ClusterFile, FileError, Name, cluster::ByPool, keyword_enum};
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Aspect, Fixed, Given, Identity, NodeRecord, Sources};
+use super::{Aspect, Fingerprint, Fixed, Given, Identity, ImageId, NodeRecord, Sources};
 use crate::{
     Node, Plan, Secrets,
     plan::{ranges, span},
@@ -31,12 +35,20 @@ keyword_enum! {
 }
 
 impl NodeRecord {
-    pub fn changes(&self, sources: &Sources) -> Vec<Change> {
+    /// From what was applied, if the cluster has a provider, and otherwise from what was emitted.
+    pub fn changes(&self, sources: &Sources, images: &ByPool<ImageId>) -> Vec<Change> {
         let plan = sources.plan;
+        let is_applied = plan.spec.provider.is_some() && self.applied.is_some();
+        let given =
+            self.applied.as_ref().filter(|_| is_applied).map_or(&self.emitted, |it| &it.nodes);
         let has_address = |node: &Name| self.addresses.values().any(|it| it.contains_key(node));
         let of_node = |node: &Node| {
-            let (change, why) = match self.emitted.get(&node.name) {
-                Some(given) => compare(given, node, sources)?,
+            let (change, why) = match given.get(&node.name) {
+                Some(given) => compare(
+                    given,
+                    images.of(&node.pool),
+                    sources.of(node, |it| !is_applied || it.is_applied()),
+                )?,
                 // Format 1 does not say what it was given.
                 None if self.cluster.is_none() && has_address(&node.name) => return None,
                 None => (ChangeKind::Added, vec![format!("new in pool `{}`", node.pool)]),
@@ -44,12 +56,11 @@ impl NodeRecord {
             Some(Change { node: node.name.clone(), change, why })
         };
         let planned = BTreeSet::from_iter(plan.nodes().iter().map(|node| &node.name));
-        let removed =
-            self.emitted.keys().filter(|node| !planned.contains(node)).map(|node| Change {
-                node: node.clone(),
-                change: ChangeKind::Removed,
-                why: vec!["in no pool".to_owned()],
-            });
+        let removed = given.keys().filter(|node| !planned.contains(node)).map(|node| Change {
+            node: node.clone(),
+            change: ChangeKind::Removed,
+            why: vec!["in no pool".to_owned()],
+        });
         plan.nodes().iter().filter_map(of_node).chain(removed).collect()
     }
 
@@ -110,8 +121,12 @@ impl NodeRecord {
     }
 }
 
-fn compare(given: &Given, node: &Node, sources: &Sources) -> Option<(ChangeKind, Vec<String>)> {
-    let (image, mut why) = (sources.images.of(&node.pool), Vec::new());
+fn compare(
+    given: &Given,
+    image: &ImageId,
+    settings: BTreeMap<Aspect, Option<Fingerprint>>,
+) -> Option<(ChangeKind, Vec<String>)> {
+    let mut why = Vec::new();
     if given.image != image.profile {
         why.push(format!("{} to {}", given.image, image.profile));
     }
@@ -126,7 +141,6 @@ fn compare(given: &Given, node: &Node, sources: &Sources) -> Option<(ChangeKind,
         why.push(format!("the lock of {}", image.profile));
     }
     let change = if why.is_empty() { ChangeKind::Reconfigured } else { ChangeKind::Upgraded };
-    let settings = sources.of(node);
     let differs = |aspect: &&Aspect| match (given.settings.get(aspect), settings.get(aspect)) {
         (Some(old), Some(new)) => new.as_ref().is_some_and(|new| new != old),
         (old, new) => old.is_some() != new.is_some(),

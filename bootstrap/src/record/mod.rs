@@ -13,7 +13,7 @@ use anyhow::Result;
 use ipnet::IpNet;
 use nodekiln_profiles::{
     Cni, Distribution, FileError, KubernetesVersion, Name, Sha256Digest, Spanned,
-    cluster::Host,
+    cluster::{ByPool, Host},
     read::{self, Text},
 };
 use serde::{Deserialize, Serialize};
@@ -25,7 +25,7 @@ pub use self::{
 use crate::{Assignments, ClusterId, Plan, Secrets, plan::ByNetwork};
 
 const FORMAT: u32 = 2;
-const HEADER: &str = "# Written by `nodekiln cloud-init`. Commit it with the cluster file.\n";
+const HEADER: &str = "# Written by nodekiln. Commit it with the cluster file.\n";
 
 /// Format 1 has only the founder and the addresses.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -41,6 +41,7 @@ pub struct NodeRecord {
     former_addresses: ByNetwork<Vec<IpAddr>>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     emitted: BTreeMap<Name, Given>,
+    pub applied: Option<Applied>,
     // These two hardly change. Standing last, they keep git from joining a change to the last node
     // and the adding of another into one conflict.
     fixed: Option<Fixed>,
@@ -55,6 +56,18 @@ pub struct Identity {
     authorities: Sha256Digest,
     token: Fingerprint,
     agent_token: Fingerprint,
+}
+
+/// A copy of what the cluster's servers keep.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Applied {
+    /// How many operations have been finished.
+    pub serial: u64,
+    /// The goal of one that was begun from this copy.
+    pub begun: Option<Sha256Digest>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    nodes: BTreeMap<Name, Given>,
 }
 
 /// What a founded cluster cannot change.
@@ -140,17 +153,31 @@ impl NodeRecord {
     }
 
     /// This record once every node of the plan has had its payload written.
-    pub fn emitting(self, sources: &Sources) -> Self {
-        let given = |node: &crate::Node| {
-            let ImageId { profile, version, lock } = sources.images.of(&node.pool).clone();
-            let settings =
-                sources.of(node).into_iter().filter_map(|(aspect, it)| Some((aspect, it?)));
-            (
-                node.name.clone(),
-                Given { image: profile, version, lock, settings: settings.collect() },
-            )
-        };
-        Self { emitted: sources.plan.nodes().iter().map(given).collect(), ..self }
+    pub fn emitting(self, sources: &Sources, images: &ByPool<ImageId>) -> Self {
+        Self { emitted: Given::to_each(sources, images, |_| true), ..self }
+    }
+
+    /// This record once every node of the plan runs as planned.
+    pub fn applying(self, serial: u64, sources: &Sources, images: &ByPool<ImageId>) -> Self {
+        // A host's OS is its own, whatever the lock pins.
+        let images = images.map(|it| ImageId { lock: None, ..it.clone() });
+        let nodes = Given::to_each(sources, &images, Aspect::is_applied);
+        Self { founded: true, applied: Some(Applied { serial, begun: None, nodes }), ..self }
+    }
+
+    /// This record once its cluster is no more. The serial goes on, so that older copies stay behind.
+    pub fn destroyed(self, serial: u64) -> Self {
+        Self {
+            founder: None,
+            founded: false,
+            applied: Some(Applied { serial, ..Applied::default() }),
+            ..self
+        }
+    }
+
+    /// The settings in the payload that was last written for `node`.
+    pub fn emitted_settings(&self, node: &Name) -> Option<&BTreeMap<Aspect, Fingerprint>> {
+        self.emitted.get(node).map(|given| &given.settings)
     }
 
     /// Whether this is the record of a cluster so named. Format 1 tells only by its founder's name.
@@ -170,6 +197,25 @@ impl NodeRecord {
             Some(it) => it.id == secrets.id && it.authorities == secrets.authorities(),
             None => secrets.first_nodes().any(|node| nodes.contains(node)),
         }
+    }
+}
+
+impl Given {
+    fn to_each(
+        sources: &Sources,
+        images: &ByPool<ImageId>,
+        counts: fn(Aspect) -> bool,
+    ) -> BTreeMap<Name, Self> {
+        let given = |node: &crate::Node| {
+            let ImageId { profile, version, lock } = images.of(&node.pool).clone();
+            let settings =
+                sources.of(node, counts).into_iter().filter_map(|(aspect, it)| Some((aspect, it?)));
+            (
+                node.name.clone(),
+                Self { image: profile, version, lock, settings: settings.collect() },
+            )
+        };
+        sources.plan.nodes().iter().map(given).collect()
     }
 }
 
@@ -198,5 +244,25 @@ impl Fixed {
                 .filter(|domain| *domain != "cluster.local")
                 .map(str::to_owned),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_address_may_be_two_nodes_on_two_networks_and_not_on_one() {
+        let parse = |rest: &str| {
+            NodeRecord::parse(&Text::new(
+                "x",
+                &format!("format = 1\naddresses.cluster.a = '10.0.0.9'\n{rest}"),
+            ))
+        };
+        assert!(parse("addresses.storage.b = '10.0.0.9'").is_ok());
+        assert_eq!(
+            parse("addresses.cluster.b = '10.0.0.9'").unwrap_err().cause,
+            "a and b both have the address 10.0.0.9"
+        );
     }
 }

@@ -7,15 +7,15 @@ use std::{cell::Cell, collections::BTreeMap};
 
 use nodekiln_profiles::{
     Role, Spanned, checked_string,
-    cluster::{ByPool, Inputs, MaybeSecret, SecretSource},
+    cluster::{Inputs, MaybeSecret, SecretSource},
     keyword_enum,
 };
 use serde_json::{Value, json};
 
-use super::ImageId;
 use crate::{
     Node, Plan, Secrets,
     addons::{Addon, FailurePolicy},
+    payload::Payloads,
 };
 
 keyword_enum! {
@@ -45,11 +45,27 @@ checked_string!(
 /// All that nodes are given.
 pub struct Sources<'a> {
     pub plan: &'a Plan,
-    pub images: &'a ByPool<ImageId>,
     pub inputs: &'a Inputs,
     pub addons: &'a [Addon],
     /// Without them, no settings can be compared.
     pub secrets: Option<&'a Secrets>,
+}
+
+impl Aspect {
+    /// Whether `apply` gives it to a running node. A host's size, networks and accounts are its own.
+    pub fn is_applied(self) -> bool {
+        !matches!(self, Self::Machine | Self::Networks | Self::Users)
+    }
+}
+
+impl Payloads<'_> {
+    /// Those that `apply` gives a node.
+    pub(crate) fn settings(&self, node: &Node) -> BTreeMap<Aspect, Fingerprint> {
+        let Self { plan, secrets, inputs, addons, .. } = *self;
+        let all =
+            Sources { plan, inputs, addons, secrets: Some(secrets) }.of(node, Aspect::is_applied);
+        all.into_iter().filter_map(|(aspect, it)| Some((aspect, it?))).collect()
+    }
 }
 
 impl Fingerprint {
@@ -60,7 +76,11 @@ impl Fingerprint {
 
 impl Sources<'_> {
     /// The aspects in which `node` has any setting. `None` where a secret is not at hand.
-    pub(super) fn of(&self, node: &Node) -> BTreeMap<Aspect, Option<Fingerprint>> {
+    pub(super) fn of(
+        &self,
+        node: &Node,
+        counts: impl Fn(Aspect) -> bool,
+    ) -> BTreeMap<Aspect, Option<Fingerprint>> {
         let one = |&aspect: &Aspect| {
             let is_whole = Cell::new(true);
             let mut value = self.value(aspect, node, &is_whole);
@@ -69,7 +89,7 @@ impl Sources<'_> {
             let fingerprint = secrets.map(|it| Fingerprint::of(it, "settings", &value.to_string()));
             (!is_empty(&value) || !is_whole.get()).then_some((aspect, fingerprint))
         };
-        Aspect::ALL.iter().filter_map(one).collect()
+        Aspect::ALL.iter().filter(|it| counts(**it)).filter_map(one).collect()
     }
 
     fn value(&self, aspect: Aspect, node: &Node, is_whole: &Cell<bool>) -> Value {

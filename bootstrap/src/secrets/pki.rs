@@ -1,7 +1,8 @@
 //! The cluster's certificate authorities, made on the host.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use nodekiln_profiles::Sha256Digest;
+use p256::pkcs8::EncodePrivateKey;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
     Issuer, KeyPair, KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, PublicKeyData,
@@ -44,7 +45,7 @@ impl Pki {
             etcd_ca: authority("etcd-ca", now)?.0,
             front_proxy_ca: authority("front-proxy-ca", now)?.0,
             service_account_key: Secret::new(new_key()?.serialize_pem()),
-            admin: client(parameters("nodekiln-admin", now), Some("system:masters"), &issuer)?,
+            admin: administrator(&issuer, now)?,
         })
     }
 
@@ -54,10 +55,25 @@ impl Pki {
 
     pub(crate) fn issue(&self, login: &Login) -> Result<Certified> {
         ensure!(login.lifetime <= LIFETIME, "a certificate lasts ten years at most");
-        let (now, key) = (login.from.into(), KeyPair::from_pem(self.cluster_ca.key.expose())?);
+        let now = login.from.into();
         let mut user = parameters(&login.user, now);
         user.not_after = now + login.lifetime;
-        client(user, login.group.as_deref(), &Issuer::new(parameters(CLUSTER_CA, now), key))
+        client(user, login.group.as_deref(), &self.cluster_ca.issuer()?)
+    }
+
+    /// With another cluster's two authorities, and an administrator of theirs.
+    pub(crate) fn under(
+        self,
+        server_ca: Certified,
+        cluster_ca: Certified,
+        now: OffsetDateTime,
+    ) -> Result<Self> {
+        Ok(Self {
+            admin: administrator(&cluster_ca.issuer()?, now)?,
+            server_ca,
+            cluster_ca,
+            ..self
+        })
     }
 
     /// The digest of the cluster CA's public key, by which a joining node recognises the cluster.
@@ -72,6 +88,14 @@ impl Pki {
 }
 
 impl Certified {
+    /// An adopted cluster's key is in SEC 1's form, which rcgen does not read.
+    fn issuer(&self) -> Result<Issuer<'static, KeyPair>> {
+        let key = p256::SecretKey::from_pem(self.key.expose())
+            .context("the authority's key is not one of P-256")?;
+        let key = KeyPair::try_from(key.to_pkcs8_der()?.as_bytes())?;
+        Ok(Issuer::from_ca_cert_pem(&self.certificate, key)?)
+    }
+
     fn new(certificate: &rcgen::Certificate, key: &KeyPair) -> Self {
         Self { certificate: certificate.pem(), key: Secret::new(key.serialize_pem()) }
     }
@@ -81,6 +105,10 @@ impl Certified {
 /// faster on P-256, the curve of K3s's and RKE2's own keys, than on rcgen's default, P-384.
 fn new_key() -> Result<KeyPair> {
     Ok(KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?)
+}
+
+fn administrator(issuer: &Issuer<KeyPair>, now: OffsetDateTime) -> Result<Certified> {
+    client(parameters("nodekiln-admin", now), Some("system:masters"), issuer)
 }
 
 fn client(

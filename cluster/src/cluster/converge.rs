@@ -35,7 +35,9 @@ impl<S: Site> Cluster<S> {
         let plan = self.record_for(blueprint.clone())?.plan;
         let mut differences = plan.differences_from(self.plan());
         let keeps_image = |node: &Node| {
-            now.images.of(&node.pool).image.sha256 == wanted.of(&node.pool).image.sha256
+            let [old, new] =
+                [&now.images, wanted].map(|it| it.of(&node.pool).baked().ok().map(|it| it.sha256));
+            old == new
         };
         let mut staying = self.plan().nodes().iter().filter(|node| plan.has(&node.name));
         let image = format!("image: {} to {}", now.profile, wanted.cluster.profile);
@@ -80,11 +82,16 @@ impl<S: Site> Cluster<S> {
             && (file.text.as_str(), &file.environment) == (cluster_file, environment)
     }
 
-    fn record_for(
-        &self,
-        Blueprint { file, inputs, addons, images, .. }: Blueprint,
-    ) -> Result<Record> {
+    fn record_for(&self, blueprint: Blueprint) -> Result<Record> {
+        let (state, keys) = self.parts_for(blueprint);
+        Record::of(state, keys)
+    }
+
+    /// The cluster's own, with the file and images of `blueprint`.
+    pub(super) fn parts_for(&self, blueprint: Blueprint) -> (State, Keys) {
+        let Blueprint { file, inputs, addons, images, left_out, .. } = blueprint;
         let state = State {
+            absent: left_out,
             cluster_file: file.text.as_str().to_owned(),
             extended: record::extended(&file),
             environment: file.environment,
@@ -93,6 +100,6 @@ impl<S: Site> Cluster<S> {
             images,
             ..self.record.state.clone()
         };
-        Record::of(state, Keys { inputs, addons, secrets: self.record.keys.secrets.clone() })
+        (state, Keys { inputs, addons, secrets: self.record.keys.secrets.clone() })
     }
 }

@@ -1,13 +1,10 @@
 //! Runs the steps of any operation, and records how far it has come.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, path::Path};
 
 use anyhow::{Error, Result, bail};
 use futures_util::future::try_join_all;
-use nodekiln_bootstrap::{
-    operations::Standing,
-    step::{Mark, Step},
-};
+use nodekiln_bootstrap::{operations::Standing, step::Step};
 use nodekiln_profiles::Name;
 use nodekiln_project::UpgradeTarget;
 
@@ -21,6 +18,8 @@ pub(super) enum Goal<'a> {
     /// The cluster with another file, other counts or other images.
     Shape(&'a Record),
     Upgrade(&'a UpgradeTarget, &'a Upgrading),
+    /// That cluster, founded on the snapshot in this archive.
+    Recovery(&'a Record, &'a Path),
 }
 
 /// What one run knows, and the next does without.
@@ -71,17 +70,24 @@ impl<S: Site> Cluster<S> {
                 self.run_jobs(what, &[(node.clone(), script.clone())], &run.bundle).await?;
             }
             Step::OfferBundle => {
-                let nodes = self.plan().nodes().iter().map(|node| &node.name);
-                run.bundle = self.offer(nodes, &goal.target()?.bundle).await?;
+                let (target, nodes) = (goal.target()?, self.plan().nodes().iter());
+                run.bundle =
+                    self.offer(nodes.map(|it| (&it.name, &**target.bundle_of(&it.pool)))).await?;
+            }
+            Step::OfferSnapshot(node) => {
+                let Goal::Recovery(_, snapshot) = goal else {
+                    bail!("this step belongs to a recovery")
+                };
+                run.bundle = self.offer([(node, snapshot)].into_iter()).await?;
             }
             Step::WithdrawBundle => {
-                run.bundle.clear();
-                self.withdraw(self.plan().nodes().iter().map(|node| &node.name)).await?;
+                let offered = std::mem::take(&mut run.bundle);
+                // A rollback takes back what an earlier run offered.
+                let nodes = self.plan().nodes().iter().map(|node| &node.name);
+                self.withdraw(nodes.filter(|it| offered.is_empty() || offered.contains_key(it)))
+                    .await?;
             }
-            Step::Create(name) => {
-                let (node, record) = (self.node(name)?, &self.record);
-                self.site.create(node, record.image(node), &record.payload(node)?).await?;
-            }
+            Step::Create(name) => self.site.create(self.node(name)?, &self.record).await?,
             Step::PowerOn(name) => self.site.power_on(self.node(name)?).await?,
             Step::PowerOff(name) => {
                 self.site.delete(name).await?;
@@ -97,97 +103,32 @@ impl<S: Site> Cluster<S> {
             }
             Step::AwaitServers(servers) => self.await_servers(servers).await?,
             Step::AwaitKubelet(node) => {
-                self.await_version(node, goal.target()?.software.kubernetes).await?;
+                let target = goal.target()?;
+                let own =
+                    target.pools.get(&self.node(node)?.pool).map(|(image, _)| &image.software);
+                self.await_version(node, own.unwrap_or(&target.software).kubernetes).await?;
             }
             Step::AwaitHealth => {
                 let touched = std::mem::take(&mut run.touched);
                 self.await_health_probing(|node| touched.contains(node)).await?;
             }
+            Step::AwaitAbsence(node) => self.await_not_ready(node).await?,
             Step::Drain(node) => self.drain(node).await?,
             Step::Uncordon(node) => self.set_schedulable(node, true).await?,
             Step::Forget { node, secret } => self.forget(node, secret.as_deref()).await?,
             Step::Record(mark) => {
-                self.note(mark, goal)?;
+                self.record.note(mark, goal)?;
                 self.site.save(&self.record).await?;
             }
         }
         Ok(())
     }
-
-    fn note(&mut self, mark: &Mark, goal: Goal<'_>) -> Result<()> {
-        let Record { state, keys, plan } = &mut self.record;
-        match (mark, goal) {
-            (Mark::Joining(name), _) => {
-                keys.secrets.cover(plan, &keys.inputs)?;
-                let image = state.images.of(&plan.node(name)?.pool);
-                state.booted.insert(name.clone(), image.image.clone());
-                state.joining.insert(name.clone());
-            }
-            (Mark::Joined, _) => {
-                state.joining.clear();
-                (state.assignments.founded, plan.founded) = (true, true);
-            }
-            (Mark::Leaving(leaving), _) => state.leaving.clone_from(leaving),
-            (Mark::Adopted, Goal::Shape(wanted)) => {
-                let State {
-                    cluster_file,
-                    extended,
-                    environment,
-                    servers_only,
-                    counts,
-                    assignments,
-                    images,
-                    ..
-                } = wanted.state.clone();
-                (state.cluster_file, state.environment) = (cluster_file, environment);
-                state.extended = extended;
-                (state.servers_only, state.counts) = (servers_only, counts);
-                (state.assignments, state.images) = (assignments, images);
-                (*keys, *plan) = (wanted.keys.clone(), wanted.plan.clone());
-                state.joining.retain(|node| plan.has(node));
-                state.booted.retain(|node, _| plan.has(node));
-            }
-            (Mark::Adopted, _) => {}
-            (Mark::Sized { pool, size }, _) => {
-                // A count that is the file's own would look like a `scale` to `up`.
-                state.counts.remove(pool);
-                let as_filed = state.clone().plan(&keys.inputs)?;
-                if as_filed.nodes().iter().filter(|it| it.pool == *pool).count()
-                    != usize::from(*size)
-                {
-                    state.counts.insert(pool.clone(), *size);
-                }
-                *plan = state.plan(&keys.inputs)?;
-            }
-            (Mark::Upgrading(steps_done), _) => {
-                let Goal::Upgrade(_, upgrading) = goal else { bail!(NO_TARGET) };
-                state.upgrading = Some(Upgrading { steps_done: *steps_done, ..upgrading.clone() });
-            }
-            (Mark::NewImage | Mark::Upgraded, _) => {
-                let target = goal.target()?;
-                if let Some(image) = &target.image {
-                    state.images.cluster = image.clone();
-                }
-                if *mark == Mark::Upgraded {
-                    (state.profile, state.software) =
-                        (target.profile.clone(), target.software.clone());
-                    state.upgrading = None;
-                    *plan = state.plan(&keys.inputs)?;
-                }
-            }
-            (Mark::RollingBack(steps_done), _) => {
-                state.upgrading.iter_mut().for_each(|it| it.rolling_back = Some(*steps_done));
-            }
-            (Mark::RolledBack, _) => state.upgrading = None,
-        }
-        Ok(())
-    }
 }
 
-const NO_TARGET: &str = "this step belongs to an upgrade";
+pub(super) const NO_TARGET: &str = "this step belongs to an upgrade";
 
 impl<'a> Goal<'a> {
-    fn target(self) -> Result<&'a UpgradeTarget> {
+    pub(super) fn target(self) -> Result<&'a UpgradeTarget> {
         match self {
             Self::Upgrade(target, _) => Ok(target),
             _ => bail!(NO_TARGET),

@@ -49,10 +49,16 @@ impl<S: Site> Cluster<S> {
             self.check_health(&expected, &probed).await
         })
         .await?;
-        let enforcing = probed.iter().filter(|node| self.record.image(node).selinux);
+        let enforcing =
+            probed.iter().filter(|node| self.record.image(node).is_ok_and(|it| it.selinux));
         let audits = enforcing.map(|node| self.check_denials(&node.name));
         self.within("the audit logs", DEADLINE, try_join_all(audits)).await?;
         Ok(())
+    }
+
+    /// As [`Self::await_health`] asks the API, once.
+    pub async fn look_at_health(&self) -> Result<()> {
+        self.check_health(&self.expected()?, &[]).await
     }
 
     pub fn expected(&self) -> Result<Expected> {
@@ -79,7 +85,7 @@ impl<S: Site> Cluster<S> {
 
     pub(super) async fn await_servers(&self, servers: &[Name]) -> Result<()> {
         let ask = async || try_join_all(servers.iter().map(|it| self.check_api(Some(it)))).await;
-        self.until("the other servers, which etcd's quorum needs", DEADLINE, ask).await.map(drop)
+        self.until("the servers that etcd's quorum needs", DEADLINE, ask).await.map(drop)
     }
 
     async fn check_api(&self, server: Option<&Name>) -> Result<()> {

@@ -16,6 +16,8 @@ use crate::{
 const BOOT_DEADLINE: Duration = Duration::from_secs(240);
 /// An agent's wait includes the first server's start.
 const JOIN_DEADLINE: Duration = Duration::from_secs(480);
+/// A host may have packages to install, and a driver to compile.
+const INSTALL_DEADLINE: Duration = Duration::from_secs(1800);
 
 /// These wait inside the guest, which costs it far less than being polled over SSH.
 const AWAIT_CLOUD_INIT: &str =
@@ -23,6 +25,9 @@ const AWAIT_CLOUD_INIT: &str =
 
 impl<S: Site> Cluster<S> {
     pub(super) async fn await_boot(&self, name: &Name) -> Result<()> {
+        if self.site.installer().is_some() {
+            return Ok(());
+        }
         let what = format!("{name} to boot");
         let result =
             self.until(&what, BOOT_DEADLINE, async || self.run(name, AWAIT_CLOUD_INIT).await);
@@ -43,15 +48,18 @@ impl<S: Site> Cluster<S> {
 
     async fn watch_join(&self, name: &Name) -> Result<()> {
         self.await_boot(name).await?;
-        let unit = operations::units(self.software(), self.node(name)?.role).join;
+        let join = operations::units(self.software(), self.node(name)?.role).join;
+        let (unit, deadline) =
+            self.site.installer().map_or((join, JOIN_DEADLINE), |it| (it, INSTALL_DEADLINE));
         let script = format!(
             "until state=$(systemctl is-active {unit}) || [ $state = failed ]; do sleep 1; done; echo $state"
         );
         let state = self
-            .until("the nodes to join", JOIN_DEADLINE, async || self.run(name, &script).await)
+            .until("the nodes to join", deadline, async || self.run(name, &script).await)
             .await?;
         if state.trim() != "active" {
-            let journal = self.run(name, &format!("journalctl -o cat -n 15 -u {unit}")).await?;
+            let journal =
+                self.run(name, &format!("journalctl -o cat -n 15 -u {unit} -u {join}")).await?;
             let cause = format!("{unit} failed on {name}:\n{}", journal.trim());
             return Err(Fault::fatal(name, Log::Journal, cause));
         }

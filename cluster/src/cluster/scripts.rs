@@ -43,7 +43,7 @@ impl<S: Site> Cluster<S> {
         machines.retain(|_, power| *power == Power::On);
         let script = operations::load_images(self.software());
         let scripts = Vec::from_iter(machines.keys().map(|node| (node.clone(), script.clone())));
-        let bundle = self.offer(machines.keys(), archive).await?;
+        let bundle = self.offer(machines.keys().map(|node| (node, archive))).await?;
         let loaded = self.run_jobs("load an OCI archive", &scripts, &bundle).await;
         loaded.and(self.withdraw(machines.keys()).await)?;
         self.site.save(&self.record).await
@@ -51,14 +51,13 @@ impl<S: Site> Cluster<S> {
 
     pub(super) async fn offer(
         &self,
-        nodes: impl Iterator<Item = &Name>,
-        file: &Path,
+        files: impl Iterator<Item = (&Name, &Path)>,
     ) -> Result<Bundle> {
-        let put = async |node: &Name| {
+        let put = async |(node, file): (&Name, &Path)| {
             let path = self.site.put(node, file).await;
             anyhow::Ok((node.clone(), path.with_context(|| format!("cannot hand {node} a file"))?))
         };
-        Ok(try_join_all(nodes.map(put)).await?.into_iter().collect())
+        Ok(try_join_all(files.map(put)).await?.into_iter().collect())
     }
 
     pub(super) async fn withdraw(&self, nodes: impl Iterator<Item = &Name>) -> Result<()> {
@@ -113,7 +112,7 @@ impl<S: Site> Cluster<S> {
         Ok(())
     }
 
-    fn received(&self, node: &Name, output: Result<Output>) -> Result<Output> {
+    pub(super) fn received(&self, node: &Name, output: Result<Output>) -> Result<Output> {
         let output = output.map_err(|error| {
             Fault::pending(node, Log::Console, format!("{node} does not answer on SSH: {error:#}"))
         })?;

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    num::NonZeroU16,
     path::PathBuf,
 };
 
@@ -12,9 +13,9 @@ use nodekiln_apicheck::{GateOptions, Report};
 use nodekiln_bootstrap::{
     Software,
     operations::{self, Renewal},
-    step::Reach,
+    step::{Leap, Reach},
 };
-use nodekiln_profiles::{KubernetesVersion, Minor, Name, Role};
+use nodekiln_profiles::{KubernetesVersion, Minor, Name, Role, cluster::ByPool};
 use nodekiln_project::UpgradeTarget;
 
 use super::{Cluster, SHORT_DEADLINE, executor::Goal, health::check_node};
@@ -33,19 +34,27 @@ pub struct GateRefusal {
 impl<S: Site> Cluster<S> {
     /// In place. One that was interrupted goes on from the step that it had reached.
     pub async fn upgrade(&mut self, target: &UpgradeTarget) -> Result<()> {
-        let upgrading = self.begin(target, false).await?;
-        let steps = operations::upgrade(
-            self.plan(),
-            [self.software(), &target.software],
-            upgrading.steps_done,
-        )?;
+        self.upgrade_at(target, self.plan().spec().agents_at_once()).await
+    }
+
+    pub(super) async fn upgrade_at(
+        &mut self,
+        target: &UpgradeTarget,
+        at_once: NonZeroU16,
+    ) -> Result<()> {
+        let mut upgrading = self.begin(target, false).await?;
+        if self.record.state.upgrading.is_none() {
+            upgrading.at_once = Some(at_once);
+        }
+        let steps = operations::upgrade(self.plan(), &self.leap(&upgrading), upgrading.steps_done)?;
         self.execute(&steps, Goal::Upgrade(target, &upgrading)).await
     }
 
     /// Replaces the servers, and unless `last` says to stop there, the agents. A later call goes on
     /// from wherever this one ended.
     pub async fn upgrade_by_replacing(&mut self, target: &UpgradeTarget, last: Role) -> Result<()> {
-        let new = target.image.as_ref().context("the new image has not been baked")?.image.sha256;
+        let new =
+            target.image.as_ref().context("the new image has not been baked")?.baked()?.sha256;
         let upgrading = self.begin(target, true).await?;
         let is_old =
             |name: &Name| self.record.state.booted.get(name).is_none_or(|it| it.sha256 != new);
@@ -73,13 +82,9 @@ impl<S: Site> Cluster<S> {
             upgrading.replacing.is_none(),
             "nodes are being replaced, which cannot be rolled back\nhint: run that upgrade again"
         );
-        let Upgrading { software, steps_done, rolling_back, .. } = upgrading;
-        let steps = operations::roll_back(
-            self.plan(),
-            [self.software(), software],
-            *steps_done,
-            *rolling_back,
-        )?;
+        let Upgrading { steps_done, rolling_back, .. } = *upgrading;
+        let steps =
+            operations::roll_back(self.plan(), &self.leap(upgrading), steps_done, rolling_back)?;
         self.execute(&steps, Goal::None).await
     }
 
@@ -122,7 +127,8 @@ impl<S: Site> Cluster<S> {
                  hint: finish it with `--rollback`, and then upgrade anew"
             );
             ensure!(
-                begun.software == target.software && begun.replacing.is_some() == by_replacing,
+                self.leap(&begun).to == target.software_by_pool()
+                    && begun.replacing.is_some() == by_replacing,
                 "an upgrade to {} is under way\nhint: finish it with `{}`",
                 begun.profile,
                 begun.flags(),
@@ -131,7 +137,11 @@ impl<S: Site> Cluster<S> {
             return Ok(begun);
         }
         operations::check_upgrade(self.software(), &target.software)?;
-        operations::check_one_image(self.plan())?;
+        if by_replacing
+            || self.record.state.images.pools.keys().any(|it| !target.pools.contains_key(it))
+        {
+            operations::check_one_image(self.plan())?;
+        }
         self.check_target(&target.software)?;
         // The backup of an earlier try is too old to be joined.
         self.record.state.serial += 1;
@@ -160,7 +170,18 @@ impl<S: Site> Cluster<S> {
             steps_done: 0,
             replacing: by_replacing.then_some(sizes),
             rolling_back: None,
+            pools: target.software_by_pool().pools,
+            at_once: None,
         })
+    }
+
+    pub(super) fn leap(&self, Upgrading { software, pools, at_once, .. }: &Upgrading) -> Leap {
+        let to = ByPool { cluster: software.clone(), pools: pools.clone() };
+        Leap {
+            from: self.record.state.software_by_pool(),
+            to,
+            at_once: at_once.unwrap_or(NonZeroU16::MIN),
+        }
     }
 
     /// Each pool that has nodes, servers first.

@@ -13,7 +13,7 @@ use k8s_openapi::{
 use kube::{ResourceExt, api::ObjectMeta};
 use nodekiln_apicheck::{Evidence, Finding, GateOptions, Report, Scanned, Status};
 use nodekiln_bootstrap::expected::{Expected, SYSTEM_NAMESPACE, Spread};
-use nodekiln_profiles::{Minor, Name, Role};
+use nodekiln_profiles::{Distribution, Minor, Name, Role};
 
 use super::{Memory, World};
 use crate::{Api, System};
@@ -141,7 +141,12 @@ impl Api for Memory {
                 !world.parts.machines.contains_key(node),
                 "{node} was forgotten while it had a machine"
             );
-            world.parts.nodes.remove(node);
+            // K3s and RKE2 take a server out of etcd when its Node is deleted.
+            if world.parts.nodes.remove(node).is_some()
+                && world.record().plan.distribution != Distribution::Kubeadm
+            {
+                world.parts.etcd.remove(node);
+            }
         })
         .await
     }

@@ -3,13 +3,12 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use nodekiln_bootstrap::{Node, payload::Payload};
-use nodekiln_images::Image;
+use nodekiln_bootstrap::Node;
 use nodekiln_profiles::{Distribution, Name, Role};
 
 use super::{Memory, World, world::Machine};
 use crate::{
-    Machines, Power,
+    Machines, Power, Record,
     fault::{Fault, Log},
 };
 
@@ -23,10 +22,19 @@ impl Machines for Memory {
     }
 
     /// An image's command line is its version.
-    async fn create(&self, node: &Node, image: &Image, _: &Payload) -> Result<()> {
+    async fn create(&self, node: &Node, record: &Record) -> Result<()> {
         self.change(|world| {
+            if let Some(machine) = world
+                .parts
+                .machines
+                .get_mut(&node.name)
+                .filter(|_| record.state.foreign.contains(&node.name))
+            {
+                machine.settings = settings(record, node);
+                return world.restart(&node.name);
+            }
             ensure!(!world.parts.machines.contains_key(&node.name), "{} exists already", node.name);
-            let version = image.cmdline.parse()?;
+            let version = record.image(node)?.cmdline.parse()?;
             let machine = Machine {
                 role: node.role,
                 image: version,
@@ -36,6 +44,9 @@ impl Machines for Memory {
                 has_power: true,
                 has_joined: false,
                 is_stopped: false,
+                settings: settings(record, node),
+                has_new_certificates: false,
+                awaits_snapshot: record.plan.restores && node == record.plan.first_server(),
             };
             world.parts.machines.insert(node.name.clone(), machine);
             world.try_to_join(&node.name);
@@ -56,7 +67,9 @@ impl Machines for Memory {
 
     async fn delete(&self, node: &Name) -> Result<()> {
         self.change(|world| {
-            if world.parts.machines.contains_key(node) && !world.is_doomed {
+            if world.is_doomed {
+                world.parts.etcd.remove(node);
+            } else if world.parts.machines.get(node).is_some_and(|it| it.has_power) {
                 let is_cordoned = world.parts.nodes.get(node).is_none_or(|it| *it);
                 let is_empty = world.pods.values().all(|(on, _)| on != node);
                 assert!(is_cordoned && is_empty, "{node} was deleted before it was drained");
@@ -84,6 +97,11 @@ impl Machines for Memory {
     }
 }
 
+/// All that the tests change.
+pub(super) fn settings(record: &Record, node: &Node) -> bool {
+    record.plan.spec().files_of(&node.pool).into_iter().next().is_some()
+}
+
 impl World {
     /// Returns the state of the unit that joins.
     pub(super) fn try_to_join(&mut self, node: &Name) -> &'static str {
@@ -94,6 +112,9 @@ impl World {
         let machine = &self.parts.machines[node];
         if machine.has_joined {
             return "active";
+        }
+        if machine.awaits_snapshot {
+            return "activating";
         }
         if self.parts.etcd.contains(node)
             || secret.as_ref().is_some_and(|it| self.parts.secrets.contains(it))

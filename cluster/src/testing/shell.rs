@@ -5,8 +5,13 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use nodekiln_profiles::Name;
 
-use super::{Memory, World, world::Machine};
+use super::{
+    Memory, World,
+    world::{Machine, Parts},
+};
 use crate::{Job, Output, Shell};
+
+const SNAPSHOT: &str = "a snapshot";
 
 impl Shell for Memory {
     async fn run(&self, node: &Name, script: &str) -> Result<Output> {
@@ -27,9 +32,24 @@ impl Shell for Memory {
         .await
     }
 
+    async fn download(&self, node: &Name, script: &str, file: &Path) -> Result<Output> {
+        self.read(|world| {
+            world.reach(node)?;
+            world.serve_api()?;
+            ensure!(script.contains("snapshot save"), "it prints no snapshot");
+            world.snapshot = Some(world.parts.clone().into());
+            std::fs::write(file, SNAPSHOT)?;
+            Ok(Output { succeeded: true, text: String::new() })
+        })
+        .await
+    }
+
     /// A bundle's path is its version.
     async fn put(&self, node: &Name, file: &Path) -> Result<String> {
-        let version = file.to_str().unwrap().parse()?;
+        let Ok(version) = file.to_str().unwrap().parse() else {
+            assert_eq!(std::fs::read_to_string(file).unwrap(), SNAPSHOT);
+            return self.change(|world| world.reach(node).map(|_| "/snapshot".into())).await;
+        };
         self.change(|world| Ok(world.reach(node)?.bundle.replace(version))).await?;
         Ok("/bundle".into())
     }
@@ -59,6 +79,9 @@ impl World {
 
     fn perform(&mut self, node: &Name, script: &str) -> Result<()> {
         let has = |words: &str| script.contains(words);
+        if let Some(result) = self.perform_day_two(node, script) {
+            return result;
+        }
         let machine = self.parts.machines.get_mut(node).unwrap();
         if has("\"$NODEKILN_BUNDLE\"") {
             ensure!(has("=/bundle\n") && machine.bundle.is_some(), "tar: no such file");
@@ -68,7 +91,10 @@ impl World {
         } else if has("rm -rf /var/lib/nodekiln/backup/files") {
             machine.backup = None;
         }
-        machine.is_stopped |= has("systemctl stop k3s") || has("systemctl stop rke2");
+        machine.is_stopped |= ["k3s", "rke2", "kubelet.service\n"]
+            .iter()
+            .any(|it| has(&format!("systemctl stop {it}")))
+            && !has("snapshot restore");
         if has("\" -ef \"") {
             machine.version = machine.backup.take().unwrap_or(machine.version);
         }
@@ -98,12 +124,53 @@ impl World {
         Ok(())
     }
 
+    /// `None` for the scripts of other operations.
+    fn perform_day_two(&mut self, node: &Name, script: &str) -> Option<Result<()>> {
+        let has = |words: &str| script.contains(words);
+        let ends_restarting =
+            script.lines().last().is_some_and(|it| it.starts_with("systemctl restart "));
+        Some(if has("touch /var/lib/nodekiln/restore/ready") {
+            assert!(has("=/snapshot\n") && self.parts.etcd.is_empty(), "{script}");
+            let Parts { nodes, mut secrets, .. } = *self.snapshot.clone().unwrap();
+            secrets.retain(|it| !it.starts_with(&format!("{node}.")));
+            (self.parts.nodes, self.parts.secrets) = (nodes, secrets);
+            self.reach(node).map(|it| it.awaits_snapshot = false)
+        } else if has("certs renew")
+            || has("rm -f /var/lib/kubelet/pki/kubelet.crt")
+            || has("systemctl stop") && script.lines().count() <= 4 && has("systemctl start")
+        {
+            self.reach(node).unwrap().has_new_certificates = true;
+            self.restart(node)
+        } else if has("token rotate") || has("kubeadm token create") {
+            self.serve_api().map(|()| self.parts.has_new_token = true)
+        } else if has("\nwanted=") {
+            if !ends_restarting {
+                return Some(Ok(()));
+            }
+            self.reach(node).unwrap().settings = has("place /etc/note ");
+            self.restart(node)
+        } else if ends_restarting && script.lines().count() == 2 {
+            self.restart(node)
+        } else if has(" member remove ") {
+            let plan = self.record().plan.clone();
+            let member = plan.servers().find(|it| has(&format!("//{}:2380", it.address))).unwrap();
+            self.serve_api().map(|()| drop(self.parts.etcd.remove(&member.name)))
+        } else {
+            return None;
+        })
+    }
+
     fn restart_upgraded(&mut self, node: &Name) {
+        self.restart(node).unwrap();
+        let machine = self.reach(node).unwrap();
+        machine.version = machine.bundle.unwrap();
+    }
+
+    pub(super) fn restart(&mut self, node: &Name) -> Result<()> {
         // Fewer than three members can spare none, however it is done.
         if self.parts.etcd.len() >= 3 {
             self.disrupt("a restart", |world| world.reach(node).unwrap().is_stopped = true);
         }
-        let machine = self.reach(node).unwrap();
-        (machine.version, machine.is_stopped) = (machine.bundle.unwrap(), false);
+        self.reach(node).map(|it| it.is_stopped = false)
     }
 }

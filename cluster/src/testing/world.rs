@@ -34,6 +34,8 @@ pub(crate) struct World {
     pub(crate) has_old_api: bool,
     /// A budget that lets no pod go.
     pub(crate) is_pinned: bool,
+    /// What the datastore held when it was last saved.
+    pub(super) snapshot: Option<Box<Parts>>,
     pub(super) dead: Option<Name>,
     /// Whether a node has died since anybody looked.
     pub(super) is_death_fresh: bool,
@@ -53,6 +55,7 @@ pub(crate) struct Parts {
     /// K3s and RKE2 keep one for each node that has joined.
     pub(crate) secrets: BTreeSet<String>,
     pub(crate) has_canary: bool,
+    pub(crate) has_new_token: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -65,6 +68,10 @@ pub(crate) struct Machine {
     pub(super) has_power: bool,
     pub(super) has_joined: bool,
     pub(super) is_stopped: bool,
+    /// Whether it has started with the file that the tests add.
+    pub(crate) settings: bool,
+    pub(crate) has_new_certificates: bool,
+    pub(super) awaits_snapshot: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -154,6 +161,11 @@ impl World {
 
     pub(crate) fn switch_off(&mut self, node: &Name) {
         self.parts.machines.get_mut(node).unwrap().has_power = false;
+    }
+
+    /// Its disk is blank, and the cluster does not know.
+    pub(crate) fn wipe(&mut self, node: &Name) {
+        self.parts.machines.remove(node);
     }
 
     pub(super) fn record(&self) -> &Record {

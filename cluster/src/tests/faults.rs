@@ -3,7 +3,7 @@
 use nodekiln_apicheck::Ignores;
 use nodekiln_profiles::Distribution;
 
-use super::{Bench, Operation, name};
+use super::{Bench, File, Operation, name};
 use crate::{Allowances, testing::Trouble};
 
 #[test]
@@ -95,7 +95,7 @@ fn converging_boots_a_stopped_cluster_and_adds_the_files_new_node() {
         let bench = Bench::running(*distribution, 3, 1);
         let mut cluster = bench.open();
         cluster.plan().nodes().iter().for_each(|node| bench.site.world().switch_off(&node.name));
-        let grown = Bench::blueprint(*distribution, 3, 2);
+        let grown = File::of(3, 2).blueprint(*distribution);
         let change = cluster.change_to(&grown).unwrap();
         assert!(
             change.is_in_place()

@@ -29,17 +29,18 @@ impl Bench {
         let world = self.site.world();
         let mut state = serde_json::to_value(&world.saved.as_ref().unwrap().state).unwrap();
         state["serial"].take();
+        state["arrivals"].take();
         (world.parts.clone(), state)
     }
 }
 
 /// `mishaps` is given a call's number and whether it changes anything. `check` is given the error.
 fn meet(
-    distribution: Distribution,
+    cases: Vec<(Bench, Operation)>,
     mishaps: impl Fn(usize, bool) -> Vec<Trouble>,
     check: impl Fn(&Trouble, &str) -> bool,
 ) {
-    for (start, operation) in cases(distribution) {
+    for (start, operation) in cases {
         let unbroken = start.fork();
         unbroken.succeed(&operation);
         let wanted = unbroken.outcome();
@@ -59,7 +60,9 @@ fn meet(
                     assert!(check(&trouble, &format!("{error:#}")), "{case}: {error:#}");
                 }
                 bench.site.world().calm_down();
-                bench.succeed(&Operation::PowerOn);
+                if matches!(trouble, Trouble::Death(_)) {
+                    bench.succeed(&Operation::PowerOn);
+                }
                 // Once the last call has had its effect, the same command is a new operation.
                 let is_over = at + 1 == calls.len() && bench.outcome() == wanted;
                 if !matches!(result, Some(Ok(()))) && !is_over {
@@ -71,12 +74,20 @@ fn meet(
     }
 }
 
-/// To stop after each change is to stop before each next one too, and so anywhere in any step.
 fn stop(distribution: Distribution) {
+    stop_in(cases(distribution));
+}
+
+fn stop_on_day_two(distribution: Distribution) {
+    stop_in(super::applying::cases(distribution));
+}
+
+/// To stop after each change is to stop before each next one too, and so anywhere in any step.
+fn stop_in(cases: Vec<(Bench, Operation)>) {
     let after = |at, changes| {
         Vec::from_iter((changes || at == 0).then_some(Trouble::Stop { after: changes }))
     };
-    meet(distribution, after, |_, _| false);
+    meet(cases, after, |_, _| false);
 }
 
 fn fail(distribution: Distribution) {
@@ -87,14 +98,14 @@ fn fail(distribution: Distribution) {
                 .chain(bool::then_some(changes, Trouble::Fail { after: true })),
         )
     };
-    meet(distribution, once, |_, error| error.contains("a passing fault"));
+    meet(cases(distribution), once, |_, error| error.contains("a passing fault"));
 }
 
 fn die(distribution: Distribution) {
     let victim =
         |at: usize, _| vec![Trouble::Death(name(["x-cp-1", "x-work-1", "x-cp-2"][at % 3]))];
     meet(
-        distribution,
+        cases(distribution),
         victim,
         |trouble, error| matches!(trouble, Trouble::Death(node) if error.contains(node.as_str())),
     );
@@ -102,7 +113,7 @@ fn die(distribution: Distribution) {
 
 fn lose_the_api(distribution: Distribution) {
     let away = |at: usize, _| vec![Trouble::ApiAway(Duration::from_secs([5, 5, 5, 1000][at % 4]))];
-    meet(distribution, away, |_, error| error.contains("the API is away"));
+    meet(cases(distribution), away, |_, error| error.contains("the API is away"));
 }
 
 macro_rules! on_each_distribution {
@@ -130,6 +141,7 @@ macro_rules! on_each_distribution {
 
 on_each_distribution!(
     a_run_that_is_killed_resumes = stop,
+    an_apply_a_rotation_or_a_recovery_that_is_killed_resumes = stop_on_day_two,
     a_call_that_fails_once_is_overcome_or_named = fail,
     a_node_that_dies_is_named = die,
     an_api_that_is_away_is_awaited_or_named = lose_the_api

@@ -16,6 +16,10 @@ impl Shell for Qemu {
         self.session(node).await?.run(script).await
     }
 
+    async fn download(&self, node: &Name, script: &str, file: &Path) -> Result<Output> {
+        self.session(node).await?.download(script, &mut fs_err::File::create(file)?).await
+    }
+
     async fn put(&self, node: &Name, file: &Path) -> Result<String> {
         self.plug_bundle(node, file).await
     }
@@ -50,9 +54,7 @@ impl Qemu {
         login: Option<&Login>,
     ) -> Result<String> {
         let record = &self.saved().record;
-        let servers = record.plan.servers().map(|server| &server.name);
-        let fittest = servers.min_by_key(|it| (!self.is_on(it), !record.is_settled(it)));
-        let port = self.ports(server.or(fittest).unwrap_or(&record.plan.first_server().name))?.api;
+        let port = self.ports(server.unwrap_or(record.fittest_server(|it| self.is_on(it))))?.api;
         record.keys.secrets.kubeconfig_for(&record.plan, Some(&format!("127.0.0.1:{port}")), login)
     }
 

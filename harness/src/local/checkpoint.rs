@@ -66,7 +66,7 @@ impl Checkpoint {
         let record = Record::new(blueprint.clone(), None, record.keys.secrets)?;
         let (mut bytes, nowhere) = (Vec::new(), Path::new("-"));
         for node in record.plan.nodes() {
-            let image = record.image(node);
+            let image = record.image(node)?;
             let machine = Machine {
                 node,
                 image,

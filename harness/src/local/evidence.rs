@@ -30,10 +30,6 @@ const EXCERPT_LINES: usize = 200;
 const EVENTS: &str = "events.log";
 const PODS: &str = "pods.log";
 
-pub(super) const JOURNAL: &str = "journalctl --no-pager --no-hostname -o short-precise";
-pub(super) const CONTAINER_LOGS: &str =
-    "shopt -s nullglob; tail -v -n 300 /var/log/pods/*/*/*.log /dev/null";
-
 impl LocalCluster {
     /// Gathers the evidence, and points at the part of it that bears on `error`.
     pub async fn explain(&self, error: &anyhow::Error) -> Failure {
@@ -82,7 +78,8 @@ impl LocalCluster {
     pub(crate) async fn collect_evidence(&self) -> Result<()> {
         self.site().progress.activity("collecting evidence");
         let from_nodes = self.powered_on().map(async |node| {
-            for (log, script) in [(Log::Journal, JOURNAL), (Log::Containers, CONTAINER_LOGS)] {
+            for (log, script) in [(Log::Journal, Log::JOURNAL), (Log::Containers, Log::CONTAINERS)]
+            {
                 let text = async { Ok(self.try_run(&node.name, script).await?.text) };
                 self.keep(&self.site().log(&node.name, log), text).await?;
             }

@@ -45,7 +45,7 @@ impl LocalCluster {
         let node = self.plan().first_server();
         let (name, host_key) = (&node.name, &self.record().keys.secrets.host_key(&node.name)?);
         let [overlay, seed, data] = disks(&self.folder().path, name);
-        self.site().make_disks(node, self.record().image(node)).await?;
+        self.site().make_disks(node, self.record().image(node)?).await?;
         let payload = self.record().payload(node)?;
         if hardware.seed == SeedDrive::VirtioDisk {
             files::write_private(&seed, nodekiln_bootstrap::seed_disk(&payload.files())?)?;
@@ -61,7 +61,7 @@ impl LocalCluster {
         let machine = BareMachine {
             node,
             network: self.plan().cluster_network(),
-            image: self.record().image(node),
+            image: self.record().image(node)?,
             hardware,
             accelerator: self.site().saved().rig.accelerator,
             overlay: &overlay,

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 use nodekiln_bootstrap::{API_PORT, Node, SshKey, payload::Payload, seed_disk, text::quote};
 use nodekiln_cluster::{
-    Machines, Power, Shell,
+    Machines, Power, Record, Shell,
     fault::{Fault, Log},
 };
 use nodekiln_host::files;
@@ -43,13 +43,8 @@ impl Machines for Qemu {
         Ok(self.saved().rig.ports.keys().map(power).collect())
     }
 
-    async fn create(&self, node: &Node, image: &Image, payload: &Payload) -> Result<()> {
-        // An interrupted run may have started this machine and not recorded it.
-        self.supervisor.stop(&node.name).await?;
-        self.make_disks(node, image).await?;
-        let [_, seed, _] = disks(&self.folder.path, &node.name);
-        files::write_private(&seed, seed_of(payload, &self.saved().identity)?)?;
-        self.start(node, Start::Boot(self.clock().await?)).await
+    async fn create(&self, node: &Node, record: &Record) -> Result<()> {
+        self.create_from(node, record.image(node)?, &record.payload(node)?).await
     }
 
     async fn power_on(&self, node: &Node) -> Result<()> {
@@ -97,6 +92,20 @@ impl Machines for Qemu {
 }
 
 impl Qemu {
+    pub(super) async fn create_from(
+        &self,
+        node: &Node,
+        image: &Image,
+        payload: &Payload,
+    ) -> Result<()> {
+        // An interrupted run may have started this machine and not recorded it.
+        self.supervisor.stop(&node.name).await?;
+        self.make_disks(node, image).await?;
+        let [_, seed, _] = disks(&self.folder.path, &node.name);
+        files::write_private(&seed, seed_of(payload, &self.saved().identity)?)?;
+        self.start(node, Start::Boot(self.clock().await?)).await
+    }
+
     /// Leaves AppArmor on in the nodes that start from now on, even under emulation.
     pub(crate) fn confine(&self) -> Result<()> {
         self.update(|saved| saved.rig.confined = true)
@@ -132,7 +141,7 @@ impl Qemu {
         if console.exists() {
             fs_err::rename(&console, console.with_extension("earlier.log"))?;
         }
-        let image = saved.record.image(node);
+        let image = saved.record.image(node)?;
         let machine = Machine {
             node,
             image,

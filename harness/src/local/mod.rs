@@ -8,6 +8,8 @@ mod first_boot;
 mod folder;
 mod holdings;
 mod machines;
+mod plain_hosts;
+mod rehearsal;
 mod site;
 mod state;
 mod status;
@@ -31,6 +33,7 @@ pub use self::{
     checkpoint::Checkpoint,
     folder::ClusterFolder,
     holdings::held_files,
+    rehearsal::Rehearsal,
     site::Qemu,
     status::{NodeLog, Status},
 };
@@ -62,6 +65,17 @@ impl LocalCluster {
         progress: Arc<dyn Progress>,
     ) -> Result<Self> {
         let folder = ClusterFolder::new(home, &blueprint.file.spec.name);
+        Self::create_in(folder, blueprint, servers_only, accelerator, logs, progress).await
+    }
+
+    async fn create_in(
+        folder: ClusterFolder,
+        blueprint: Blueprint,
+        servers_only: Option<u16>,
+        accelerator: Accelerator,
+        logs: PathBuf,
+        progress: Arc<dyn Progress>,
+    ) -> Result<Self> {
         let record = Record::new(blueprint, servers_only, Secrets::generate(SystemTime::now())?)?;
         let (lock, sockets) = folder.create().await?;
         let (ports, dark) = Default::default();
@@ -184,7 +198,9 @@ impl LocalCluster {
     /// What the nodes that have a machine were given.
     pub(crate) fn aids(&self) -> impl Iterator<Item = Aid> {
         let started = self.plan().nodes().iter().filter(|it| self.site().ports(&it.name).is_ok());
-        started.flat_map(|node| self.site().aids_of(self.record().image(node)))
+        started
+            .flat_map(|node| self.record().image(node))
+            .flat_map(|image| self.site().aids_of(image))
     }
 
     /// Boots a node from the disks that it had when its power was cut.

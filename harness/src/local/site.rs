@@ -3,7 +3,6 @@
 use std::{
     cell::{Cell, RefCell},
     collections::BTreeMap,
-    io::Write,
     path::PathBuf,
     rc::Rc,
     sync::Arc,
@@ -13,7 +12,7 @@ use std::{
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use nodekiln_cluster::{Keeper, Record, Waiter, fault::Log};
-use nodekiln_host::Progress;
+use nodekiln_host::{Progress, files};
 use nodekiln_profiles::Name;
 
 use super::{ClusterFolder, Saved};
@@ -104,9 +103,6 @@ impl Keeper for Qemu {
     }
 
     fn log_script(&self, node: &Name, what: &str, output: &str) -> Result<()> {
-        let path = self.log(node, Log::Scripts);
-        fs_err::create_dir_all(path.with_file_name(""))?;
-        let mut log = fs_err::File::options().create(true).append(true).open(path)?;
-        Ok(write!(log, "== {what}\n{output}")?)
+        files::append(&self.log(node, Log::Scripts), &format!("== {what}\n{output}"))
     }
 }

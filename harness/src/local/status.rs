@@ -11,10 +11,7 @@ use nodekiln_profiles::{Name, Role, keyword_enum};
 use serde::Serialize;
 use tokio::time::timeout;
 
-use super::{
-    ClusterFolder, LocalCluster,
-    evidence::{CONTAINER_LOGS, JOURNAL},
-};
+use super::{ClusterFolder, LocalCluster};
 use crate::supervisor::Process;
 
 /// A status must come promptly even from a cluster that does not answer.
@@ -92,8 +89,8 @@ impl ClusterFolder {
                     .record()
                     .redact(&files::read_log(&cluster.site().log(node, Log::Console))));
             }
-            NodeLog::Journal => JOURNAL,
-            NodeLog::Containers => CONTAINER_LOGS,
+            NodeLog::Journal => Log::JOURNAL,
+            NodeLog::Containers => Log::CONTAINERS,
         };
         let output = timeout(8 * PATIENCE, cluster.try_run(node, script)).await;
         let output = output.with_context(|| format!("{node} does not answer")).flatten();

@@ -66,9 +66,9 @@ fn place(run: &Runner, scenario: &Scenario) -> Result<Checkpoint> {
         "nodekiln": env!("CARGO_PKG_VERSION"),
         "platform": qemu::platform()?,
         "cluster": [Some(file.text.as_str()), file.environment.as_deref()],
-        "images": images.map(|it| (it.image.sha256, it.image.disk.clone())),
+        "images": images.map(|it| it.image.as_ref().map(|it| (it.sha256, it.disk.clone()))),
         "target": run.upgrade_to.as_ref().filter(|_| scenario.upgrades()).map(|it| &it.bundle),
-        "new image": run.upgrade_to.as_ref().filter(|_| scenario.boots_new_image()).and_then(|it| Some(it.image.as_ref()?.image.sha256)),
+        "new image": run.upgrade_to.as_ref().filter(|_| scenario.boots_new_image()).and_then(|it| Some(it.image.as_ref()?.image.as_ref()?.sha256)),
         "steps": steps,
         "files": read,
     });

@@ -13,7 +13,7 @@ const OWN_PROFILE: &str = "cat /proc/self/attr/apparmor/current";
 
 /// Runs a pod that asks for the runtime's profile, which a node without AppArmor refuses to start.
 pub(super) async fn probe(cluster: &LocalCluster, node: &Node) -> Result<Outcome> {
-    if cluster.record().image(node).selinux {
+    if cluster.record().image(node)?.selinux {
         return Ok(Outcome::NotApplicable { reason: "the image uses SELinux".to_owned() });
     }
     let namespace =

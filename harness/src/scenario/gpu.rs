@@ -34,7 +34,7 @@ const FAULTS: [&str; 7] = [
 pub(super) async fn check(cluster: &LocalCluster) -> Result<String> {
     let mut results = Vec::new();
     for node in cluster.plan().nodes() {
-        if let Some(proof) = &cluster.record().image(node).gpu {
+        if let Some(proof) = &cluster.record().image(node)?.gpu {
             let result = check_node(cluster, node).await;
             let result = result.map_err(|error| Fault::blame(&node.name, Log::Journal, error))?;
             results.push(format!("{}: driver {} {result}", node.name, proof.driver));

@@ -88,8 +88,8 @@ impl Live {
         Ok(Self {
             version,
             is_upgraded: *cluster.software() != first.software
-                || cluster.record().image(cluster.plan().first_server()).sha256
-                    != first.image.sha256,
+                || cluster.record().image(cluster.plan().first_server())?.sha256
+                    != first.baked()?.sha256,
             api_server: client.apiserver_version().await?.git_version,
             nodes,
             pods,

@@ -81,7 +81,7 @@ impl Runner {
     ) -> Result<Report> {
         let timeline = Arc::new(Timeline::around(self.progress));
         self.progress = timeline.clone();
-        Session::new(&self, timeline, interrupt).run(scenarios).await
+        Session::new(&self, timeline, interrupt)?.run(scenarios).await
     }
 
     /// Why the scenario cannot run here, or with these images.

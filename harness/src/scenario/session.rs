@@ -37,11 +37,11 @@ impl<'a> Session<'a> {
         run: &'a Runner,
         timeline: Arc<Timeline>,
         interrupt: Pin<&'b mut dyn Future<Output = ()>>,
-    ) -> Self {
+    ) -> Result<Self> {
         let image = &run.blueprint.images.cluster;
         let report = Report {
             profile: image.profile.clone(),
-            image: image.image.sha256,
+            image: image.baked()?.sha256,
             upgrade_to: run.upgrade_to.as_ref().map(|target| target.profile.clone()),
             accelerator: run.accelerator,
             aids: BTreeSet::new(),
@@ -55,7 +55,7 @@ impl<'a> Session<'a> {
             excerpts: Vec::new(),
         };
         let (story, at, saved, broken, ended_by) = Default::default();
-        Self { run, timeline, interrupt, report, story, at, saved, broken, ended_by }
+        Ok(Self { run, timeline, interrupt, report, story, at, saved, broken, ended_by })
     }
 
     pub(super) async fn run(mut self, scenarios: &[Rc<Scenario>]) -> Result<Report> {

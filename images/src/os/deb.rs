@@ -18,6 +18,7 @@ use nodekiln_profiles::{
 
 use self::apt::Apt;
 pub(crate) use self::file::unpack;
+pub(super) use self::packages::package_of;
 use crate::{
     gpu::{Driver, Needs},
     os::{Family, Index, Lookup, Resolver, preference::without_epoch, repositories::Specs},

@@ -20,6 +20,7 @@ use nodekiln_profiles::{
 };
 
 use self::dnf::Dnf;
+pub(super) use self::packages::package_of;
 use crate::{
     gpu::{Driver, Needs},
     os::{Family, Index, Lookup, SEQUOIA_POLICY, repositories::Specs},

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::Name;
 
 /// One `T` for the cluster's profile, which servers boot, and one for each pool that has its own.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ByPool<T> {
     pub cluster: T,
     pub pools: BTreeMap<Name, T>,

@@ -187,7 +187,8 @@ impl ClusterFile {
         Ok(Text::load_as(&self.folder().join(path.trim()), kind)?.as_str().to_owned())
     }
 
-    fn folder(&self) -> &Path {
+    /// What its paths start from.
+    pub fn folder(&self) -> &Path {
         self.path.as_deref().and_then(Path::parent).unwrap_or(Path::new(""))
     }
 }

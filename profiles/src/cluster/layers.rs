@@ -17,9 +17,11 @@ use crate::{
 const DEEPEST: usize = 16;
 
 /// The keys that hold paths on this machine, beside those of secrets.
-const PATHS: [&str; 9] = [
+const PATHS: [&str; 11] = [
     "profile",
     "pools.*.profile",
+    "provider.ssh.key",
+    "provider.ssh.known_hosts",
     "trusted_cas",
     "registries.*.ca",
     "registries.*.cert",
@@ -98,6 +100,7 @@ fn settle(table: &mut DeTable, keys: &mut Vec<String>, folder: &Path) {
             Some("command") if is_secret => |program| program.contains('/'),
             _ if !PATHS.iter().any(is) => |_| false,
             Some("profile") => |name| Builtin::named(name).is_none(),
+            Some("key" | "known_hosts") => |path| !path.starts_with('~'),
             Some("git") => |address| !address.contains(':'),
             Some("path") if is_in_git => |_| false,
             _ => |_| true,

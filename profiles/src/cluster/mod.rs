@@ -6,6 +6,7 @@ mod certificates;
 mod environments;
 mod inputs;
 mod layers;
+mod provider;
 mod spec;
 mod values;
 
@@ -14,6 +15,7 @@ use std::path::{Path, PathBuf};
 pub use additions::*;
 pub use by_pool::ByPool;
 pub use inputs::{Inputs, Reading};
+pub use provider::*;
 pub use spec::*;
 pub use values::*;
 

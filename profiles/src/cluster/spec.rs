@@ -1,13 +1,13 @@
 //! The keys of a cluster file. Their comments are the manual's reference.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, num::NonZeroU16};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Address, AddressRange, Cidr, Host, MacAddress, MaybeSecret, NodeFile, SecretSource, Taint,
-    TlsName, User, UserName,
+    Address, AddressRange, Cidr, Host, MacAddress, MaybeSecret, NodeFile, Provider, SecretSource,
+    SshAddress, Taint, TlsName, User, UserName,
 };
 use crate::{
     ByteSize, Cni, Name, Spanned, addon::AddonSpec, checked_string, custom::NodePath, keyword_enum,
@@ -36,6 +36,10 @@ pub struct ClusterSpec {
     pub agent_token: Option<Spanned<SecretSource>>,
     /// Keeps the generated secrets beside this file, encrypted.
     pub secrets: Option<Spanned<Sharing>>,
+    /// Where `apply` finds the real machines.
+    pub provider: Option<Provider>,
+    /// How many agents an upgrade or a restart takes at once. By default 1.
+    pub max_unavailable: Option<NonZeroU16>,
     /// Ends every node's name, on the node and in Kubernetes.
     pub domain: Option<Spanned<Host>>,
     /// Files for every node, by their path there.
@@ -263,10 +267,10 @@ pub struct Pool {
     pub disk: Option<Spanned<ByteSize>>,
     /// A second disk, which is formatted only if blank.
     pub data_disk: Option<Spanned<DataDisk>>,
-    /// They apply when a node first registers.
+    /// They apply when a node first registers, and whenever `apply` finds them changed.
     #[serde(default)]
     pub labels: BTreeMap<Spanned<String>, String>,
-    /// Such as `"gpu=true:NoSchedule"`. They apply when a node first registers.
+    /// Such as `"gpu=true:NoSchedule"`. They apply when a node first registers, and whenever `apply` finds them changed.
     #[serde(default)]
     pub taints: Vec<Spanned<Taint>>,
     /// As the cluster's `files`, which these add to and replace.
@@ -312,6 +316,8 @@ pub struct StatedNode {
     /// By network.
     #[serde(default)]
     pub addresses: BTreeMap<Name, Spanned<Address>>,
+    /// With `[provider.ssh]`: where to log in, as `jump` is given. By default its address on `cluster`.
+    pub ssh: Option<SshAddress>,
     /// By network. A bond takes a list.
     #[serde(default)]
     pub macs: BTreeMap<Name, Spanned<Macs>>,

@@ -1,10 +1,12 @@
 //! `bench`: runs each side of a comparison in turn, and prints the ratios.
 
+mod applying;
 mod baking;
 mod booting;
 mod mkosi;
 mod planning;
 mod scratch;
+mod simulated;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
@@ -33,6 +35,7 @@ enum Benchmark {
     Build,
     Memory,
     Plan,
+    Apply,
     Boot,
 }
 
@@ -60,6 +63,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
             Benchmark::Build => baking::rebuilds(&scratch)?,
             Benchmark::Memory => vec![baking::memory(&scratch)?],
             Benchmark::Plan => vec![planning::compare(&scratch)?],
+            Benchmark::Apply => vec![applying::compare(&scratch)?],
             Benchmark::Boot => vec![booting::compare(&scratch)?],
         });
     }

@@ -1,24 +1,67 @@
 //! `destroy`: ends a cluster and deletes it.
 
 use anyhow::{Result, ensure};
+use nodekiln_bootstrap::hosts::UNINSTALLER;
 use nodekiln_harness::ClusterFolder;
 use nodekiln_host::Home;
-use nodekiln_profiles::Name;
+use nodekiln_profiles::{ClusterFile, Name};
 
-use crate::prompt;
+use crate::{
+    inputs::{EnvArgs, FileArgs},
+    prompt,
+    real::{CatchUpArgs, Run, Target},
+};
 
 #[derive(clap::Args)]
-#[command(after_help = "Example: nodekiln destroy e2e --yes")]
+#[command(after_help = "Examples:
+  nodekiln destroy e2e --yes
+  nodekiln destroy edge.toml --env prod --confirm edge")]
 pub(crate) struct Args {
-    /// The cluster
-    name: Name,
-    /// Don't ask first
+    /// The name of a local cluster, or the file of a real one
+    name: Target,
+    #[command(flatten)]
+    env: EnvArgs,
+    /// Don't ask first. For a real cluster this is not enough
     #[arg(long, short)]
     yes: bool,
+    /// The name of the real cluster that is to end
+    #[arg(long, value_name = "CLUSTER")]
+    confirm: Option<String>,
+    /// Delete a real cluster's local volumes too
+    #[arg(long, requires = "confirm")]
+    delete_data: bool,
+    #[command(flatten)]
+    catch_up: CatchUpArgs,
 }
 
-pub(crate) async fn run(Args { name, yes }: Args) -> Result<()> {
-    let folder = ClusterFolder::existing(&Home::of(crate::settings())?, &name)?;
+pub(crate) async fn run(
+    Args { name, env, yes, confirm, delete_data, catch_up }: Args,
+) -> Result<()> {
+    let file = match name {
+        Target::Local(name) => return local(&name, yes).await,
+        Target::Real(file) => FileArgs { file, env },
+    };
+    let name = ClusterFile::load(&file.file, file.env.env.as_deref())?.spec.name;
+    ensure!(
+        confirm.is_some_and(|it| it.trim() == name.as_str()),
+        "{} is the file of the real cluster `{name}`, which was left as it is\n\
+         hint: `--confirm {name}` uninstalls it from its hosts; `nodekiln destroy {name}` ends the one that `up` booted",
+        file.file.display()
+    );
+    let run = Run::start("destroy", catch_up)?;
+    let mut cluster = run.open(&file, None).await?;
+    let outcome = cluster.destroy(delete_data).await;
+    for node in run.close(&cluster, &[], outcome).await? {
+        say!(
+            "warning: {node} did not answer, and is as it was\nhint: run {UNINSTALLER} there, or this again"
+        );
+    }
+    say!("destroyed {name}");
+    Ok(())
+}
+
+async fn local(name: &Name, yes: bool) -> Result<()> {
+    let folder = ClusterFolder::existing(&Home::of(crate::settings())?, name)?;
     ensure!(
         yes || prompt::confirm(&format!("Delete cluster `{name}` with its disks and secrets?"))?,
         "cluster `{name}` was left as it is\nhint: --yes destroys it without asking"

@@ -19,7 +19,7 @@ use crate::inputs::{EnvArgs, FileArgs};
   nodekiln kubeconfig e2e > e2e.kubeconfig
   nodekiln kubeconfig edge.toml --env prod --user oncall --group operators --ttl 8h")]
 pub(crate) struct Args {
-    /// A running cluster, or the file of one whose payloads have been emitted
+    /// A running cluster, or the file of one that has been applied or emitted
     name: String,
     #[command(flatten)]
     env: EnvArgs,
@@ -32,9 +32,12 @@ pub(crate) struct Args {
     /// How long that certificate lasts. It cannot be revoked sooner
     #[arg(long, requires = "user", default_value = "8h", value_parser = lifetime)]
     ttl: Duration,
+    /// Add it to the first file in KUBECONFIG, or else to ~/.kube/config, and print nothing
+    #[arg(long)]
+    merge: bool,
 }
 
-pub(crate) async fn run(Args { name, env, user, group, ttl }: Args) -> Result<()> {
+pub(crate) async fn run(Args { name, env, user, group, ttl, merge }: Args) -> Result<()> {
     let login = user.map(|user| Login { user, group, from: SystemTime::now(), lifetime: ttl });
     let kubeconfig = match name.parse() {
         Ok(name) if env.env.is_none() => {
@@ -46,7 +49,21 @@ pub(crate) async fn run(Args { name, env, user, group, ttl }: Args) -> Result<()
             secrets.kubeconfig_for(&project.plan, None, login.as_ref())?
         }
     };
-    crate::output::line(&kubeconfig)
+    if !merge {
+        return crate::output::line(&kubeconfig);
+    }
+    let settings = crate::settings();
+    let stated = settings
+        .raw("KUBECONFIG")
+        .into_iter()
+        .flat_map(std::env::split_paths)
+        .find(|it| it != Path::new(""));
+    let path = stated
+        .or(settings.path("HOME").map(|home| home.join(".kube/config")))
+        .context("neither KUBECONFIG nor HOME is set")?;
+    nodekiln_project::merge_kubeconfig(&path, &kubeconfig)?;
+    say!("merged into {}", path.display());
+    Ok(())
 }
 
 fn lifetime(text: &str) -> Result<Duration> {

@@ -1,23 +1,50 @@
 //! `logs`: prints a log of a node.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use nodekiln_cluster::fault::Log;
 use nodekiln_harness::{ClusterFolder, NodeLog};
 use nodekiln_host::Home;
 use nodekiln_profiles::Name;
 
+use crate::{
+    inputs::EnvArgs,
+    output, prompt,
+    real::{self, Target},
+};
+
 #[derive(clap::Args)]
 #[command(after_help = "Example: nodekiln logs edge edge-work-1 --log console")]
 pub(crate) struct Args {
-    /// The cluster
-    name: Name,
+    /// The name of a local cluster, or the file of a real one
+    name: Target,
     /// The node [default: the first server]
     node: Option<Name>,
+    #[command(flatten)]
+    env: EnvArgs,
     /// journal, containers, or console, which can be read even from a node that has stopped
     #[arg(long, default_value = "journal")]
     log: NodeLog,
 }
 
-pub(crate) async fn run(Args { name, node, log }: Args) -> Result<()> {
-    let folder = ClusterFolder::existing(&Home::of(crate::settings())?, &name)?;
-    crate::output::line(&folder.log(node.as_ref(), log, crate::progress::start()).await?)
+pub(crate) async fn run(Args { name, node, env, log }: Args) -> Result<()> {
+    let home = Home::of(crate::settings())?;
+    let file = match name {
+        Target::Real(file) => file,
+        Target::Local(name) => {
+            let folder = ClusterFolder::existing(&home, &name)?;
+            return output::line(&folder.log(node.as_ref(), log, crate::progress::start()).await?);
+        }
+    };
+    let script = match log {
+        NodeLog::Journal => &format!("{} --boot", Log::JOURNAL),
+        NodeLog::Containers => Log::CONTAINERS,
+        NodeLog::Console => {
+            bail!("an existing host's console is out of reach\nhint: read its journal")
+        }
+    };
+    let (project, login) = real::login(file, env, node.as_ref())?;
+    let text = nodekiln_providers::read_log(&login, script, prompt::can_ask()).await?;
+    // Whoever can read this can read the tokens there too, so it is shown even if they cannot be hidden.
+    let secrets = project.secrets(&home, crate::settings());
+    output::line(&secrets.map_or(text.clone(), |it| it.redact(&project.inputs, &text)))
 }

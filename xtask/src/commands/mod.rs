@@ -1,5 +1,7 @@
 //! One module for each command.
 
+mod apply;
+mod backup;
 mod bench;
 mod build;
 mod check_apis;
@@ -17,11 +19,14 @@ mod init;
 mod kubeconfig;
 mod lock;
 mod logs;
+mod plain_hosts;
 mod plan;
 mod profiles;
+mod recover;
 mod refresh_api_data;
 mod release;
 mod restore;
+mod rotate;
 mod scale;
 pub(crate) mod schema;
 mod secrets;
@@ -77,6 +82,14 @@ pub(crate) enum Command {
     CloudInit(cloud_init::Args),
     /// Look after a cluster's encrypted secrets
     Secrets(secrets::Args),
+    /// Make a real cluster what its file says: install, scale, reconfigure and upgrade it
+    Apply(apply::Args),
+    /// Fetch a snapshot of a cluster's datastore, with all that a recovery needs
+    Backup(backup::Args),
+    /// Bring a cluster back from a backup, on the same servers or on new ones
+    Recover(recover::Args),
+    /// Renew a cluster's certificates or its token, node by node
+    Rotate(rotate::Args),
     /// Boot a cluster in QEMU and leave it running, or bring one into line with its file
     Up(up::Args),
     /// Say what state a cluster is in, or list the clusters
@@ -95,7 +108,7 @@ pub(crate) enum Command {
     Checkpoint(checkpoint::Args),
     /// Take a cluster back to a checkpoint
     Restore(restore::Args),
-    /// End a cluster, and delete its disks and secrets
+    /// End a local cluster and delete its disks and secrets, or uninstall a real one
     Destroy(destroy::Args),
     /// Find deprecated and removed APIs in files, charts and clusters
     CheckApis(check_apis::Args),
@@ -112,6 +125,9 @@ pub(crate) enum Command {
     /// Print a new version of one of the tables that `check-apis` carries
     #[command(subcommand, hide = true)]
     RefreshApiData(refresh_api_data::Data),
+    /// Boot sealed guests that stand for existing hosts
+    #[command(hide = true)]
+    PlainHosts(plain_hosts::Args),
     #[command(name = supervisor::COMMAND, hide = true)]
     Supervise { folder: PathBuf, sockets: PathBuf },
 }
@@ -157,6 +173,11 @@ impl Command {
             Self::Plan(args) => succeeded(plan::run(args).await),
             Self::CloudInit(args) => succeeded(cloud_init::run(args)),
             Self::Secrets(args) => succeeded(secrets::run(args)),
+            Self::Apply(args) => succeeded(apply::run(args).await),
+            Self::Backup(args) => succeeded(backup::run(args).await),
+            Self::Recover(args) => succeeded(recover::run(args).await),
+            Self::Rotate(args) => succeeded(rotate::run(args).await),
+            Self::PlainHosts(args) => succeeded(plain_hosts::run(args).await),
             Self::Up(args) => succeeded(up::run(args).await),
             Self::Init(args) => succeeded(init::run(args)),
             Self::Status(args) => status::run(args).await,

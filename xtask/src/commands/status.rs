@@ -5,26 +5,34 @@ use std::process::ExitCode;
 use anyhow::Result;
 use nodekiln_harness::{ClusterFolder, Status};
 use nodekiln_host::Home;
-use nodekiln_profiles::Name;
 use serde_json::json;
 
-use crate::output::{self, Output};
+use crate::{
+    inputs::{EnvArgs, FileArgs},
+    output::{self, Output},
+    real::{CatchUpArgs, Run, Target},
+};
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exits 1 if it finds a problem.\n\nExample: nodekiln status edge --output json"
+    after_help = "Exits 1 if it finds a problem, or that a real cluster has drifted from its record.\n\nExample: nodekiln status edge --output json"
 )]
 pub(crate) struct Args {
-    /// The cluster [default: all of them]
-    name: Option<Name>,
+    /// The name of a local cluster, or the file of a real one [default: every local one]
+    name: Option<Target>,
+    #[command(flatten)]
+    env: EnvArgs,
     #[command(flatten)]
     output: Output,
 }
 
 pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     let home = Home::of(crate::settings())?;
-    let folders = match &args.name {
-        Some(name) => vec![ClusterFolder::existing(&home, name)?],
+    let folders = match args.name {
+        Some(Target::Real(file)) => {
+            return of_real(FileArgs { file, env: args.env }, &args.output).await;
+        }
+        Some(Target::Local(name)) => vec![ClusterFolder::existing(&home, &name)?],
         None => ClusterFolder::all(&home)?,
     };
     let mut clusters = Vec::new();
@@ -37,6 +45,37 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     };
     args.output.print(shown, &json!({"clusters": clusters}))?;
     Ok(super::exit_code(clusters.iter().all(|status| status.problems.is_empty())))
+}
+
+async fn of_real(file: FileArgs, output: &Output) -> Result<ExitCode> {
+    let run = Run::start("status", CatchUpArgs::default())?;
+    let status = run.open(&file, None).await?.status().await?;
+    let mut text = format!(
+        "{} has had {} operations\nprofile: {}\n",
+        status.name, status.serial, status.profile
+    );
+    text.extend(status.held_by.iter().map(|holder| format!("in use by: {holder}\n")));
+    let header =
+        ["NODE", "ROLE", "ANSWERS", "READY", "KUBELET", "CERTIFIED UNTIL"].map(String::from);
+    text += &output::table(std::iter::once(header).chain(status.nodes.iter().map(|node| {
+        [
+            node.name.to_string(),
+            node.role.to_string(),
+            word(Some(node.answers)),
+            word(node.ready),
+            node.kubelet.clone().unwrap_or("-".into()),
+            node.certificates_end.map_or("-".into(), |it| it.strftime("%F").to_string()),
+        ]
+    })));
+    text.extend(status.unapplied.iter().map(|change| format!("not applied: {change}\n")));
+    text.extend(status.warnings.iter().map(|warning| format!("warning: {warning}\n")));
+    text.extend(status.problems.iter().map(|problem| format!("problem: {problem}\n")));
+    output.print(text, &json!({"clusters": [status]}))?;
+    Ok(super::exit_code(status.problems.is_empty()))
+}
+
+fn word(answer: Option<bool>) -> String {
+    answer.map_or("-", |it| if it { "yes" } else { "no" }).to_owned()
 }
 
 fn text(status: &Status) -> String {
@@ -55,7 +94,7 @@ fn text(status: &Status) -> String {
                 node.name.to_string(),
                 node.role.to_string(),
                 node.machine.clone(),
-                node.ready.map_or("-", |ready| if ready { "yes" } else { "no" }).to_owned(),
+                word(node.ready),
                 node.kubelet.as_deref().unwrap_or("-").to_owned(),
             ]
         })));

@@ -4,12 +4,13 @@
 //! Every server holds it, and so asks itself. An agent is served by the first that answers its ARP
 //! request, and asks again when that one falls silent.
 
+use ipnet::IpNet;
 use nodekiln_profiles::cluster::Host;
-use serde_json::{Value, json};
 
-use crate::{API_PORT, Plan, payload::WriteFile};
+use super::pod_network::sysctl_interface;
+use crate::{API_PORT, Node, Plan, payload::WriteFile};
 
-const UNIT: &str = "nodekiln-api-address.service";
+pub(super) const UNIT: &str = "nodekiln-api-address.service";
 
 pub(super) fn endpoint(plan: &Plan) -> String {
     let shared = Host::Address(plan.pod_cidr.network());
@@ -17,16 +18,15 @@ pub(super) fn endpoint(plan: &Plan) -> String {
 }
 
 /// Without it, the node whose pods have the lowest range would look for the address among them.
-pub(super) fn route(plan: &Plan) -> Option<Value> {
-    let to = format!("{}/32", plan.pod_cidr.network());
-    plan.api_address.is_none().then(|| json!({"to": to, "scope": "link"}))
+pub(super) fn route(plan: &Plan) -> Option<IpNet> {
+    plan.api_address.is_none().then(|| plan.pod_cidr.network().into())
 }
 
 /// A server's unit, and the commands that start it.
-pub(super) fn hold(plan: &Plan) -> Option<(WriteFile, String)> {
+pub(super) fn hold(plan: &Plan, node: &Node) -> Option<(WriteFile, String)> {
     let unit = format!(
         include_str!("files/nodekiln-api-address.service"),
-        interface = plan.cluster_network().interface(),
+        interface = sysctl_interface(plan, node),
         address = plan.pod_cidr.network(),
     );
     let start = format!("systemctl enable --no-reload {UNIT}\nsystemctl start {UNIT}\n");

@@ -12,8 +12,12 @@ const API_VERSION: &str = "kubeadm.k8s.io/v1beta4";
 /// Nodes may be powered on together, so a joining one must outwait the first server's start.
 const DISCOVERY_TIMEOUT: &str = "30m0s";
 
-pub(super) fn init(plan: &Plan, software: &Software, secrets: &Secrets) -> Result<Vec<Value>> {
-    let node = plan.first_server();
+pub(super) fn init(
+    plan: &Plan,
+    node: &Node,
+    software: &Software,
+    secrets: &Secrets,
+) -> Result<Vec<Value>> {
     Ok(vec![
         json!({
             "apiVersion": API_VERSION,
@@ -23,7 +27,7 @@ pub(super) fn init(plan: &Plan, software: &Software, secrets: &Secrets) -> Resul
             "localAPIEndpoint": api_endpoint(node),
             "nodeRegistration": registration(plan, node),
         }),
-        cluster(plan, software)?,
+        cluster(plan, node, software)?,
         json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
             "kind": "KubeletConfiguration",
@@ -55,7 +59,7 @@ pub(super) fn join(plan: &Plan, node: &Node, secrets: &Secrets) -> Result<Vec<Va
     Ok(vec![join])
 }
 
-fn cluster(plan: &Plan, software: &Software) -> Result<Value> {
+fn cluster(plan: &Plan, node: &Node, software: &Software) -> Result<Value> {
     let mut cluster = json!({
         "apiVersion": API_VERSION,
         "kind": "ClusterConfiguration",
@@ -63,7 +67,7 @@ fn cluster(plan: &Plan, software: &Software) -> Result<Value> {
         "kubernetesVersion": software.kubernetes,
         "controlPlaneEndpoint": api_address::endpoint(plan),
         "apiServer": {
-            "certSANs": plan.tls_names(plan.first_server()),
+            "certSANs": plan.tls_names(node),
             // Otherwise open watches keep a server that is being replaced alive until it is killed.
             "extraArgs": [
                 {"name": "shutdown-send-retry-after", "value": "true"},

@@ -1,6 +1,7 @@
 //! Upstream Kubernetes, set up by kubeadm.
 
 mod api_address;
+mod care;
 mod config;
 mod coredns;
 mod expected;
@@ -28,7 +29,7 @@ use crate::{
         is_bootstrap_token,
         pki::{Certified, Pki},
     },
-    step::{Replacement, Step, Units},
+    step::{Leap, Replacement, Step, Units},
 };
 
 const KUBECTL: &str = "kubectl --kubeconfig /etc/kubernetes/admin.conf";
@@ -155,8 +156,8 @@ impl Bootstrap for Kubeadm {
         expected::role_labels(node)
     }
 
-    fn upgrade(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>> {
-        upgrade::steps(plan, from, to)
+    fn upgrade(&self, plan: &Plan, leap: &Leap) -> Result<Vec<Step>> {
+        upgrade::steps(plan, leap)
     }
 
     fn replacement(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Replacement> {

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use nodekiln_profiles::Role;
 
-use super::{KUBECTL, api_address, config, coredns, pod_network};
+use super::{KUBECTL, api_address, care, config, coredns, pod_network};
 use crate::{
     API_PORT, Node, Secret, Secrets,
     distribution::gpu_manifest,
@@ -11,37 +11,42 @@ use crate::{
     text::yaml_documents,
 };
 
-const CONFIG: &str = "/etc/kubernetes/kubeadm.yaml";
+pub(super) const CONFIG: &str = "/etc/kubernetes/kubeadm.yaml";
 const COREDNS: &str = "/etc/kubernetes/coredns.yaml";
 const GPU: &str = "/etc/kubernetes/gpu.yaml";
 
 /// containerd's unit counts as started before its CRI plugin is.
-const AWAIT_CONTAINERD: &str =
+pub(super) const AWAIT_CONTAINERD: &str =
     "timeout 300 sh -c 'until ctr plugins ls id==cri | grep -qw ok; do sleep 1; done'\n";
 
 pub(super) fn setup(payloads: &Payloads, node: &Node) -> Result<NodeSetup> {
     let Payloads { plan, contents, secrets, .. } = *payloads;
     let software = contents.software.as_ref().context("the profile is not locked")?;
-    let mut files = pod_network::files(plan)?;
+    let mut files = pod_network::files(plan, node)?;
     if node.role == Role::Server {
         files.extend(pki_files(secrets)?);
     }
     let is_first = node.name == plan.first_server().name;
     let has_others_to_join = plan.founded && plan.servers().count() > 1;
-    let shared = api_address::hold(plan).filter(|_| node.role == Role::Server);
+    let shared = api_address::hold(plan, node).filter(|_| node.role == Role::Server);
     let (unit, hold) = shared.unzip();
     files.extend(unit);
     let mut script = AWAIT_CONTAINERD.to_owned();
     let documents = if is_first && !has_others_to_join {
         files.push(WriteFile::public(COREDNS, coredns::manifest(plan, software)?));
         script.extend(hold);
-        script += &format!("kubeadm init --config {CONFIG} --skip-token-print\n");
+        let mut init = format!("kubeadm init --config {CONFIG} --skip-token-print");
+        if plan.restores {
+            script += &care::restore(software, node)?;
+            init += " --ignore-preflight-errors DirAvailable--var-lib-etcd";
+        }
+        script += &(init + "\n");
         script += &format!("{KUBECTL} apply --server-side --validate=false -f {COREDNS}\n");
         if let Some(manifest) = gpu_manifest::manifest(plan, false)? {
             files.push(WriteFile::public(GPU, manifest));
             script += &format!("{KUBECTL} apply --server-side --validate=false -f {GPU}\n");
         }
-        config::init(plan, software, secrets)?
+        config::init(plan, node, software, secrets)?
     } else {
         // A server's API port opens only once it is a member of etcd.
         script.extend(join_unit::previous_server(plan, node).map(|previous| {

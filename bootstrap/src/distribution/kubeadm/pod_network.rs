@@ -8,14 +8,14 @@
 
 use anyhow::Result;
 use ipnet::IpNet;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::image::CNI_TEMPLATE;
-use crate::{Plan, payload::WriteFile};
+use crate::{Node, Plan, payload::WriteFile};
 
-const UNIT: &str = "nodekiln-pod-network.service";
+pub(super) const UNIT: &str = "nodekiln-pod-network.service";
 
-const UNIT6: &str = "nodekiln-pod-network6.service";
+pub(super) const UNIT6: &str = "nodekiln-pod-network6.service";
 const SCRIPT6: &str = "/usr/local/sbin/nodekiln-pod-network6";
 pub(super) const NODE_PREFIX6: u8 = 120;
 
@@ -25,15 +25,20 @@ pub(super) fn range6(plan: &Plan) -> Option<IpNet> {
     IpNet::new(range.network(), range.prefix_len().max(NODE_PREFIX6 - 16)).ok()
 }
 
-pub(super) fn routes(plan: &Plan) -> impl Iterator<Item = Value> {
-    [plan.pod_cidr].into_iter().chain(range6(plan)).map(|to| json!({"to": to, "scope": "link"}))
+pub(super) fn routes(plan: &Plan) -> impl Iterator<Item = IpNet> {
+    [plan.pod_cidr].into_iter().chain(range6(plan))
 }
 
 pub(super) fn units(plan: &Plan) -> impl Iterator<Item = &'static str> {
     [UNIT].into_iter().chain(plan.pod_cidr6.map(|_| UNIT6))
 }
 
-pub(super) fn files(plan: &Plan) -> Result<Vec<WriteFile>> {
+/// In a sysctl's name, a slash stands for the dot of a NIC such as `eth0.20`.
+pub(super) fn sysctl_interface(plan: &Plan, node: &Node) -> String {
+    plan.interface(node, plan.cluster_network()).replace('.', "/")
+}
+
+pub(super) fn files(plan: &Plan, node: &Node) -> Result<Vec<WriteFile>> {
     let subnets: &[&str] = match plan.pod_cidr6 {
         Some(_) => &["{{index .PodCIDRRanges 0}}", "{{index .PodCIDRRanges 1}}"],
         None => &["{{.PodCIDR}}"],
@@ -56,7 +61,7 @@ pub(super) fn files(plan: &Plan) -> Result<Vec<WriteFile>> {
     });
     let unit = format!(
         include_str!("files/nodekiln-pod-network.service"),
-        interface = plan.cluster_network().interface(),
+        interface = sysctl_interface(plan, node),
         pods = plan.pod_cidr,
     );
     let mut files = vec![
@@ -64,9 +69,14 @@ pub(super) fn files(plan: &Plan) -> Result<Vec<WriteFile>> {
         WriteFile::public(format!("/etc/systemd/system/{UNIT}"), unit),
     ];
     if let Some(pods) = range6(plan) {
-        let interface = plan.cluster_network().interface();
-        let script =
-            format!(include_str!("files/pod-network6.sh"), interface = interface, pods = pods);
+        let (interface, device) =
+            (sysctl_interface(plan, node), plan.interface(node, plan.cluster_network()));
+        let script = format!(
+            include_str!("files/pod-network6.sh"),
+            interface = interface,
+            device = device,
+            pods = pods
+        );
         let unit = format!(include_str!("files/nodekiln-pod-network6.service"), script = SCRIPT6);
         files.push(WriteFile::script(SCRIPT6, script));
         files.push(WriteFile::public(format!("/etc/systemd/system/{UNIT6}"), unit));

@@ -14,7 +14,7 @@ const SETTINGS: &str =
     "/etc/kubernetes /var/lib/kubelet/config.yaml /var/lib/kubelet/kubeadm-flags.env";
 
 /// Clients have seen later revisions than the snapshot's, and would wait for those in silence.
-const FORCE_RELIST: &str = "--bump-revision 1000000000 --mark-compacted";
+pub(super) const FORCE_RELIST: &str = "--bump-revision 1000000000 --mark-compacted";
 
 pub(super) fn back_up(plan: &Plan, from: &Software) -> Result<Step> {
     let files = format!(
@@ -22,12 +22,7 @@ pub(super) fn back_up(plan: &Plan, from: &Software) -> Result<Step> {
          -exec cp -p --parents -t {FOLDER}/files {{}} +\n",
         backup::keep_programs()
     );
-    let pki = "/etc/kubernetes/pki/etcd";
-    let datastore = format!(
-        "{} --cacert {pki}/ca.crt --cert {pki}/healthcheck-client.crt \
-         --key {pki}/healthcheck-client.key snapshot save {FOLDER}/etcd.db\n",
-        etcdctl(from)?
-    );
+    let datastore = format!("{} snapshot save {FOLDER}/etcd.db\n", etcd_client(from)?);
     Ok(backup::step(plan, |_| files.clone(), &datastore))
 }
 
@@ -39,15 +34,13 @@ pub(super) fn steps(plan: &Plan, from: &Software) -> Result<Vec<Step>> {
         plan.first_server().name
     );
     let Node { name, address, .. } = plan.first_server();
-    let filters = image::CONTROL_PLANE
-        .map(|name| format!("'labels.\"io.kubernetes.container.name\"=={name}'"));
     let datastore = format!(
         include_str!("files/restore-etcd.sh"),
         restore =
             format_args!("{} snapshot restore {FOLDER}/etcd.db {FORCE_RELIST}", etcdctl(from)?),
         name = name,
         peer = format_args!("https://{address}:2380"),
-        control_plane = filters.join(" "),
+        control_plane = control_plane(),
     );
     let files = backup::put_back() + RESTART_KUBELET;
     // No kubelet may be newer than its API server.
@@ -57,8 +50,24 @@ pub(super) fn steps(plan: &Plan, from: &Software) -> Result<Vec<Step>> {
     ])
 }
 
+/// The words by which `ctr` selects the control plane's containers.
+pub(super) fn control_plane() -> String {
+    image::CONTROL_PLANE
+        .map(|name| format!("'labels.\"io.kubernetes.container.name\"=={name}'"))
+        .join(" ")
+}
+
+/// As [`etcdctl`], logged in to the server's own member.
+pub(super) fn etcd_client(software: &Software) -> Result<String> {
+    let pki = "/etc/kubernetes/pki/etcd";
+    Ok(format!(
+        "{} --cacert {pki}/ca.crt --cert {pki}/healthcheck-client.crt --key {pki}/healthcheck-client.key",
+        etcdctl(software)?
+    ))
+}
+
 /// Only etcd's image has it.
-fn etcdctl(software: &Software) -> Result<String> {
+pub(super) fn etcdctl(software: &Software) -> Result<String> {
     let mount = |path| format!("--mount type=bind,src={path},dst={path},options=rbind");
     Ok(format!(
         "ctr -n k8s.io run --rm --net-host {} {} {} nodekiln-etcdctl-$$ /usr/bin/etcdctl",

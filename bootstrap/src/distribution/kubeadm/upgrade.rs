@@ -1,26 +1,29 @@
 //! Offline upgrades: in place from the target profile's bundle, or by replacing nodes.
 
 use anyhow::Result;
-use nodekiln_profiles::Role;
+use nodekiln_profiles::{Name, Role};
 use serde_json::json;
 
 use super::{KUBECTL, coredns, image, rollback};
 use crate::{
     Plan, Software,
+    distribution::rolling,
     recipe::{IMAGE_REPOSITORY, OciImage, Recipe, pulled_id},
-    step::{BUNDLE_VARIABLE, Replacement, Step},
+    step::{BUNDLE_VARIABLE, Leap, Replacement, Step},
     text::quote,
 };
 
 pub(super) const RESTART_KUBELET: &str =
     "systemctl daemon-reload\nsystemctl restart kubelet.service\n";
 
-pub(super) fn steps(plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>> {
-    let first = plan.first_server();
+pub(super) fn steps(plan: &Plan, leap: &Leap) -> Result<Vec<Step>> {
+    let (first, from, to) = (plan.first_server(), &leap.from.cluster, &leap.to.cluster);
 
     // The first server's upgrade rolls kube-proxy everywhere, so every node needs its images first.
-    let mut steps =
-        vec![rollback::back_up(plan, from)?, load_everywhere(plan, &new_images(from, to)?)?];
+    let mut steps = vec![
+        rollback::back_up(plan, from)?,
+        load_everywhere(plan, |pool| new_images(leap.from.of(pool), leap.to.of(pool)))?,
+    ];
 
     let (old_etcd, new_etcd) = (image::etcd_tag(&from.versions)?, image::etcd_tag(&to.versions)?);
     // Left to itself, kubeadm restarts even an etcd that stays the same, and the API with it.
@@ -32,38 +35,17 @@ pub(super) fn steps(plan: &Plan, from: &Software, to: &Software) -> Result<Vec<S
     // A running kubelet keeps its old program until it is restarted, after the control plane.
     let install =
         format!("tar -xf \"${BUNDLE_VARIABLE}\" -C / --touch --strip-components=1 files\n");
-    for server in plan.servers() {
-        let upgrade = if server == first {
-            format!("kubeadm upgrade apply {} --yes {etcd}\n", to.kubernetes)
-        } else {
-            format!("kubeadm upgrade node {etcd}\n")
+    steps.extend(rolling::servers(plan, leap, "upgrade the control plane", |server| {
+        let upgrade = match server == first {
+            true => format!("apply {} --yes", to.kubernetes),
+            false => "node".to_owned(),
         };
-        steps.extend([
-            Step::run(
-                "upgrade the control plane",
-                server,
-                format!("{install}{upgrade}{RESTART_KUBELET}"),
-            ),
-            Step::AwaitKubelet(server.name.clone()),
-            Step::AwaitHealth,
-        ]);
-    }
-
+        format!("{install}kubeadm upgrade {upgrade} {etcd}\n{RESTART_KUBELET}")
+    }));
     steps.extend(upgrade_dns(plan, from, to)?);
-
-    for agent in plan.agents() {
-        steps.extend([
-            Step::Drain(agent.name.clone()),
-            Step::run(
-                "upgrade",
-                agent,
-                format!("{install}kubeadm upgrade node\n{RESTART_KUBELET}"),
-            ),
-            Step::AwaitKubelet(agent.name.clone()),
-            Step::Uncordon(agent.name.clone()),
-            Step::AwaitHealth,
-        ]);
-    }
+    steps.extend(rolling::agents(plan, leap, |_| {
+        format!("{install}kubeadm upgrade node\n{RESTART_KUBELET}")
+    }));
     Ok(steps)
 }
 
@@ -75,7 +57,7 @@ pub(super) fn replacement(plan: &Plan, from: &Software, to: &Software) -> Result
     moving.oci_images.retain(|image| image.id == "coredns");
     let mut before = vec![rollback::back_up(plan, from)?];
     if !moving.oci_images.is_empty() || !moving.pulled_images.is_empty() {
-        before.push(load_everywhere(plan, &moving)?);
+        before.push(load_everywhere(plan, |_| Ok(moving.clone()))?);
     }
     before.extend(upgrade_dns(plan, from, to)?);
 
@@ -109,8 +91,11 @@ fn new_images(from: &Software, to: &Software) -> Result<Recipe> {
     Ok(images)
 }
 
-fn load_everywhere(plan: &Plan, images: &Recipe) -> Result<Step> {
-    let loads = plan.nodes().iter().map(|node| Ok((node.name.clone(), load(images, node.role)?)));
+fn load_everywhere(plan: &Plan, images: impl Fn(&Name) -> Result<Recipe>) -> Result<Step> {
+    let loads = plan
+        .nodes()
+        .iter()
+        .map(|node| Ok((node.name.clone(), load(&images(&node.pool)?, node.role)?)));
     Ok(Step::Run { what: "load images", scripts: loads.collect::<Result<_>>()? })
 }
 
@@ -122,7 +107,7 @@ fn upgrade_dns(plan: &Plan, from: &Software, to: &Software) -> Result<Option<Ste
 }
 
 /// Imports the images that `role` runs, pinned so that the kubelet never collects them.
-fn load(recipe: &Recipe, role: Role) -> Result<String> {
+pub(super) fn load(recipe: &Recipe, role: Role) -> Result<String> {
     let needed =
         |image: &&OciImage| role == Role::Server || !image::CONTROL_PLANE.contains(&image.id);
     let own = recipe

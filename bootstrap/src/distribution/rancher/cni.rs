@@ -1,5 +1,6 @@
 //! The values that each CNI's chart is given.
 
+use ipnet::IpNet;
 use nodekiln_profiles::{Cni, Role, cluster::Pool};
 
 use super::{Rancher, settings::Settings};
@@ -50,11 +51,15 @@ fn local_port(rancher: Rancher, plan: &Plan, pool: &Pool) -> Option<u16> {
 
 /// Each CNI is told the cluster NIC, which it would otherwise guess from the default route.
 pub(super) fn rke2_values(plan: &Plan) -> Option<toml::Table> {
-    let interface = plan.cluster_network().interface();
+    let interface = plan.interface(plan.first_server(), plan.cluster_network());
+    let by_address = address_pattern(plan).map(|pattern| format!("--iface-regex={pattern}"));
     match plan.cni {
+        Cni::Canal if let Some(choice) = by_address => {
+            Some(toml::toml! { flannel.args = ["--ip-masq", "--kube-subnet-mgr", choice] })
+        }
         Cni::Canal => Some(toml::toml! { flannel.iface = interface }),
         Cni::Flannel => {
-            let interface = format!("--iface={interface}");
+            let interface = by_address.unwrap_or(format!("--iface={interface}"));
             // RKE2's copy of the chart tolerates four taints, and a node with another stays NotReady.
             Some(toml::toml! {
                 [flannel]
@@ -68,6 +73,15 @@ pub(super) fn rke2_values(plan: &Plan) -> Option<toml::Table> {
         Cni::Cilium => Some(cilium_values(plan, ApiRoute::of(Rancher::Rke2, plan))),
         Cni::Bridge | Cni::None => None,
     }
+}
+
+/// Existing hosts name their NICs as they like, so flannel is told how their addresses begin.
+fn address_pattern(plan: &Plan) -> Option<String> {
+    let IpNet::V4(range) = plan.cluster_network().cidr else { return None };
+    let octets =
+        range.network().octets().into_iter().take(usize::from(range.prefix_len() / 8).min(3));
+    plan.has_found_interfaces()
+        .then(|| format!("^{}", String::from_iter(octets.map(|it| format!("{it}[.]")))))
 }
 
 pub(super) fn cilium_values(plan: &Plan, route: ApiRoute) -> toml::Table {

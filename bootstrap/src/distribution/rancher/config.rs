@@ -34,7 +34,7 @@ pub(super) fn config(
         config["node-ip"] = json!(addresses);
     }
     if rancher == Rancher::K3s && plan.cni == Cni::Flannel {
-        config["flannel-iface"] = json!(plan.cluster_network().interface());
+        config["flannel-iface"] = json!(plan.interface(node, plan.cluster_network()));
     }
     if plan.images.of(&node.pool).kubernetes.cis {
         config["profile"] = json!("cis");

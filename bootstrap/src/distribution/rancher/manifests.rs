@@ -60,7 +60,7 @@ fn kube_vip(plan: &Plan, contents: &Contents) -> Result<String> {
     let settings = [
         ("address", plan.addon_context().api_host),
         ("port", API_PORT.to_string()),
-        ("vip_interface", network.interface()),
+        ("vip_interface", plan.interface(plan.first_server(), network)),
         ("vip_arp", "true".into()),
         ("vip_cidr", network.cidr.max_prefix_len().to_string()),
         ("vip_subnet", network.cidr.max_prefix_len().to_string()),

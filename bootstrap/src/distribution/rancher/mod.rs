@@ -1,6 +1,8 @@
 //! K3s, and RKE2, which is built on K3s's code and so differs mostly in names.
 
+mod adoption;
 mod arguments;
+mod care;
 mod check;
 mod cni;
 mod cni_chart;
@@ -40,7 +42,7 @@ use crate::{
     plan::{Check, Rules},
     recipe::{File, Recipe, Requirements, Versions},
     secrets::pki::{Certified, Pki},
-    step::{Reach, Replacement, Step, Units},
+    step::{Leap, Reach, Replacement, Step, Units},
 };
 pub use cni_chart::CniChart;
 
@@ -243,8 +245,8 @@ impl Bootstrap for Rancher {
         Ok(())
     }
 
-    fn upgrade(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>> {
-        upgrade::steps(*self, plan, from, to)
+    fn upgrade(&self, plan: &Plan, leap: &Leap) -> Result<Vec<Step>> {
+        upgrade::steps(*self, plan, leap)
     }
 
     fn replacement(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Replacement> {

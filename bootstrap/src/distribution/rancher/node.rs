@@ -4,7 +4,7 @@ use anyhow::Result;
 use nodekiln_profiles::{Role, cluster::Host};
 
 use super::{
-    Rancher,
+    Rancher, care,
     config::{self, Entry},
     data_dir, manifests, registries,
 };
@@ -57,9 +57,14 @@ pub(super) fn setup(rancher: Rancher, payloads: &Payloads, node: &Node) -> Resul
         }));
     }
     let unit = rancher.unit(node.role);
+    let start = format!("systemctl enable --now --no-block {unit}\n");
+    script += &if may_found && plan.restores {
+        care::restore(rancher, plan, node, &start)
+    } else {
+        start
+    };
     script += &format!(
-        "systemctl enable --now --no-block {unit}\n\
-         timeout 3600 sh -c 'until systemctl is-active --quiet {unit}; do sleep 2; done'\n"
+        "timeout 3600 sh -c 'until systemctl is-active --quiet {unit}; do sleep 2; done'\n"
     );
 
     files.extend(registries::files(rancher, payloads)?);

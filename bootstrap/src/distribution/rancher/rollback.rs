@@ -12,9 +12,9 @@ use crate::{
 };
 
 /// With this on, the path to restore is taken for the name of an object in the bucket.
-const S3: &str = "etcd-s3";
+pub(super) const S3: &str = "etcd-s3";
 /// Some releases cannot restore a compressed snapshot by its full path.
-const COMPRESS: &str = "etcd-snapshot-compress";
+pub(super) const COMPRESS: &str = "etcd-snapshot-compress";
 
 /// It begins with the reasons to refuse the upgrade that only a node can see.
 pub(super) fn back_up(
@@ -45,8 +45,7 @@ pub(super) fn back_up(
 /// The first server becomes etcd's only member, and the others join it anew.
 pub(super) fn steps(rancher: Rancher, plan: &Plan, to: &Software) -> Result<Vec<Step>> {
     let (name, first, db) = (rancher.name(), plan.first_server(), rancher.data_path("server/db"));
-    let folder = Settings::of_node(plan, first).text("etcd-snapshot-dir");
-    let folder = folder.map_or(Ok(format!("{db}/snapshots")), quote)?;
+    let folder = snapshots(rancher, plan, first)?;
     let find = format!("snapshot=$(ls -t {folder}/{}* | sed -n 1p)\n", snapshot(to));
     let start = |node: &Node| format!("systemctl start {}\n", rancher.unit(node.role));
     let reset = format!(
@@ -94,19 +93,25 @@ fn restore(rancher: Rancher, plan: &Plan, node: &Node) -> String {
     script + &backup::put_back() + "systemctl daemon-reload\n"
 }
 
-fn family(plan: &Plan) -> &'static str {
+/// The folder that `server` saves them in, as a shell's word.
+pub(super) fn snapshots(rancher: Rancher, plan: &Plan, server: &Node) -> Result<String> {
+    let folder = Settings::of_node(plan, server).text("etcd-snapshot-dir");
+    folder.map_or(Ok(rancher.data_path("server/db/snapshots")), quote)
+}
+
+pub(super) fn family(plan: &Plan) -> &'static str {
     if plan.kube_vip_network().is_some_and(|it| is_v6(it.cidr)) { "-6" } else { "-4" }
 }
 
 /// The words by which `ip address` selects the address that kube-vip moves between the servers.
-fn floating_address(plan: &Plan) -> Option<String> {
+pub(super) fn floating_address(plan: &Plan) -> Option<String> {
     let network = plan.kube_vip_network().filter(|_| plan.kube_vip)?;
     let (address, bits) = (plan.api_address.as_ref()?, network.cidr.max_prefix_len());
-    Some(format!("dev {} to {address}/{bits}", network.interface()))
+    Some(format!("dev {} to {address}/{bits}", plan.interface(plan.first_server(), network)))
 }
 
 /// Flags that overrule those of `keys` that the first server's `config.yaml` has.
-fn turn_off(plan: &Plan, keys: &[&str]) -> String {
+pub(super) fn turn_off(plan: &Plan, keys: &[&str]) -> String {
     let settings = Settings::of_node(plan, plan.first_server());
     keys.iter()
         .filter(|key| settings.get(key).is_some())
@@ -114,7 +119,7 @@ fn turn_off(plan: &Plan, keys: &[&str]) -> String {
         .collect()
 }
 
-fn manifests(rancher: Rancher) -> String {
+pub(super) fn manifests(rancher: Rancher) -> String {
     rancher.data_path("server/manifests")
 }
 

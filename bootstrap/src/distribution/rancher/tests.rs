@@ -205,7 +205,7 @@ fn with_ingress_archive(version: &str) -> Software {
 
 fn upgrade(plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>, String> {
     operations::check_target(&plan.spec, from, to, Reach::Sealed).map_err(|it| it.to_string())?;
-    Ok(operations::upgrade_steps(plan, from, to).unwrap())
+    Ok(operations::upgrade_steps(plan, &crate::step::Leap::plain(from, to)).unwrap())
 }
 
 #[test]

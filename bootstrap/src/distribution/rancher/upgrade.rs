@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use super::{Rancher, image::image_prefix, rollback, selinux::RELABEL};
 use crate::{
     Node, Plan, Software,
-    distribution::Bootstrap,
-    step::{BUNDLE_VARIABLE, Step},
+    distribution::{Bootstrap, rolling},
+    step::{BUNDLE_VARIABLE, Leap, Step},
     text::yaml_documents,
 };
 
@@ -31,32 +31,22 @@ pub(super) fn prepare(
     Ok([backup, Step::on_each("load images", plan.nodes(), |_| load.clone())])
 }
 
-pub(super) fn steps(
-    rancher: Rancher,
-    plan: &Plan,
-    from: &Software,
-    to: &Software,
-) -> Result<Vec<Step>> {
+pub(super) fn steps(rancher: Rancher, plan: &Plan, leap: &Leap) -> Result<Vec<Step>> {
     let (extract, images) = (extract(), archives(rancher));
-    let mut steps = Vec::from(prepare(rancher, plan, from, to)?);
     let upgrade = |node: &Node| {
         let unit = rancher.unit(node.role);
-        let script = format!(
+        format!(
             "{extract} --exclude {images} files\n{RELABEL}\n\
              systemctl daemon-reload\nsystemctl restart {unit}\n"
-        );
-        [Step::run("upgrade", node, script), Step::AwaitKubelet(node.name.clone())]
+        )
     };
-    for server in plan.servers() {
-        steps.extend(upgrade(server));
-        steps.push(Step::AwaitHealth);
-    }
-    for agent in plan.agents() {
-        steps.push(Step::Drain(agent.name.clone()));
-        steps.extend(upgrade(agent));
-        steps.extend([Step::Uncordon(agent.name.clone()), Step::AwaitHealth]);
-    }
-    Ok(steps)
+    let prepare = prepare(rancher, plan, &leap.from.cluster, &leap.to.cluster)?.into();
+    Ok([
+        prepare,
+        rolling::servers(plan, leap, "upgrade", upgrade),
+        rolling::agents(plan, leap, upgrade),
+    ]
+    .concat())
 }
 
 fn extract() -> String {

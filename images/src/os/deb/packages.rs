@@ -106,7 +106,12 @@ pub(super) fn for_node(
         ("systemd-resolved", profile.os != Os::Ubuntu2204),
     ];
     let optional = optional.into_iter().filter_map(|(name, wanted)| wanted.then_some(name));
-    let components = components.iter().map(|component| match component {
+    let components = components.iter().copied().map(package_of);
+    NODE.iter().chain(kernel).copied().chain(optional).chain(components).collect()
+}
+
+pub(crate) fn package_of(component: NodeComponent) -> &'static str {
+    match component {
         NodeComponent::CniPlugins => "containernetworking-plugins",
         NodeComponent::Conntrack => "conntrack",
         NodeComponent::Containerd => "containerd",
@@ -114,6 +119,5 @@ pub(super) fn for_node(
         NodeComponent::Zstd => "zstd",
         NodeComponent::Ethtool => "ethtool",
         NodeComponent::Iptables => "iptables",
-    });
-    NODE.iter().chain(kernel).copied().chain(optional).chain(components).collect()
+    }
 }

@@ -87,7 +87,7 @@ pub(super) fn for_node(
     Ok(names)
 }
 
-fn package_of(component: NodeComponent) -> Option<&'static str> {
+pub(crate) fn package_of(component: NodeComponent) -> Option<&'static str> {
     match component {
         NodeComponent::CniPlugins | NodeComponent::Containerd => None,
         NodeComponent::Conntrack => Some("conntrack-tools"),

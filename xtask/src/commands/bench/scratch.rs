@@ -80,7 +80,7 @@ impl Scratch {
         self.run(&format!("build {profile} --offline"))
     }
 
-    fn home(&self) -> Home {
+    pub(super) fn home(&self) -> Home {
         Home::at(self.path("home"))
     }
 }

@@ -8,5 +8,5 @@ ip6tables -w -t nat -A POSTROUTING -s {pods} ! -d {pods} -j MASQUERADE
 until own=$(grep -hoE '[0-9a-f:]+/120' /etc/cni/net.d/*.conflist 2>/dev/null); do sleep 2; done
 own=${{own%/*}}
 for ((host = 0; host < 256; host++)); do
-    printf 'neighbour replace proxy %s:%x dev {interface}\n' "${{own%:*}}" $((0x0${{own##*:}} + host))
+    printf 'neighbour replace proxy %s:%x dev {device}\n' "${{own%:*}}" $((0x0${{own##*:}} + host))
 done | ip -6 -batch -

@@ -1,0 +1,35 @@
+//! The order in which an upgrade in place takes the nodes.
+
+use crate::{
+    Node, Plan,
+    step::{Leap, Step},
+};
+
+pub(super) fn servers(
+    plan: &Plan,
+    leap: &Leap,
+    what: &'static str,
+    script: impl Fn(&Node) -> String,
+) -> Vec<Step> {
+    let one = |server: &Node| {
+        [
+            Step::run(what, server, script(server)),
+            Step::AwaitKubelet(server.name.clone()),
+            Step::AwaitHealth,
+        ]
+    };
+    plan.servers().filter(|it| leap.moves(it)).flat_map(one).collect()
+}
+
+pub(super) fn agents(plan: &Plan, leap: &Leap, script: impl Fn(&Node) -> String) -> Vec<Step> {
+    let (agents, mut steps) =
+        (Vec::from_iter(plan.agents().filter(|it| leap.moves(it))), Vec::new());
+    for batch in agents.chunks(leap.at_once.get().into()) {
+        let names = || batch.iter().map(|agent| agent.name.clone());
+        steps.extend(names().map(Step::Drain));
+        steps.push(Step::on_each("upgrade", batch.iter().copied(), &script));
+        steps.extend(names().map(Step::AwaitKubelet).chain(names().map(Step::Uncordon)));
+        steps.push(Step::AwaitHealth);
+    }
+    steps
+}

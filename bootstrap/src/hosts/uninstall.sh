@@ -1,0 +1,44 @@
+retire() {
+    for unit; do
+        systemctl disable --now "$unit" 2>/dev/null || systemctl stop "$unit" 2>/dev/null || true
+        systemctl reset-failed "$unit" 2>/dev/null || true
+    done
+}
+
+# Pods are under the kubelet's cgroup, and their shims in those of the given units.
+end_pods() {
+    local patterns=(-e /kubepods) pids
+    for unit; do patterns+=(-e "/$unit"); done
+    for _ in $(seq 30); do
+        pids=$(cd /proc && grep -lsF "${patterns[@]}" [0-9]*/cgroup | cut -d/ -f1 || true)
+        [ -n "$pids" ] || break
+        xargs kill -KILL <<<"$pids" 2>/dev/null || true
+        sleep 1
+    done
+    local mounts='^(/run/k3s/|/run/netns/cni-|/var/lib/kubelet/)'
+    { findmnt --raw --noheadings --output TARGET | grep -E "$mounts" || true; } | LC_ALL=C sort -r | while read -r mount; do
+        timeout -s KILL 30 umount --lazy --no-canonicalize "$(printf %b "$mount")" || true
+    done
+    # To delete through a mount would delete a volume's data.
+    if findmnt --raw --noheadings --output TARGET | grep -E "$mounts"; then
+        echo 'that mount would not go'
+        exit 1
+    fi
+    empty /var/lib/kubelet /var/lib/cni /var/log/pods /var/log/containers
+    for link in cni0 flannel.1 flannel-v6.1 flannel.4096 flannel-wg flannel-wg-v6 vxlan.calico vxlan-v6.calico \
+        cilium_host cilium_vxlan kube-ipvs0; do
+        [ ! -e /sys/class/net/$link ] || ip link delete $link
+    done
+    for tables in iptables ip6tables; do
+        if rules=$($tables-save 2>/dev/null); then
+            { grep -viE 'KUBE-|CNI-|cali[-:]|CILIUM|flannel' <<<"$rules" || true; } | $tables-restore
+        fi
+    done
+}
+
+# Any of them may be a disk of the host's own.
+empty() {
+    for folder; do
+        [ ! -d "$folder" ] || find "$folder/" -xdev -mindepth 1 -not -name lost+found -delete
+    done
+}

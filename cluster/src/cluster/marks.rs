@@ -1,0 +1,130 @@
+//! How each mark changes the record.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, bail};
+use nodekiln_bootstrap::step::Mark;
+
+use super::executor::{Goal, NO_TARGET};
+use crate::{Record, State, Upgrading};
+
+impl Record {
+    pub(super) fn note(&mut self, mark: &Mark, goal: Goal<'_>) -> Result<()> {
+        let nodes = match mark {
+            Mark::Joining(node) => std::slice::from_ref(node),
+            Mark::Reconfiguring(nodes) | Mark::Reconfigured(nodes) => nodes,
+            _ => &[],
+        };
+        let given = nodes.iter().map(|it| Ok((it.clone(), self.to_give(self.plan.node(it)?))));
+        let given = given.collect::<Result<Vec<_>>>()?;
+        let Record { state, keys, plan } = self;
+        match (mark, goal) {
+            (Mark::Joining(name), _) => {
+                keys.secrets.cover(plan, &keys.inputs)?;
+                let image = state.images.of(&plan.node(name)?.pool);
+                state.booted.extend(image.image.clone().map(|it| (name.clone(), it)));
+                state.given.extend(given);
+                *state.arrivals.entry(name.clone()).or_default() += 1;
+                state.joining.insert(name.clone());
+            }
+            (Mark::Joined, _) => {
+                state.foreign.retain(|node| !state.joining.contains(node));
+                state.joining.clear();
+                (state.assignments.founded, plan.founded, plan.restores) = (true, true, false);
+            }
+            (Mark::Leaving(leaving), _) => state.leaving.clone_from(leaving),
+            (Mark::Adopted, Goal::Shape(wanted)) | (Mark::Restoring, Goal::Recovery(wanted, _)) => {
+                let State {
+                    cluster_file,
+                    extended,
+                    environment,
+                    servers_only,
+                    counts,
+                    assignments,
+                    images,
+                    absent,
+                    ..
+                } = wanted.state.clone();
+                (state.cluster_file, state.environment) = (cluster_file, environment);
+                (state.extended, state.absent) = (extended, absent);
+                (state.servers_only, state.counts) = (servers_only, counts);
+                (state.assignments, state.images) = (assignments, images);
+                (*keys, *plan) = (wanted.keys.clone(), wanted.plan.clone());
+                state.joining.retain(|node| plan.has(node));
+                state.booted.retain(|node, _| plan.has(node));
+                let nodes = BTreeSet::from_iter(plan.nodes().iter().map(|node| &node.name));
+                state.given.retain(|node, _| nodes.contains(node));
+                if *mark == Mark::Restoring {
+                    (state.profile, state.software) =
+                        (wanted.state.profile.clone(), wanted.state.software.clone());
+                }
+            }
+            (Mark::Adopted | Mark::Restoring, _) => {}
+            (Mark::Sized { pool, size }, _) => {
+                // A count that is the file's own would look like a `scale` to `up`.
+                state.counts.remove(pool);
+                let as_filed = state.clone().plan(&keys.inputs)?;
+                if as_filed.nodes().iter().filter(|it| it.pool == *pool).count()
+                    != usize::from(*size)
+                {
+                    state.counts.insert(pool.clone(), *size);
+                }
+                *plan = state.plan(&keys.inputs)?;
+            }
+            (Mark::Upgrading(steps_done), _) => {
+                let Goal::Upgrade(_, upgrading) = goal else { bail!(NO_TARGET) };
+                state.upgrading = Some(Upgrading { steps_done: *steps_done, ..upgrading.clone() });
+            }
+            (Mark::NewImage | Mark::Upgraded, _) => {
+                let target = goal.target()?;
+                if let Some(image) = &target.image {
+                    state.images.cluster = image.clone();
+                }
+                state
+                    .images
+                    .pools
+                    .extend(target.pools.iter().map(|(pool, it)| (pool.clone(), it.0.clone())));
+                if *mark == Mark::Upgraded {
+                    (state.profile, state.software) =
+                        (target.profile.clone(), target.software.clone());
+                    state.upgrading = None;
+                    *plan = state.plan(&keys.inputs)?;
+                }
+            }
+            (Mark::RollingBack(steps_done), _) => {
+                state.upgrading.iter_mut().for_each(|it| it.rolling_back = Some(*steps_done));
+            }
+            (Mark::RolledBack, _) => state.upgrading = None,
+            (Mark::Gone(node), _) => {
+                state.absent.insert(node.clone());
+                state.given.remove(node);
+                state.foreign.remove(node);
+                state.leaving.take_if(|it| it.node == *node);
+                // Steps are counted, and there are fewer now. Only the backup must not be made again.
+                if let Some(upgrading) = &mut state.upgrading {
+                    upgrading.steps_done = upgrading.steps_done.min(1);
+                    upgrading.rolling_back = upgrading.rolling_back.and(Some(0));
+                }
+                state.rotating.iter_mut().for_each(|it| it.steps_done = 0);
+                *plan = state.plan(&keys.inputs)?;
+            }
+            (Mark::Reconfiguring(_), _) => {
+                given
+                    .into_iter()
+                    .for_each(|(node, next)| state.given.entry(node).or_default().towards(next));
+            }
+            (Mark::Reconfigured(_), _) => state.given.extend(given),
+            (Mark::Rotating(steps_done), _) => {
+                state.rotating.iter_mut().for_each(|it| it.steps_done = *steps_done)
+            }
+            (Mark::Rotated, _) => state.rotating = None,
+            (Mark::Recovering(kept), _) => {
+                (state.upgrading, state.rotating, state.leaving) = (None, None, None);
+                state.foreign.clear();
+                state.recovering = Some(kept.clone());
+            }
+            (Mark::Recovered, _) => state.recovering = None,
+        }
+        Ok(())
+    }
+}

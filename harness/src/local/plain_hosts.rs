@@ -1,0 +1,68 @@
+//! Sealed guests that stand for a user's existing hosts: they have an account, a network and no more.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use nodekiln_bootstrap::{Node, payload::Payload, text::yaml};
+use nodekiln_cluster::Machines;
+use nodekiln_profiles::Name;
+use serde_json::json;
+
+use super::LocalCluster;
+
+impl LocalCluster {
+    /// Boots `nodes` from blank disks, in place of any machines that they have. The user `ops` logs in
+    /// with `key`, and has sudo. Returns each one's SSH port on loopback, and its host key.
+    pub async fn boot_plain(
+        &self,
+        nodes: &[&Node],
+        key: &str,
+    ) -> Result<BTreeMap<Name, (u16, String)>> {
+        let mut hosts = BTreeMap::new();
+        for node in nodes {
+            self.site().delete(&node.name).await?;
+            self.site()
+                .create_from(node, self.record().image(node)?, &self.plain_payload(node, key)?)
+                .await?;
+            let host_key = self.record().keys.secrets.host_key(&node.name)?.public;
+            hosts.insert(node.name.clone(), (self.site().ports(&node.name)?.ssh, host_key));
+        }
+        for Node { name, .. } in nodes {
+            let booted = async || {
+                ensure!(
+                    self.try_run(name, "[ -e /run/cloud-init/result.json ]").await?.succeeded,
+                    "cloud-init is at work"
+                );
+                Ok(())
+            };
+            self.until(&format!("{name} to boot"), std::time::Duration::from_secs(240), booted)
+                .await?;
+        }
+        Ok(hosts)
+    }
+
+    /// No two have the same name for their NIC, and none has its node's name.
+    fn plain_payload(&self, node: &Node, key: &str) -> Result<Payload> {
+        let (network, host_key) =
+            (self.plan().cluster_network(), self.record().keys.secrets.host_key(&node.name)?);
+        let number = self.plan().nodes().iter().position(|it| it == node).unwrap_or_default();
+        let user = json!({"name": "ops", "sudo": "ALL=(ALL) NOPASSWD:ALL", "ssh_authorized_keys": [key.trim()]});
+        let keys = json!({"ed25519_private": host_key.private, "ed25519_public": host_key.public});
+        let nic = json!({
+            "match": {"macaddress": node.nics.iter().flat_map(|it| &it.macs).next()},
+            "set-name": format!("lan{number}"),
+            "addresses": [format!("{}/{}", node.address, network.cidr.prefix_len())],
+            "routes": [{"to": "default", "via": network.gateway}],
+        });
+        Ok(Payload {
+            user_data: format!(
+                "#cloud-config\n{}",
+                yaml(&json!({"users": [user], "ssh_keys": keys, "manage_etc_hosts": "localhost"}))?
+            ),
+            meta_data: yaml(
+                &json!({"instance-id": format!("host{number}"), "local-hostname": format!("host{number}")}),
+            )?,
+            network_config: yaml(&json!({"version": 2, "ethernets": {"lan": nic}}))?,
+        })
+    }
+}

@@ -1,0 +1,122 @@
+//! The right to change a cluster, which is held on each of its servers.
+//!
+//! It lasts as long as a session does, so a run that is killed leaves no lock behind. One that is cut
+//! off loses it after two minutes without a word, and can then no longer write the ledger.
+
+use std::{
+    cell::RefCell,
+    io::Write,
+    process::Child,
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use nodekiln_bootstrap::text::quote;
+use nodekiln_profiles::{Name, Sha256Digest};
+use tokio::io::{AsyncBufReadExt, BufReader};
+
+use super::{ledger, link::Link};
+
+/// Has the lock's file, and says who has that.
+pub(super) const RUN: &str = "/run/nodekiln";
+const HEARTBEAT: Duration = Duration::from_secs(15);
+
+pub(super) struct Lock {
+    session: RefCell<Child>,
+    /// A thread sends the lines, since this one may be baking for minutes.
+    _heart: mpsc::Sender<()>,
+}
+
+impl Lock {
+    /// `seen` is the digest of the ledger that the plan was made from.
+    pub(super) async fn take(
+        server: &Name,
+        link: &Link,
+        holder: &str,
+        seen: Option<Sha256Digest>,
+    ) -> Result<Self> {
+        let script = format!(
+            "run={RUN} ledger={} holder={}\n{}",
+            ledger::path(),
+            quote(holder)?,
+            include_str!("lock.sh")
+        );
+        let mut session = link.session(&script)?.spawn()?;
+        let (mut stdin, stdout) =
+            session.stdin.take().zip(session.stdout.take()).context("ssh has no pipes")?;
+        let (heart, stopped) = mpsc::channel();
+        let lock = Self { session: session.into(), _heart: heart };
+        thread::spawn(move || {
+            while stopped.recv_timeout(HEARTBEAT) == Err(RecvTimeoutError::Timeout)
+                && stdin.write_all(b"\n").is_ok()
+            {}
+        });
+
+        let mut lines = BufReader::new(tokio::process::ChildStdout::from_std(stdout)?).lines();
+        while let Some(line) = lines.next_line().await? {
+            match line.split_once(' ') {
+                Some(("held", other)) => bail!("{}", busy(other)),
+                Some(("locked", digest)) => {
+                    ensure!(
+                        digest.parse().ok() == seen,
+                        "another run has changed the cluster since this one looked\nhint: run this again"
+                    );
+                    return Ok(lock);
+                }
+                _ => {}
+            }
+        }
+        bail!("cannot take the cluster's lock on {server}")
+    }
+
+    pub(super) fn is_held(&self) -> bool {
+        matches!(self.session.borrow_mut().try_wait(), Ok(None))
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        let session = self.session.get_mut();
+        session.kill().and_then(|()| session.wait()).ok();
+    }
+}
+
+pub(super) fn busy(holder: &str) -> String {
+    format!(
+        "another run is changing the cluster: {holder}\n\
+         hint: wait for it; one that was cut off lets go within two minutes"
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        io::{BufRead, BufReader},
+        process::{Command, Stdio},
+    };
+
+    use super::*;
+
+    #[test]
+    fn one_session_has_the_lock_until_its_input_ends_and_sees_the_ledger_as_it_is() {
+        let folder = tempfile::tempdir().unwrap();
+        let take = |holder: &str| {
+            let script =
+                format!("run=run ledger=ledger holder={holder}\n{}", include_str!("lock.sh"));
+            let mut bash = Command::new("bash");
+            bash.args(["-euo", "pipefail", "-c", &script]).current_dir(&folder);
+            let mut session = bash.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+            let line =
+                BufReader::new(session.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+            (session, line)
+        };
+        let (mut first, said) = take("ada");
+        assert_eq!([said, take("bob").1], ["locked ", "held ada"]);
+        std::fs::write(folder.path().join("ledger"), "{}\n").unwrap();
+        drop(first.stdin.take());
+        first.wait().unwrap();
+        assert_eq!(take("bob").1, format!("locked {}", Sha256Digest::of("{}\n")));
+    }
+}

@@ -1,0 +1,33 @@
+//! Hosts that exist already, and are reached by OpenSSH's client.
+
+pub(crate) mod checks;
+pub(crate) mod ledger;
+mod link;
+mod lock;
+mod login;
+mod site;
+pub(crate) mod survey;
+
+use std::{path::Path, time::Duration};
+
+use anyhow::Result;
+
+pub use self::login::Login;
+pub(crate) use self::site::{Host, Hosts};
+
+/// Runs one of [`nodekiln_cluster::fault::Log`]'s scripts, over a connection of its own.
+pub async fn read_log(login: &Login, script: &str, can_ask: bool) -> Result<String> {
+    let folder = sockets()?;
+    let patience = (!can_ask).then_some(Duration::from_secs(30));
+    let link = link::Link::open(login, &folder.path().join("socket"), patience).await?;
+    Ok(link.run(script).await?.text)
+}
+
+/// A socket's path must be short.
+fn sockets() -> Result<tempfile::TempDir> {
+    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+    Ok(tempfile::Builder::new()
+        .prefix("nodekiln-")
+        .permissions(private)
+        .tempdir_in(Path::new("/tmp"))?)
+}

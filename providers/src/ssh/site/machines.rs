@@ -1,0 +1,153 @@
+//! To create a machine is to install a host, and to delete one is to uninstall it.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Context, Result, bail};
+use futures_util::future::{join_all, try_join_all};
+use nodekiln_bootstrap::{Node, hosts, step::BUNDLE_VARIABLE};
+use nodekiln_cluster::{
+    Machines, Power, Record, Shell, Waiter,
+    fault::{Fault, Log},
+};
+use nodekiln_host::files;
+use nodekiln_profiles::Name;
+
+use super::{Host, Hosts};
+
+const DEADLINE: Duration = Duration::from_secs(600);
+
+impl Machines for Hosts {
+    async fn list(&self) -> Result<BTreeMap<Name, Power>> {
+        Ok(self.machines.borrow().clone())
+    }
+
+    async fn create(&self, node: &Node, record: &Record) -> Result<()> {
+        let host = self.host(&node.name)?;
+        if !record.state.foreign.contains(&node.name) {
+            self.uninstall(host, false).await?;
+        }
+        let (bundle, packages) = (self.stock(node).await?, self.packages(host));
+        let script = record.with_payloads(&node.pool, |it| hosts::install(it, node, &packages))?;
+        host.is_ours.set(true);
+        self.cleaned.borrow_mut().remove(&node.name);
+        self.perform(
+            &node.name,
+            "begin its install",
+            &format!("{BUNDLE_VARIABLE}={bundle}\n{script}"),
+        )
+        .await?;
+        self.machines.borrow_mut().insert(node.name.clone(), Power::On);
+        Ok(())
+    }
+
+    async fn power_on(&self, node: &Node) -> Result<()> {
+        bail!("{} does not answer, and only you can switch it on", node.name)
+    }
+
+    async fn delete(&self, node: &Name) -> Result<()> {
+        self.uninstall(self.host(node)?, false).await?;
+        self.machines.borrow_mut().remove(node);
+        Ok(())
+    }
+
+    /// A server's lock ends with its connection.
+    async fn check(&self) -> Result<()> {
+        match self.locks.borrow().iter().find(|(_, lock)| !lock.is_held()) {
+            Some((server, _)) => {
+                let cause = format!(
+                    "the connection to {server} was lost, and the cluster's lock with it\nhint: run this again"
+                );
+                Err(Fault::fatal(server, Log::Journal, cause))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn installer(&self) -> Option<&'static str> {
+        Some(hosts::UNIT)
+    }
+
+    fn on_host(&self, guest_time: Duration) -> Duration {
+        self.patience(guest_time)
+    }
+}
+
+impl Hosts {
+    /// Copies their bundles to these nodes side by side, since they are installed one after another.
+    pub(crate) async fn stock_all(&self, nodes: impl Iterator<Item = &Node>) -> Result<()> {
+        try_join_all(nodes.map(|node| self.stock(node))).await.map(drop)
+    }
+
+    /// Uninstalls every host of ours that answers. Pods' local volumes go only with `data`.
+    pub(crate) async fn uninstall_all(&self, data: bool) -> Result<()> {
+        let results = join_all(self.all.values().map(|host| self.uninstall(host, data))).await;
+        results.into_iter().collect::<Result<()>>()?;
+        let has_ledger = |it: &nodekiln_bootstrap::ClusterId| *it == self.head.borrow().cluster;
+        let keepers = self.surveyed().filter(|(_, facts)| {
+            facts.ledger.as_ref().is_some_and(|it| has_ledger(&it.head.cluster))
+        });
+        self.cleaned.borrow_mut().extend(keepers.map(|(host, _)| host.node.name.clone()));
+        self.sweep(|_| true).await
+    }
+
+    /// Deletes what is left on the uninstalled hosts that have `left`.
+    pub(super) async fn sweep(&self, has_left: impl Fn(&Name) -> bool) -> Result<()> {
+        let nodes = Vec::from_iter(self.cleaned.borrow_mut().extract_if(.., has_left));
+        let script = format!("rm -rf {}", hosts::HOME);
+        try_join_all(nodes.iter().map(|node| self.perform(node, "delete its bundle", &script)))
+            .await
+            .map(drop)
+    }
+
+    async fn stock(&self, node: &Node) -> Result<String> {
+        let bundle = self.bundles.borrow().as_ref().map(|it| it.of(&node.pool).clone());
+        let path = self.put(&node.name, &bundle.context("no bundle has been baked")?).await;
+        path.with_context(|| format!("cannot copy the programs to {}", node.name))
+    }
+
+    /// Commands that install what the host lacks, if the file allows that.
+    fn packages(&self, host: &Host) -> String {
+        let needs = self.needs.of(&host.node.pool);
+        let lacking = host.facts.iter().flat_map(|it| &it.system).flat_map(|it| &it.lacking);
+        let words = Vec::from_iter(
+            lacking.flat_map(|at| needs.all.get(*at)).map(|it| it.packages.as_str()),
+        );
+        match self.file.spec.ssh_provider().is_some_and(|it| it.install_packages)
+            && !words.is_empty()
+        {
+            true => format!("{} {} || exit\n", needs.installer, words.join(" ")),
+            false => String::new(),
+        }
+    }
+
+    async fn uninstall(&self, host: &Host, data: bool) -> Result<()> {
+        let name = &host.node.name;
+        if host.is_ours() {
+            self.perform(name, "uninstall", &hosts::uninstall(&host.plan, &host.node, data)?)
+                .await?;
+            host.is_ours.set(false);
+            self.cleaned.borrow_mut().insert(name.clone());
+            self.progress.note(&format!("{name} is uninstalled"));
+        }
+        Ok(())
+    }
+
+    pub(super) async fn perform(&self, node: &Name, what: &str, script: &str) -> Result<()> {
+        let waiter = Waiter { machines: self, progress: &*self.progress };
+        let output =
+            waiter.within(&format!("{node} to {what}"), DEADLINE, self.run(node, script)).await;
+        let output = output.map_err(|error| {
+            Fault::blame(node, Log::Journal, error.context(format!("{node} cannot {what}")))
+        })?;
+        if output.succeeded {
+            return Ok(());
+        }
+        let text = self.record().redact(&output.text);
+        nodekiln_cluster::Keeper::log_script(self, node, what, &text)?;
+        Err(Fault::fatal(
+            node,
+            Log::Scripts,
+            format!("{node} failed to {what}: {}", files::tail(&text, 1)),
+        ))
+    }
+}

@@ -1,0 +1,47 @@
+//! `backup`: fetches a snapshot of a cluster's datastore, with all that a recovery needs.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde_json::json;
+
+use crate::{
+    inputs::{EnvArgs, FileArgs},
+    output::Output,
+    real::{CatchUpArgs, Run, Target},
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example: nodekiln backup edge.toml --env prod --out edge.backup")]
+pub(crate) struct Args {
+    /// The file of a real cluster, or the name of a local one
+    cluster: Target,
+    #[command(flatten)]
+    env: EnvArgs,
+    /// The file to write. It holds the cluster's secrets, encrypted if there are `recipients`
+    #[arg(long, value_name = "F")]
+    out: PathBuf,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub(crate) async fn run(Args { cluster, env, out, output }: Args) -> Result<()> {
+    let is_encrypted = match cluster {
+        Target::Local(name) => {
+            let cluster = super::inspect(&name).await?;
+            cluster.back_up(&cluster.record().state.file()?, &out).await?
+        }
+        Target::Real(file) => {
+            let run = Run::start("backup", CatchUpArgs::default())?;
+            let cluster = run.open(&FileArgs { file, env }, None).await?;
+            run.close(&cluster, &[], cluster.back_up(&out).await).await?
+        }
+    };
+    if !is_encrypted {
+        say!(
+            "warning: {} holds the cluster's keys and Secrets in the clear\nhint: `[secrets]` with `recipients` has it encrypted",
+            out.display()
+        );
+    }
+    output.print(out.display(), &json!({"file": out, "encrypted": is_encrypted}))
+}

@@ -1,0 +1,50 @@
+//! `rotate`: renews a cluster's certificates or its token, node by node.
+
+use anyhow::Result;
+use nodekiln_bootstrap::step::Rotation;
+use serde_json::json;
+
+use crate::{
+    inputs::{EnvArgs, FileArgs},
+    output::Output,
+    real::{CatchUpArgs, Run, Target},
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "Example: nodekiln rotate edge.toml certificates --env prod")]
+pub(crate) struct Args {
+    /// The file of a real cluster, or the name of a local one
+    cluster: Target,
+    /// `certificates` or `token`
+    what: Rotation,
+    #[command(flatten)]
+    env: EnvArgs,
+    #[command(flatten)]
+    catch_up: CatchUpArgs,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub(crate) async fn run(Args { cluster, what, env, catch_up, output }: Args) -> Result<()> {
+    let name = match cluster {
+        Target::Local(name) => {
+            let mut cluster = super::open(&name, crate::progress::start()).await?;
+            anyhow::ensure!(
+                what != Rotation::Token || cluster.plan().spec().token.is_none(),
+                "the token of `{name}` is the one that its file gave\nhint: change it at its source, and run `up`"
+            );
+            cluster.begin_rotation(what).await?;
+            let rotated = cluster.finish_rotation().await;
+            super::check(&cluster, rotated).await?;
+            name
+        }
+        Target::Real(file) => {
+            let run = Run::start("rotate", catch_up)?;
+            let mut cluster = run.open(&FileArgs { file, env }, None).await?;
+            let outcome = cluster.rotate(what).await;
+            run.close(&cluster, &[], outcome).await?;
+            cluster.record().plan.name.clone()
+        }
+    };
+    output.print(format!("{name} has renewed its {what}"), &json!({"name": name, "rotated": what}))
+}

@@ -1,0 +1,111 @@
+//! What the commands on a real cluster share.
+
+use std::{convert::Infallible, path::PathBuf, rc::Rc, str::FromStr, sync::Arc};
+
+use anyhow::Result;
+use nodekiln_bootstrap::record::Change;
+use nodekiln_cluster::{Allowances, Backup};
+use nodekiln_host::Home;
+use nodekiln_images::LockMode;
+use nodekiln_profiles::Name;
+use nodekiln_project::{Dossier, NeedsSecrets, Project, Workshop};
+use nodekiln_providers::{Login, Options, RealCluster, RunLog};
+
+use crate::{
+    inputs::{self, EnvArgs, FileArgs},
+    progress, prompt, settings,
+};
+
+/// A cluster's name has no dot and no slash.
+#[derive(Clone)]
+pub(crate) enum Target {
+    Local(Name),
+    Real(PathBuf),
+}
+
+impl FromStr for Target {
+    type Err = Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        Ok(text.parse().map_or_else(|_| Self::Real(text.into()), Self::Local))
+    }
+}
+
+#[derive(Clone, Copy, Default, clap::Args)]
+pub(crate) struct CatchUpArgs {
+    /// Go on though the record is behind what the servers keep, and bring it up to date
+    #[arg(long)]
+    catch_up: bool,
+}
+
+/// One command on a real cluster.
+pub(crate) struct Run {
+    command: &'static str,
+    pub(crate) log: Arc<RunLog>,
+    pub(crate) workshop: Workshop,
+    pub(crate) allowances: Rc<Allowances>,
+    pub(crate) adopt: bool,
+    catch_up: bool,
+}
+
+impl Run {
+    /// Nothing is ever locked anew for real machines.
+    pub(crate) fn start(
+        command: &'static str,
+        CatchUpArgs { catch_up }: CatchUpArgs,
+    ) -> Result<Self> {
+        let log = RunLog::new(Home::of(settings())?.new_run(), progress::start());
+        let progress = log.clone() as _;
+        let store = inputs::store(&progress)?.offline(settings().is_offline());
+        let workshop = Workshop { store, progress, mode: LockMode::Locked };
+        Ok(Self { command, log, workshop, allowances: Rc::default(), adopt: false, catch_up })
+    }
+
+    pub(crate) async fn open(
+        &self,
+        file: &FileArgs,
+        backup: Option<&Backup>,
+    ) -> Result<RealCluster<'_>> {
+        let (project, home) = (file.load(NeedsSecrets::Yes)?, Home::of(settings())?);
+        let dossier = match backup {
+            Some(backup) => Dossier::of_backup(project, backup.secrets.clone(), &home, settings())?,
+            None => Dossier::open(project, &home, settings())?,
+        };
+        let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let options = Options {
+            who: format!(
+                "`{}` by {}@{machine}",
+                self.command,
+                settings().text("USER").unwrap_or("someone")
+            ),
+            can_ask: prompt::can_ask(),
+            logs: self.log.folder().into(),
+            allowances: self.allowances.clone(),
+            catch_up: self.catch_up,
+            adopt: self.adopt,
+        };
+        RealCluster::open(dossier, &self.workshop, options, backup).await
+    }
+
+    /// Explains a failure, and writes the report.
+    pub(crate) async fn close<T>(
+        &self,
+        cluster: &RealCluster<'_>,
+        changes: &[Change],
+        outcome: Result<T>,
+    ) -> Result<T> {
+        let outcome = match outcome {
+            Err(error) => Err(cluster.explain(error).await),
+            done => done,
+        };
+        self.log.close(self.command, changes, outcome)
+    }
+}
+
+/// How to reach one of the file's nodes, by default its first server. It needs no secret.
+pub(crate) fn login(file: PathBuf, env: EnvArgs, node: Option<&Name>) -> Result<(Project, Login)> {
+    let project = FileArgs { file, env }.load(NeedsSecrets::No)?;
+    let node = node.map_or(Ok(project.plan.first_server()), |it| project.plan.node(it))?;
+    let login = Login::new(&project.file, project.plan.ssh_address(node))?;
+    Ok((project, login))
+}
