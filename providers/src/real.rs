@@ -77,7 +77,7 @@ impl<'a> RealCluster<'a> {
         let mut is_known = false;
         // A server that has left the file may have the newest ledger.
         while let Some(ledger) =
-            newest(&hosts).filter(|it| it.head.revision > hosts.head.borrow().revision)
+            newest(&hosts).filter(|it| it.head.age() > hosts.head.borrow().age())
         {
             record = Record::resume(ledger.state, &blueprint, dossier.secrets()?)?;
             (is_known, *hosts.head.get_mut()) = (true, ledger.head);
@@ -229,7 +229,7 @@ fn newest(hosts: &Hosts) -> Option<Ledger> {
         .surveyed()
         .flat_map(|(_, facts)| &facts.ledger)
         .filter(|it| it.head.cluster == hosts.head.borrow().cluster);
-    own.max_by_key(|it| it.head.revision).cloned()
+    own.max_by_key(|it| it.head.age()).cloned()
 }
 
 /// A cluster that its payloads formed is taken as it is, with the settings that those had.

@@ -49,7 +49,8 @@ pub fn recover(
     ];
     steps.extend(machines.difference(kept).cloned().map(Step::PowerOff));
     let hand_over = format!(
-        "mkdir -p -m 700 {RESTORE}\ntar -xf \"${BUNDLE_VARIABLE}\" -C {RESTORE}\ntouch {RESTORE}/ready\n"
+        "mkdir -p -m 700 {RESTORE}\ntar -xf \"${BUNDLE_VARIABLE}\" -C {RESTORE}\n\
+         [ ! -f \"${BUNDLE_VARIABLE}\" ] || rm \"${BUNDLE_VARIABLE}\"\ntouch {RESTORE}/ready\n"
     );
     steps.extend([
         Step::Record(Mark::Restoring),

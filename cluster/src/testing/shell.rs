@@ -154,7 +154,7 @@ impl World {
         } else if has(" member remove ") {
             let plan = self.record().plan.clone();
             let member = plan.servers().find(|it| has(&format!("//{}:2380", it.address))).unwrap();
-            self.serve_api().map(|()| drop(self.parts.etcd.remove(&member.name)))
+            self.serve_api().map(|()| self.parts.etcd.retain(|it| *it != member.name))
         } else {
             return None;
         })

@@ -59,6 +59,14 @@ impl RealCluster<'_> {
             record.plan.name
         );
         let changes = self.cluster.changes(&self.blueprint).await?;
+        for source in self.project().profiles().iter().filter(|_| !changes.is_empty()) {
+            if source.load()?.custom != Default::default() {
+                self.workshop.progress.note(&format!(
+                    "warning: existing hosts get none of the files, units, sysctls, kernel arguments or scripts of {source}\n\
+                     hint: the cluster file's `files` reach them"
+                ));
+            }
+        }
         let mut proposal =
             Proposal { changes, unfinished: record.state.unfinished(), ..Proposal::default() };
         if record.plan.founded {

@@ -47,6 +47,11 @@ impl Ledger {
 }
 
 impl Head {
+    /// A cluster that was recovered or made anew counts its revisions from the start again.
+    pub(crate) fn age(&self) -> (u64, u64) {
+        (self.serial, self.revision)
+    }
+
     /// Anyone may finish what another has begun, and only that one may turn it elsewhere.
     pub(crate) fn must_admit(&self, record: &Applied, goal: Sha256Digest) -> Result<()> {
         let hint = "hint: pull the newest record and cluster file. If they are lost, check the plan, and give --catch-up";

@@ -48,6 +48,14 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
+    ensure!(
+        args.emit_plans
+            || !args
+                .name
+                .as_ref()
+                .is_some_and(|it| it.parse::<Name>().is_err() && Path::new(it).is_file()),
+        "`upgrade` takes the name of a local cluster\nhint: for a real one, change the file's `profile` and `apply` it"
+    );
     let Some(to) = &args.to else {
         let name = args.name.unwrap_or_default().parse()?;
         return match args.rollback {

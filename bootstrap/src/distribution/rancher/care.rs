@@ -110,7 +110,7 @@ impl Care for Rancher {
             "the cluster's datastore is outside it\nhint: back that up with its own tools, and keep the token"
         );
         Ok(format!(
-            "name=nodekiln-${{folder##*.}}\n{} etcd-snapshot save --name \"$name\"{}\nmv {}/\"$name\"* \"$folder/{SNAPSHOT}\"\n",
+            "name=nodekiln-$(date +%s)-$$\n{} etcd-snapshot save --name \"$name\"{}\nmv {}/\"$name\"-* \"$folder/{SNAPSHOT}\"\n",
             self.name(),
             turn_off(plan, &[S3, COMPRESS]),
             rollback::snapshots(*self, plan, server)?,
