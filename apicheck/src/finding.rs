@@ -88,7 +88,7 @@ impl Judge<'_> {
             status,
             deprecated_in: row.deprecated,
             removed_in: row.removed,
-            planned: row.removed.is_some_and(|removed| removed > self.table.newest()),
+            planned: row.removed.is_some_and(|removed| !self.table.is_settled(removed)),
             replacement: replacement.map(Row::api_version),
             replacement_kind: replacement.map(|to| to.kind.clone()).filter(|to| *to != row.kind),
             changes: migration::changes(row, replacement),

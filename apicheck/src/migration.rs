@@ -31,8 +31,11 @@ const UNKNOWN: &str = "the schemas may differ; compare the two versions in the A
 
 /// The changes to list in a finding.
 pub(crate) fn changes(from: &Row, to: Option<&Row>) -> Vec<String> {
-    let known = match (to, from.kind.as_str()) {
+    let known: &[&str] = match (to, from.kind.as_str()) {
         _ if from.role == Role::Custom => &[],
+        _ if from.group == "kubeadm.k8s.io" => {
+            &["`kubeadm config migrate`, of a release that has both versions, converts it"]
+        }
         (Some(to), _) => between(from, to).1,
         (None, "PodSecurityPolicy") => {
             &["use Pod Security Admission or an admission webhook, then delete the policy"]
@@ -50,6 +53,7 @@ pub(crate) fn between(from: &Row, to: &Row) -> (Migration, &'static [&'static st
     let extensions = from.group == "extensions";
     match (from.kind.as_str(), from.version.as_str(), to.version.as_str()) {
         _ if from.role == Role::Custom => (Manual, &[]),
+        _ if from.role == Role::Configuration => (Manual, &[UNKNOWN]),
         ("Ingress", _, "v1beta1") => (Rename, &[]),
         ("Ingress", ..) => (
             Ingress,

@@ -48,7 +48,7 @@ impl Table {
             match declared.remove(&gvk) {
                 Some(source) => {
                     let settle = |known: Option<Minor>, said: Option<Minor>| match known {
-                        Some(date) if date <= seen => known,
+                        Some(date) if self.is_settled(date) => known,
                         _ => said.or(known),
                     };
                     row.deprecated = settle(row.deprecated, source.deprecated);

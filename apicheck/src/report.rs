@@ -19,6 +19,9 @@ pub struct Report {
     /// How the run went about its work, and what limits it.
     pub notes: Vec<String>,
     pub scanned: Scanned,
+    /// The files whose patches may name an object by its version.
+    #[serde(skip)]
+    pub kustomizations: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -76,13 +79,16 @@ impl Report {
                  planned removals, so update nodekiln before you rely on this"
             )
         });
+        let provisional = (target == newest && table.is_provisional)
+            .then(|| format!("the API table's dates for {newest} are provisional: they are from source that came before that release"));
         Self {
             target,
             findings: Vec::new(),
             hazards: Vec::new(),
             errors: Vec::new(),
             ignored: Vec::new(),
-            notes: beyond.into_iter().collect(),
+            notes: beyond.into_iter().chain(provisional).collect(),
+            kustomizations: Vec::new(),
             scanned: Scanned::default(),
         }
     }

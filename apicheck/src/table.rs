@@ -8,6 +8,7 @@ use crate::Minor;
 
 const FORMAT_LINE: &str = "# format: 1";
 const NEWEST_PREFIX: &str = "# newest release: ";
+const PROVISIONAL: &str = " (provisional)";
 const HEADER: &str =
     "group\tversion\tkind\trole\tintroduced\tdeprecated\tremoved\treplacement\tsource";
 
@@ -16,6 +17,8 @@ pub struct Table {
     rows: Vec<Row>,
     by_kind: HashMap<String, Vec<usize>>,
     newest: Minor,
+    /// Whether that release was read from source that came before it.
+    pub is_provisional: bool,
 }
 
 /// The life of one kind in one API version.
@@ -45,6 +48,8 @@ pub enum Role {
     Resource,
     /// Only ever the body of a request or response, such as `Scale`.
     Body,
+    /// Is read from a file by a component, such as the scheduler, and served by none.
+    Configuration,
     /// Comes from an extra rule or a CRD.
     Custom,
 }
@@ -59,11 +64,17 @@ pub struct Gvk {
 
 impl Table {
     pub fn builtin() -> Result<Self> {
-        include_str!("../data/lifecycle.tsv").parse().context("the built-in API table is damaged")
+        const DAMAGED: &str = "the built-in API table is damaged";
+        let mut table: Self = include_str!("../data/lifecycle.tsv").parse().context(DAMAGED)?;
+        for line in include_str!("../data/configurations.tsv").lines().skip(1) {
+            table.insert(parse_row(line).context(DAMAGED)?);
+        }
+        Ok(table)
     }
 
     pub(crate) fn new(rows: impl IntoIterator<Item = Row>, newest: Minor) -> Self {
-        let mut table = Self { rows: Vec::new(), by_kind: HashMap::new(), newest };
+        let mut table =
+            Self { rows: Vec::new(), by_kind: HashMap::new(), newest, is_provisional: false };
         rows.into_iter().for_each(|row| table.insert(row));
         table
     }
@@ -84,13 +95,40 @@ impl Table {
         self.newest
     }
 
+    /// Whether what the table says of `release` can no longer move.
+    pub(crate) fn is_settled(&self, release: Minor) -> bool {
+        release < self.newest || release == self.newest && !self.is_provisional
+    }
+
+    /// The versions of a component's configuration, if `kind` in this group is one.
+    pub(crate) fn configurations(
+        &self,
+        api_version: &str,
+        kind: &str,
+    ) -> impl Iterator<Item = &Row> {
+        let rows = self.by_kind.get(kind).into_iter().flatten().map(|&index| &self.rows[index]);
+        rows.filter(move |row| {
+            row.role == Role::Configuration && row.group == split_api_version(api_version).0
+        })
+    }
+
+    /// Whether `release` is known to lack what a chart calls `group/version` or `group/version/Kind`.
+    pub(crate) fn lacks(&self, capability: &str, release: Minor) -> bool {
+        let is_it = |row: &&Row| {
+            let rest = capability.strip_prefix(&row.api_version());
+            rest.is_some_and(|rest| rest.is_empty() || rest.strip_prefix('/') == Some(&row.kind))
+        };
+        let rows = Vec::from_iter(self.rows().filter(|row| row.role != Role::Body).filter(is_it));
+        !rows.is_empty() && rows.iter().all(|row| !row.is_served(release))
+    }
+
     pub fn rows(&self) -> impl Iterator<Item = &Row> {
         self.rows.iter()
     }
 
     /// The APIs that `minor` is the first release not to serve.
     pub fn removed_in(&self, minor: Minor) -> impl Iterator<Item = &Row> {
-        self.rows().filter(move |row| row.removed == Some(minor))
+        self.rows().filter(move |row| row.removed == Some(minor) && row.role != Role::Configuration)
     }
 
     pub fn find(&self, api_version: &str, kind: &str) -> Option<&Row> {
@@ -151,7 +189,11 @@ impl FromStr for Table {
         ensure!(lines.next() == Some(HEADER), "line 3: expected the columns `{HEADER}`");
         let rows = (4..).zip(lines).filter(|(_, line)| !line.trim().is_empty());
         let rows = rows.map(|(at, line)| parse_row(line).with_context(|| format!("line {at}")));
-        Ok(Self::new(rows.collect::<Result<Vec<_>>>()?, newest.parse()?))
+        let table = Self::new(
+            rows.collect::<Result<Vec<_>>>()?,
+            newest.trim_end_matches(PROVISIONAL).parse()?,
+        );
+        Ok(Self { is_provisional: newest.ends_with(PROVISIONAL), ..table })
     }
 }
 
@@ -166,6 +208,7 @@ fn parse_row(line: &str) -> Result<Row> {
     let role = match role {
         "resource" => Role::Resource,
         "body" => Role::Body,
+        "configuration" => Role::Configuration,
         other => bail!("the role is `{other}`, not `resource` or `body`"),
     };
     let successor = successor.rsplit_once('/').map(|(api, kind)| Gvk::new(api, kind));
@@ -179,11 +222,12 @@ fn parse_row(line: &str) -> Result<Row> {
     })
 }
 
-/// Writes the table in the form it is read from.
+/// Writes the table in the form it is read from, less the configurations, which are kept by hand.
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{FORMAT_LINE}\n{NEWEST_PREFIX}{}\n{HEADER}", self.newest)?;
-        for row in self.rows() {
+        let doubt = if self.is_provisional { PROVISIONAL } else { "" };
+        writeln!(f, "{FORMAT_LINE}\n{NEWEST_PREFIX}{}{doubt}\n{HEADER}", self.newest)?;
+        for row in self.rows().filter(|row| row.role != Role::Configuration) {
             let Row { group, version, kind, source, .. } = row;
             let role = if row.role == Role::Body { "body" } else { "resource" };
             let dates = [row.introduced, row.deprecated, row.removed]
@@ -311,6 +355,17 @@ mod tests {
         for row in table.rows() {
             assert_eq!(row.successor.is_some(), !table.successors(row).is_empty(), "{row:?}");
         }
+    }
+
+    #[test]
+    fn reaches_the_newest_built_in_profile() {
+        let minor = |it: &nodekiln_profiles::Builtin| {
+            it.name.split('-').find_map(|word| word.parse::<Minor>().ok())
+        };
+        assert!(
+            nodekiln_profiles::Builtin::ALL.iter().filter_map(minor).max().unwrap()
+                <= Table::builtin().unwrap().newest()
+        );
     }
 
     #[test]

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use walkdir::WalkDir;
 
-use super::{FileOptions, Origin, Scan, is_manifest, label};
+use super::{FileOptions, Origin, Scan, kinds::is_manifest, label};
 use crate::{Evidence, Finding, Role, finding::Judge, manifest, text::Text, yaml};
 
 /// Helm itself refuses a chart that unpacks to more than 100 MiB.
@@ -42,22 +42,33 @@ pub(super) fn scan(scan: &mut Scan<'_>, path: &Path, is_named: bool, options: &F
     };
     // Only `templates` needs rendering. CRDs and other manifests in a chart are read as they are.
     let mut unrendered = Scan::new(scan.judge);
+    let is_library = chart.is_library();
     for (inner, text) in chart.files {
         let is_under = |folder| inner.iter().any(|part| part == folder);
         let file = label(&path.join(&inner));
         if is_under("templates") {
             unrendered.file(&file, Ok(text), Origin::ChartTemplate);
         } else if is_manifest(&inner) {
-            scan.file(&file, Ok(text), Origin::Plain);
+            scan.found(&file, Ok(text));
         }
     }
+    scan.dormant.extend(unrendered.dormant);
     let mut unrendered = unrendered.report;
     for finding in &mut unrendered.findings {
-        if finding.evidence == Evidence::Manifest {
+        if is_library {
+            finding.evidence = Evidence::TemplateBranch;
+        } else if finding.evidence == Evidence::Manifest {
             finding.evidence = Evidence::Template;
         }
     }
     scan.report.scanned.files += unrendered.scanned.files;
+
+    if is_library {
+        scan.report.notes.push(format!(
+            "chart {name} is a library, which makes objects only within other charts"
+        ));
+        return scan.report.findings.extend(unrendered.findings);
+    }
 
     let cause = match render(path, scan.judge, options) {
         Ok(Some(output)) => {
@@ -136,11 +147,13 @@ fn scan_rendered(scan: &mut Scan<'_>, chart: &Path, output: &str, literal: Vec<F
             let written = literal.iter().find(|it| {
                 it.file == file && it.kind == found.kind && it.api_version == found.api_version
             });
-            scan.report.findings.push(Finding {
-                file,
-                line: written.and_then(|it| it.line),
-                ..found
-            });
+            let line = written.and_then(|it| it.line);
+            // helm adds the target's APIs to a list of its own, which has versions that are long gone.
+            let is_dormant =
+                file.as_ref().zip(line).is_some_and(|(file, line)| scan.is_dormant(file, line));
+            let evidence =
+                if is_dormant { Evidence::TemplateBranch } else { found.evidence.clone() };
+            scan.report.findings.push(Finding { file, line, evidence, ..found });
         }
     }
     let dormant =
@@ -171,6 +184,15 @@ impl Chart {
             ensure!(has_manifest, "this archive is no Helm chart; unpack it and check the folder");
         }
         Ok(chart)
+    }
+
+    fn is_library(&self) -> bool {
+        let own = self.files.iter().filter(|(inner, _)| inner == Path::new("Chart.yaml"));
+        let mut roots = own
+            .flat_map(|(_, text)| yaml::documents(&text.content))
+            .flat_map(|it| it.parse(|key| key == "type"))
+            .flatten();
+        roots.any(|root| root.text_at(&["type"]) == Some("library"))
     }
 
     fn add(&mut self, inner: &Path, content: &mut dyn Read, depth: usize) -> Result<()> {

@@ -1,10 +1,13 @@
 //! The checks on files, folders, charts and standard input.
 
 mod chart;
+mod guards;
+mod kinds;
 mod template;
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
+    ops::Range,
     path::{Path, PathBuf},
 };
 
@@ -12,7 +15,7 @@ use anyhow::Result;
 use walkdir::WalkDir;
 
 use crate::{
-    Evidence, Finding, Minor, Report, Table, Unchecked,
+    Evidence, Finding, Minor, Report, Row, Table, Unchecked,
     finding::Judge,
     helm::{self, Driver, Releases},
     manifest::{self, Object},
@@ -62,6 +65,8 @@ struct Scan<'a> {
     releases: Releases,
     /// Paths may overlap, as a folder and a file in it do.
     visited: HashSet<String>,
+    /// The lines of each template that the target would never render.
+    dormant: HashMap<String, Vec<Range<usize>>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -74,12 +79,24 @@ enum Origin {
 impl<'a> Scan<'a> {
     fn new(judge: Judge<'a>) -> Self {
         let report = Report::new(judge.table, judge.target);
-        Self { judge, report, releases: Releases::default(), visited: HashSet::new() }
+        Self {
+            judge,
+            report,
+            releases: Releases::default(),
+            visited: HashSet::new(),
+            dormant: HashMap::new(),
+        }
     }
 
     fn path(&mut self, root: &Path, options: &FileOptions) {
         if root == Path::new(STDIN) {
-            return self.file("<stdin>", Text::read(std::io::stdin().lock(), 0), Origin::Plain);
+            let before = (self.report.scanned.objects, self.report.errors.len());
+            self.file("<stdin>", Text::read(std::io::stdin().lock(), 0), Origin::Plain);
+            if before == (self.report.scanned.objects, self.report.errors.len()) {
+                let message = "standard input holds no Kubernetes object; see that the command before the pipe did not fail";
+                self.error("<stdin>", None, message.to_owned());
+            }
+            return;
         }
         let mut walk = WalkDir::new(root).follow_links(true).sort_by_file_name().into_iter();
         while let Some(entry) = walk.next() {
@@ -100,9 +117,41 @@ impl<'a> Scan<'a> {
                 }
             } else if chart::is_archive(path) {
                 chart::scan(self, path, is_named, options);
-            } else if is_named || entry.file_type().is_file() && is_manifest(path) {
+            } else if kinds::is_program(path) && entry.file_type().is_file() {
+                self.program(&label(path), Text::open(path));
+            } else if is_named {
                 self.file(&label(path), Text::open(path), Origin::Plain);
+            } else if entry.file_type().is_file()
+                && (kinds::is_manifest(path) || kinds::is_template(path))
+            {
+                self.found(&label(path), Text::open(path));
             }
+        }
+    }
+
+    /// A file that nobody named may be another program's, and broken or not is none of our business.
+    fn found(&mut self, file: &str, text: Result<Text>) {
+        let is_other = text.as_ref().is_ok_and(|it| !kinds::may_be_an_object(&it.content))
+            && !kinds::is_kustomization(file.as_ref());
+        let before = (self.report.errors.len(), self.report.notes.len());
+        self.file(file, text, Origin::Plain);
+        if is_other {
+            self.report.errors.truncate(before.0);
+            self.report.notes.truncate(before.1);
+        }
+    }
+
+    fn program(&mut self, file: &str, text: Result<Text>) {
+        match text.map(|it| it.content.lines().position(|line| line.contains("apiVersion"))) {
+            Ok(Some(index)) if self.visited.insert(file.to_owned()) => {
+                self.error(
+                    file,
+                    Some(index + 1),
+                    "this is a program that makes objects; run it, and check its output".to_owned(),
+                );
+            }
+            Ok(_) => {}
+            Err(error) => self.error(file, None, format!("{error:#}")),
         }
     }
 
@@ -127,6 +176,12 @@ impl<'a> Scan<'a> {
             let message = "this is not UTF-8 or UTF-16 text; save the file as UTF-8";
             self.error(file, text.damaged_line, message.to_owned());
         }
+        self.report
+            .kustomizations
+            .extend(kinds::is_kustomization(file.as_ref()).then(|| file.to_owned()));
+        let Judge { table, target } = self.judge;
+        let dormant = guards::dormant_lines(&text.content, |it| table.lacks(it, target));
+        self.dormant.extend((!dormant.is_empty()).then(|| (file.to_owned(), dormant)));
         let mut was_template = false;
         for document in yaml::documents(&text.content) {
             was_template |= self.document(file, document, origin) == Origin::ChartTemplate;
@@ -173,10 +228,18 @@ impl<'a> Scan<'a> {
 
     fn object(&mut self, file: &str, object: &Object<'_, '_>) {
         self.report.scanned.objects += 1;
-        let finding = object.judge(self.judge, Evidence::Manifest);
-        self.report.findings.extend(finding.map(|it| Finding { file: Some(file.into()), ..it }));
+        match object.judge(self.judge, Evidence::Manifest) {
+            Some(finding) => {
+                self.report.findings.push(Finding { file: Some(file.into()), ..finding })
+            }
+            None => self.doubt(file, object.line, object.api_version, object.kind),
+        }
+        self.joined(file, object);
 
         let driver = match object.kind {
+            "Component" | "HelmRelease" | "Kustomization" => {
+                return self.report.kustomizations.push(file.to_owned());
+            }
             "Secret" if object.node.text_at(&["type"]) == Some(helm::SECRET_TYPE) => Driver::Secret,
             "ConfigMap"
                 if object.node.text_at(&["metadata", "labels", "owner"]) == Some("helm") =>
@@ -192,24 +255,84 @@ impl<'a> Scan<'a> {
         }
     }
 
+    /// kubectl takes the last of two equal keys, and so drops the first of two manifests with no `---`.
+    fn joined(&mut self, file: &str, object: &Object<'_, '_>) {
+        let all =
+            |name| object.node.entries().iter().filter(move |(key, _)| key.as_str() == Some(name));
+        let mut types = all("apiVersion").zip(all("kind")).peekable();
+        while let Some(((key, api_version), (_, kind))) =
+            types.next().filter(|_| types.peek().is_some())
+        {
+            let earlier = api_version
+                .as_str()
+                .zip(kind.as_str())
+                .filter(|it| *it != (object.api_version, object.kind));
+            let Some((api_version, kind)) = earlier else { continue };
+            let finding = self.judge.api(api_version, kind, Evidence::Manifest);
+            self.report.findings.extend(finding.map(|it| Finding {
+                file: Some(file.into()),
+                line: Some(key.line),
+                ..it
+            }));
+            self.error(file, Some(object.line), format!("a second object begins here, within the {kind} before it; put `---` between the two"));
+        }
+    }
+
+    /// For a type in which the table finds no fault, and of which it may not know enough.
+    fn doubt(&mut self, file: &str, line: usize, api_version: &str, kind: &str) {
+        let Judge { table, target } = self.judge;
+        let served = Vec::from_iter(
+            table
+                .configurations(api_version, kind)
+                .filter(|row| row.is_served(target))
+                .map(Row::api_version),
+        );
+        let message = if self.could_be_flagged(api_version, kind) {
+            "a template computes this object's type; check it rendered, by installing helm or piping in the output".to_owned()
+        } else if !served.is_empty() && !served.iter().any(|it| it == api_version) {
+            format!(
+                "{target} is not known to read a {kind} of {api_version}; write it as {}",
+                served.join(" or ")
+            )
+        } else {
+            return;
+        };
+        self.error(file, Some(line), message);
+    }
+
+    fn is_dormant(&self, file: &str, line: usize) -> bool {
+        self.dormant.get(file).is_some_and(|all| all.iter().any(|lines| lines.contains(&line)))
+    }
+
     fn sketches(&mut self, file: &str, document: Document<'_>, evidence: Evidence) {
         for sketch in template::sketches(document) {
             self.report.scanned.objects += 1;
-            let has_branches = evidence == Evidence::Template && sketch.api_versions.len() > 1;
-            let evidence = if has_branches { &Evidence::TemplateBranch } else { &evidence };
+            let is_removed = |api_version, kind| {
+                self.judge.api(api_version, kind, Evidence::Template).is_some_and(|it| it.blocks())
+            };
+            let is_doomed = sketch
+                .api_versions
+                .iter()
+                .all(|it| sketch.kinds.iter().all(|kind| is_removed(it.0, kind)));
+            let has_choice =
+                evidence == Evidence::Template && sketch.api_versions.len() > 1 && !is_doomed;
             for (&(api_version, line), kind) in sketch
                 .api_versions
                 .iter()
                 .flat_map(|api| sketch.kinds.iter().map(move |it| (api, it)))
             {
-                if let Some(finding) = self.judge.api(api_version, kind, evidence.clone()) {
+                let is_dormant = self.is_dormant(file, line);
+                let evidence = if has_choice || is_dormant {
+                    Evidence::TemplateBranch
+                } else {
+                    evidence.clone()
+                };
+                if let Some(finding) = self.judge.api(api_version, kind, evidence) {
                     let finding = finding.named(sketch.name.clone());
                     let (file, line) = (Some(file.to_owned()), Some(line));
                     self.report.findings.push(Finding { file, line, ..finding });
-                } else if self.could_be_flagged(api_version, kind) {
-                    let message = "a template computes this object's type; check it rendered, \
-                                   by installing helm or piping in the output";
-                    self.error(file, Some(line), message.to_owned());
+                } else if !is_dormant {
+                    self.doubt(file, line, api_version, kind);
                 }
             }
         }
@@ -217,7 +340,7 @@ impl<'a> Scan<'a> {
 
     /// Whether a computed `apiVersion` or `kind` could come out as one the target objects to.
     fn could_be_flagged(&self, api_version: &str, kind: &str) -> bool {
-        let [any_version, any_kind] = [api_version, kind].map(template::has_action);
+        let [any_version, any_kind] = [api_version, kind].map(template::is_computed);
         (any_version || any_kind)
             && self.judge.table.rows().any(|row| {
                 row.status(self.judge.target).is_some()
@@ -237,11 +360,6 @@ fn has_computed_type(root: &yaml::Node<'_>) -> bool {
         None => node.entries().iter().any(|(key, _)| key.as_str().is_none()),
     };
     ["apiVersion", "kind"].iter().filter_map(|key| root.get(key)).any(is_action)
-}
-
-fn is_manifest(path: &Path) -> bool {
-    let extension = path.extension().unwrap_or_default();
-    ["yaml", "yml", "json"].iter().any(|known| extension.eq_ignore_ascii_case(known))
 }
 
 /// A path as reports show it. CI systems match annotations to files only without a leading `./`.

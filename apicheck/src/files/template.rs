@@ -16,6 +16,11 @@ pub(super) fn has_action(text: &str) -> bool {
     text.contains("{{") || text.contains("{%")
 }
 
+/// Also by envsubst, Flux, Make, ERB or Terraform.
+pub(super) fn is_computed(value: &str) -> bool {
+    value.contains(['$', '{', '<', '%', '@'])
+}
+
 /// Whether template actions explain why `document` fails to parse at `error_line`.
 ///
 /// A manifest may well hold `{{` in a string and be broken for another reason.

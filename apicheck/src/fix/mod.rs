@@ -2,6 +2,7 @@
 
 mod condition;
 mod ingress;
+mod kustomize;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -51,8 +52,15 @@ impl Fixes {
     pub fn plan(report: &Report, table: &Table) -> Self {
         let mut fixes = Self::default();
         let mut by_file: BTreeMap<&str, Vec<&Finding>> = BTreeMap::new();
+        let patches = kustomize::Patches::read(&report.kustomizations);
         for finding in &report.findings {
             match (&finding.file, &finding.evidence) {
+                (Some(_), Evidence::Manifest) if let Some(other) = patches.naming(finding) => {
+                    let reason = format!(
+                        "a kustomize patch in {other} names this version, and would be skipped; change both by hand"
+                    );
+                    fixes.leave(finding, &reason);
+                }
                 (Some(file), Evidence::Manifest) => by_file.entry(file).or_default().push(finding),
                 (Some(_), Evidence::HelmRelease { .. }) => {
                     fixes.leave(finding, "only helm may change a stored release");

@@ -66,7 +66,11 @@ pub(super) async fn check(cluster: &Cluster<'_>, judge: Judge<'_>, report: &mut 
 fn resources_to_list<'a>(cluster: &'a Cluster<'_>, judge: Judge<'_>) -> Vec<&'a Resource> {
     // A kind may have changed groups, as Ingress did. Its last group names the family.
     let mut families: BTreeMap<(&str, &str), BTreeSet<&str>> = BTreeMap::new();
-    for row in judge.table.rows().filter(|row| row.status(judge.target).is_some()) {
+    for row in judge
+        .table
+        .rows()
+        .filter(|row| row.role != crate::Role::Configuration && row.status(judge.target).is_some())
+    {
         // Events are many and expire within hours, so none outlives its API version.
         if row.kind == "Event" && !row.is_served(cluster.release) {
             continue;

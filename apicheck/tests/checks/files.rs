@@ -138,13 +138,14 @@ fn links_that_dangle_are_named_and_loops_end() {
 fn hostile_input_is_refused_at_a_stated_limit() {
     let doubling = |level| format!("a{level}: &a{level} [*a{0}, *a{0}]\n", level - 1);
     let deepening = |level| format!("a{level}: &a{level} {{<<: *a{}}}\n", level - 1);
-    let folder = Folder::with(&[
+    let files = [
         ("bomb.yaml", "a0: &a0 x\n".to_owned() + &(1..60).map(doubling).collect::<String>()),
         ("chain.yaml", "a0: &a0 {}\n".to_owned() + &(1..900).map(deepening).collect::<String>()),
         ("cycle.yaml", "a: &a [*a]\n".to_owned()),
         ("deep-block.yaml", "- ".repeat(100_000)),
         ("deep-flow.json", "[".repeat(100_000)),
-    ]);
+    ];
+    let folder = Folder::with(&files.map(|(name, text)| (name, text + "\napiVersion: v1\n")));
     // Sparse, so it takes no room.
     std::fs::File::create(folder.path("huge.yaml")).unwrap().set_len(3 << 30).unwrap();
     assert_snapshot!(folder.outline(25), @r"
@@ -202,7 +203,7 @@ items:
 
 #[test]
 fn braces_in_a_string_do_not_excuse_a_broken_file() {
-    let rule = "summary: \"{{ $labels.job }} is down\"\n  severity: page\n";
+    let rule = "summary: \"{{ $labels.job }} is down\"\n  severity: page\nkind: Alert\n";
     assert_eq!(Folder::with(&[("a.yaml", rule)]).scan(25).outcome(), Outcome::Incomplete);
 }
 

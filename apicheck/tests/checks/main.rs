@@ -6,6 +6,7 @@
 mod charts;
 mod files;
 mod fix;
+mod green;
 mod live;
 mod output;
 mod refresh;

@@ -11,7 +11,7 @@ fn every_format() {
     let budget = "apiVersion: policy/v1beta1\nkind: PodDisruptionBudget\nmetadata: {name: web, namespace: shop}\n";
     let folder = Folder::with(&[
         ("a, 100%.yaml", format!("{budget}---\n{planned}---\n{CRON_JOB}").as_str()),
-        ("broken.yaml", "a: b: c\n"),
+        ("broken.yaml", "kind: b: c\n"),
     ]);
     let mut report = folder.scan(34);
     let files = report.findings.iter_mut().map(|it| &mut it.file);

@@ -98,6 +98,7 @@ impl Api for Memory {
                 ignored,
                 notes,
                 scanned: Scanned::default(),
+                kustomizations: Vec::new(),
             })
         })
         .await

@@ -95,6 +95,11 @@ enum FailOn {
 }
 
 pub(crate) async fn run(args: Args) -> Result<ExitCode> {
+    ensure!(
+        args.target >= Minor::new(1, 10),
+        "{0} is no target that can be checked\nhint: YAML reads an unquoted {0}0 as {0}; put it in quotes",
+        args.target
+    );
     let mut table = Table::builtin()?;
     args.rules.iter().try_for_each(|path| table.add_rules(path))?;
     let ignores = args.ignore.as_deref().map(Ignores::load).transpose()?.unwrap_or_default();
@@ -143,7 +148,7 @@ async fn check(args: &Args, table: &Table, ignores: &Ignores) -> Result<Report> 
     } else if !names_cluster && stdin_is_redirected() {
         let report = scan_paths(&[STDIN.into()], table, args.target, &options);
         ensure!(
-            report.scanned.objects > 0 || !report.errors.is_empty(),
+            report.scanned.objects > 0 || report.errors.iter().any(|it| it.line.is_some()),
             "standard input holds no Kubernetes object\nhint: give a path, or --live for the cluster"
         );
         report

@@ -14,6 +14,9 @@ pub(crate) enum Data {
         /// The release that the source is of
         #[arg(long, value_name = "VERSION")]
         release: Minor,
+        /// The source is from before that release, whose dates may still move
+        #[arg(long)]
+        provisional: bool,
         /// Checkouts of kubernetes/api, apiextensions-apiserver and kube-aggregator
         #[arg(value_name = "DIR", required = true)]
         folders: Vec<PathBuf>,
@@ -28,8 +31,9 @@ pub(crate) enum Data {
 
 pub(crate) fn run(data: Data) -> Result<()> {
     match data {
-        Data::Lifecycle { release, folders } => {
-            let (table, changes) = Table::builtin()?.refreshed(release, &folders)?;
+        Data::Lifecycle { release, provisional, folders } => {
+            let (mut table, changes) = Table::builtin()?.refreshed(release, &folders)?;
+            table.is_provisional = provisional;
             changes.iter().for_each(|change| say!("{change}"));
             output::line(&table.to_string())
         }
