@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use crate::{Secret, text};
 pub use context::Context;
+pub(crate) use context::table_to_json;
 pub use manifest::{Manifest, read_yaml};
 
 /// The Helm controller hands the encoded chart to its job in a ConfigMap, which holds 1 MiB.

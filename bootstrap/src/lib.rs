@@ -23,7 +23,9 @@ pub mod text;
 
 pub use distribution::{CniChart, recipe, requirements};
 pub use payload::seed_disk;
-pub use plan::{API_PORT, Assignments, ByNetwork, Difference, Network, Nic, Node, Plan};
+pub use plan::{
+    API_PORT, Assignments, Balanced, ByNetwork, Cable, Difference, Network, Nic, Node, Plan,
+};
 pub use secret::Secret;
 pub use secrets::{ClusterId, Heritage, Login, Secrets, SshKey};
 pub use software::{Contents, Software};

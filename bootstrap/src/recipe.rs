@@ -8,6 +8,9 @@ use nodekiln_profiles::{
 };
 use serde::{Deserialize, Serialize};
 
+/// Cluster API runs it on a new machine. A running node is not given it.
+pub(crate) const INSTALLER: &str = "/opt/install.sh";
+
 /// The made-up registry that baked OCI images are named under, so that none passes for upstream's.
 pub const IMAGE_REPOSITORY: &str = "localhost/nodekiln";
 

@@ -131,6 +131,11 @@ impl Secrets {
         self.host_keys.get(node).cloned().map_or_else(derived, Ok)
     }
 
+    /// What `apply` logs in with, to the machines that it makes.
+    pub fn login_key(&self) -> Result<SshKey> {
+        SshKey::of_seed(&self.keyed("login key", &[]))
+    }
+
     /// The nodes that a release before format 2 of the record made these secrets for.
     pub(crate) fn first_nodes(&self) -> impl Iterator<Item = &Name> {
         self.host_keys.keys()

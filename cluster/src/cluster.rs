@@ -12,11 +12,11 @@ mod nodes;
 mod scripts;
 mod upgrade;
 
-use std::{rc::Rc, sync::Arc, time::Duration};
+use std::{net::IpAddr, rc::Rc, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use nodekiln_apicheck::Ignores;
-use nodekiln_bootstrap::{Node, Plan, Software};
+use nodekiln_bootstrap::{ByNetwork, Node, Plan, Software};
 use nodekiln_host::Progress;
 use nodekiln_profiles::Name;
 
@@ -62,6 +62,14 @@ impl<S: Site> Cluster<S> {
     pub async fn reset(&mut self, record: Record) -> Result<()> {
         self.record = record;
         self.site.save(&self.record).await
+    }
+
+    /// Takes addresses that were decided elsewhere. They are saved with the next step.
+    pub fn settle(&mut self, addresses: &ByNetwork<IpAddr>) -> Result<()> {
+        let Record { mut state, keys, .. } = self.record.clone();
+        state.assignments.settle(addresses);
+        self.record = Record::of(state, keys)?;
+        Ok(())
     }
 
     pub fn plan(&self) -> &Plan {

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
     num::NonZeroU16,
 };
 
@@ -20,7 +21,7 @@ use nodekiln_profiles::{
     cluster::{ByPool, Inputs},
     read::Text,
 };
-use nodekiln_project::{Blueprint, NodeImage};
+use nodekiln_project::{Blueprint, NodeImage, UpgradeTarget};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone)]
@@ -190,6 +191,41 @@ impl Record {
         Ok(record)
     }
 
+    /// This new record, for a cluster that an earlier run began to make, and gave `nodes` their machines.
+    pub fn awaiting(mut self, nodes: impl Fn(&Name) -> bool) -> Self {
+        let made = self.plan.nodes().iter().filter(|it| nodes(&it.name));
+        self.state.given = made.map(|it| (it.name.clone(), self.to_give(it))).collect();
+        self.state.joining = self.state.given.keys().cloned().collect();
+        self
+    }
+
+    pub fn addresses(&self) -> &ByNetwork<IpAddr> {
+        self.state.assignments.addresses()
+    }
+
+    /// The image that a new machine of `pool` would boot, if it has been baked.
+    pub fn next_image(&self, pool: &Name) -> Option<&Image> {
+        self.state.images.of(pool).image.as_ref()
+    }
+
+    /// The plan with the node that each pool gains while its others are replaced.
+    pub fn with_spares(&self) -> Result<Plan> {
+        let own = self.state.upgrading.as_ref().and_then(|it| it.replacing.clone());
+        let counts = own
+            .unwrap_or_else(|| self.sizes())
+            .into_iter()
+            .map(|(pool, size)| (pool, size.saturating_add(1)));
+        State { counts: counts.collect(), absent: BTreeSet::new(), ..self.state.clone() }
+            .plan(&self.keys.inputs)
+    }
+
+    /// Of the pools that have nodes.
+    pub(crate) fn sizes(&self) -> BTreeMap<Name, u16> {
+        let mut sizes = BTreeMap::new();
+        self.plan.nodes().iter().for_each(|node| *sizes.entry(node.pool.clone()).or_default() += 1);
+        sizes
+    }
+
     /// With what existing hosts call their NICs.
     pub fn with_interfaces(mut self, found: &ByNetwork<String>) -> Result<Self> {
         for (network, nodes) in found {
@@ -284,6 +320,20 @@ impl State {
             Self { rotating: Some(it), .. } => Some(format!("`rotate {}`", it.what)),
             _ => is_resizing.then(|| "a change of nodes".into()),
         }
+    }
+
+    pub fn is_replacing(&self) -> bool {
+        self.upgrading.as_ref().is_some_and(|it| it.replacing.is_some())
+    }
+
+    /// New nodes boot the target's from now on.
+    pub(crate) fn take_images(&mut self, target: &UpgradeTarget) {
+        if let Some(image) = &target.image {
+            self.images.cluster = image.clone();
+        }
+        self.images
+            .pools
+            .extend(target.pools.iter().map(|(pool, it)| (pool.clone(), it.0.clone())));
     }
 
     /// What each pool runs.

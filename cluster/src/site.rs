@@ -49,6 +49,16 @@ pub trait Machines {
         None
     }
 
+    /// Whether `apply` gives a node a new machine for a new image.
+    fn replaces(&self) -> bool {
+        false
+    }
+
+    /// If so: whether the node has a machine that differs from the one that `record` would make.
+    fn is_outdated(&self, _node: &Planned, _record: &Record) -> bool {
+        false
+    }
+
     /// How long `guest_time` takes on this host's clock.
     fn on_host(&self, guest_time: Duration) -> Duration {
         guest_time

@@ -19,6 +19,10 @@ pub enum PackageManager {
     Dnf,
 }
 
+pub const ISO_WRITER: HostNeed = HostNeed::new("xorrisofs", ["xorriso"; 2], "writes seed CDs");
+/// Its options for a CD that is labelled as Proxmox labels its own. The file and a folder follow.
+pub const SEED_CD: [&str; 7] = ["-quiet", "-iso-level", "3", "-R", "-V", "cidata", "-o"];
+
 pub const HELM: HostNeed = HostNeed::new("helm", ["helm"; 2], "renders and installs charts");
 pub const APT_GET: HostNeed = HostNeed::new("apt-get", ["apt"; 2], "resolves packages");
 pub const APT_CONFIG: HostNeed = HostNeed::new("apt-config", ["apt"; 2], "reads apt's settings");

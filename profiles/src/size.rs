@@ -26,6 +26,11 @@ impl ByteSize {
         Self::mib(bytes >> 20)
     }
 
+    /// Rounds up.
+    pub const fn as_gib(self) -> u64 {
+        self.mib.div_ceil(1024)
+    }
+
     pub const fn as_mib(self) -> u64 {
         self.mib
     }

@@ -50,8 +50,16 @@ impl ProfileSource {
         path: Option<&Path>,
     ) -> Result<Self, FileError> {
         let folder = path.and_then(Path::parent).unwrap_or(Path::new(""));
-        Self::find(reference.get_ref(), folder)
+        Self::of_release(&folder.join(reference.get_ref().trim()))
+            .map_or_else(|| Self::find(reference.get_ref(), folder), Ok)
             .map_err(|error| text.error_at(reference.span(), error.cause()).with_hint(error.hint))
+    }
+
+    /// The profile in a release's folder. The rest of its manifest is checked when its image is taken.
+    fn of_release(folder: &Path) -> Option<Self> {
+        let manifest: serde_json::Value =
+            serde_json::from_slice(&std::fs::read(folder.join("release.json")).ok()?).ok()?;
+        Some(Self::File(folder.join(manifest["profile"].as_str()?)))
     }
 
     pub fn load(&self) -> Result<Profile, FileError> {

@@ -51,3 +51,10 @@ impl<T: JsonSchema> JsonSchema for Spanned<T> {
         generator.subschema_for::<T>()
     }
 }
+
+/// It compares by its value alone, so a map finds it by that.
+impl<T> std::borrow::Borrow<T> for Spanned<T> {
+    fn borrow(&self) -> &T {
+        self.get_ref()
+    }
+}

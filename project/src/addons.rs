@@ -24,6 +24,7 @@ use lock_file::{Finder, Origin, Pin, Pins};
 use nodekiln_bootstrap::{
     Plan,
     addons::{Addon, Content, Context, Release},
+    emit::Bundled,
     text::quote,
 };
 use nodekiln_host::{Progress, programs::HELM};
@@ -66,6 +67,27 @@ pub fn lock(
     let mut locker = Locker::new(&context, file, store, progress)?;
     let wanted = locker.wanted(plan, update)?;
     locker.lock(&wanted, update)
+}
+
+/// What Fleet is given of an add-on. No lock pins it, since Fleet reads none.
+pub(crate) fn bundled(
+    spec: &AddonSpec,
+    file: &ClusterFile,
+    store: &Store,
+    progress: &dyn Progress,
+) -> Result<Bundled> {
+    let payload = match source(spec)? {
+        Source::Repository { .. } => return Ok(Bundled::Remote),
+        Source::Local(path) => Payload::load(&file.folder().join(path), &file.folder().join(path))?,
+        Source::Git { url, commit, path } => {
+            Payload::load(&git::fetch(url, commit, path, file.folder(), store, progress)?, path)?
+        }
+    };
+    content(&payload, spec)?;
+    Ok(match payload {
+        Payload::Chart(chart) => Bundled::Chart(chart.files),
+        Payload::Manifests { files, .. } => Bundled::Manifests(files),
+    })
 }
 
 struct Locker<'a> {

@@ -60,6 +60,18 @@ impl NodeImage {
 }
 
 impl UpgradeTarget {
+    /// For new machines with the Kubernetes that the cluster has, which takes no bundle.
+    pub fn of_images(ByPool { cluster, pools }: ByPool<NodeImage>) -> Self {
+        Self {
+            profile: cluster.profile.clone(),
+            software: cluster.software.clone(),
+            bundle: PathBuf::new(),
+            programs: None,
+            image: Some(cluster),
+            pools: pools.into_iter().map(|(pool, image)| (pool, (image, PathBuf::new()))).collect(),
+        }
+    }
+
     pub fn software_by_pool(&self) -> ByPool<Software> {
         let pools =
             self.pools.iter().map(|(pool, (image, _))| (pool.clone(), image.software.clone()));

@@ -115,6 +115,10 @@ impl Dossier {
         change: impl FnOnce(&Project, NodeRecord) -> Result<NodeRecord>,
     ) -> Result<Option<String>> {
         let _lock = SecretsLock::take(&self.home)?;
+        ensure!(
+            self.project.record.is_some() || !self.project.record_path()?.exists(),
+            "another run has just begun to make this cluster\nhint: wait for it"
+        );
         let note = match std::mem::replace(&mut self.is_kept, true) {
             true => None,
             false => self.custody.keep(&self.project, &self.home)?,

@@ -1,14 +1,19 @@
 //! Compares a cluster file with its record, and brings the record up to date as payloads are written.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use nodekiln_bootstrap::{
-    Secrets,
+    ClusterId, Secrets,
     addons::Addon,
     payload::{Payload, Payloads},
     record::{Change, ImageId, NodeRecord, Sources},
 };
 use nodekiln_host::{Home, Settings, files};
-use nodekiln_profiles::{FileError, FileErrors, Name, cluster::ByPool};
+use nodekiln_profiles::{
+    FileError, FileErrors, Name,
+    cluster::{ByPool, Platform},
+};
 
 use crate::{OutFolder, Project, Workshop, secrets::Custody};
 
@@ -30,6 +35,8 @@ pub struct Emission<'a> {
     images: ByPool<ImageId>,
     addons: Vec<Addon>,
     pub payloads: Vec<(Name, Payload)>,
+    /// If CloudStack is the provider: each node's user-data for it.
+    for_cloudstack: BTreeMap<Name, String>,
     pub review: Review,
 }
 
@@ -59,6 +66,28 @@ impl Project {
         Ok(Some(review))
     }
 
+    /// Saves a new cluster's secrets and record, so that a later run has the same id. Also returns what
+    /// the user should know of the secrets.
+    pub fn identify(
+        &mut self,
+        home: &Home,
+        settings: &Settings,
+    ) -> Result<(ClusterId, Option<String>)> {
+        let (custody, mut note) = (Custody::open(self, home, settings)?, None);
+        let secrets = self.supplied(custody.secrets())?;
+        let refused = self.judge(Some([custody.secrets(), &secrets])).refused;
+        if !refused.is_empty() {
+            return Err(FileErrors(refused).into());
+        }
+        if self.record.is_none() {
+            note = custody.keep(self, home)?;
+            let record = NodeRecord::default().adopting(&self.plan, &self.assignments, &secrets);
+            files::write_durably(&self.record_path()?, record.to_toml()?.as_bytes())?;
+            self.record = Some(record);
+        }
+        Ok((secrets.id, note))
+    }
+
     /// Fails on what the cluster cannot take. It saves nothing but locks.
     pub fn emission(
         &self,
@@ -78,10 +107,26 @@ impl Project {
             Payloads { plan, contents: &contents, secrets: &secrets, inputs, addons: &addons };
         let payloads = plan.nodes().iter().map(|node| Ok((node.name.clone(), maker.of(node)?)));
         let (payloads, images) = (payloads.collect::<Result<_>>()?, self.images(workshop)?);
+        let is_cloud = matches!(plan.spec().platform(), Some(Platform::CloudStack(_)));
+        let whole = plan
+            .nodes()
+            .iter()
+            .filter(|_| is_cloud)
+            .map(|it| Ok((it.name.clone(), maker.for_cloudstack(it)?)));
+        let for_cloudstack = whole.collect::<Result<_>>()?;
         let sources = self.sources(&addons, Some(&secrets));
         review.changes =
             self.record.as_ref().unwrap_or(&NodeRecord::default()).changes(&sources, &images);
-        Ok(Emission { project: self, custody, secrets, images, addons, payloads, review })
+        Ok(Emission {
+            project: self,
+            custody,
+            secrets,
+            images,
+            addons,
+            payloads,
+            for_cloudstack,
+            review,
+        })
     }
 
     pub(crate) fn judge(&self, tokens: Option<[&Secrets; 2]>) -> Review {
@@ -137,7 +182,7 @@ impl Emission<'_> {
         let old = project.record.clone().unwrap_or_default();
         let adopted = old.adopting(&project.plan, &project.assignments, secrets);
         save(project.record.as_ref(), &adopted)?;
-        out.write(&self.payloads)?;
+        out.write(&self.payloads, &self.for_cloudstack)?;
         save(
             Some(&adopted),
             &adopted.clone().emitting(&project.sources(addons, Some(secrets)), images),

@@ -3,7 +3,7 @@
 //! Each is known by what it holds, so there is no list of them to lose.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
 };
 
@@ -18,7 +18,7 @@ use nodekiln_profiles::{
 /// It names the cluster, and so is the first of a node's files to be written and the last to go.
 const META_DATA: &str = "meta-data";
 const SEED: &str = "seed.img";
-const OTHERS: [&str; 3] = ["user-data", "network-config", SEED];
+const OTHERS: [&str; 4] = ["user-data", "network-config", SEED, emit::CLOUDSTACK_USER_DATA];
 
 pub struct OutFolder<'a> {
     path: &'a Path,
@@ -71,7 +71,11 @@ impl<'a> OutFolder<'a> {
         Ok(names.into_iter().filter(|node| self.is_own(node)).collect())
     }
 
-    pub(crate) fn write(&self, payloads: &[(Name, Payload)]) -> Result<()> {
+    pub(crate) fn write(
+        &self,
+        payloads: &[(Name, Payload)],
+        for_cloudstack: &BTreeMap<Name, String>,
+    ) -> Result<()> {
         for (node, payload) in payloads {
             let (folder, mut parts) = (self.of(node), payload.files());
             let seed = seed_disk(&parts)?;
@@ -80,6 +84,10 @@ impl<'a> OutFolder<'a> {
                 .iter()
                 .try_for_each(|(name, text)| files::write_private(&folder.join(name), text))?;
             files::write_private(&folder.join(SEED), seed)?;
+            match (folder.join(emit::CLOUDSTACK_USER_DATA), for_cloudstack.get(node)) {
+                (path, Some(text)) => files::write_private(&path, text)?,
+                (path, None) => files::remove_if_there(&path)?,
+            }
         }
         let (Self { plan, secrets, .. }, [kubeconfig, proxmox, terraform, known_hosts]) =
             (self, self.shared_files());

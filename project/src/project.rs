@@ -1,17 +1,17 @@
 //! A cluster file with what it points at, and with what is remembered of it between runs.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, net::IpAddr, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nodekiln_bootstrap::{
-    Assignments, Contents, Plan,
+    Assignments, ByNetwork, Contents, Node, Plan,
     addons::{Addon, Content},
     record::NodeRecord,
 };
 use nodekiln_host::Settings;
 use nodekiln_profiles::{
     ClusterFile, FileError, FileErrors, Name, ProfileSource,
-    cluster::{ByPool, Inputs, Reading},
+    cluster::{ByPool, Inputs, NetBox, Reading},
 };
 
 use crate::{Blueprint, NodeImage, Workshop, encryption, record};
@@ -78,6 +78,46 @@ impl Project {
 
     pub fn has_record(&self) -> bool {
         self.record.is_some()
+    }
+
+    /// The nodes whose planned address NetBox may yet overrule.
+    pub fn unreserved(&self) -> Vec<&Name> {
+        let is_open = |node: &&Node| {
+            node.nics.iter().any(|nic| {
+                self.netbox_of(&nic.network).is_some()
+                    && self.fixed_address(&nic.network, node).is_none()
+            })
+        };
+        self.plan.nodes().iter().filter(is_open).map(|it| &it.name).collect()
+    }
+
+    pub fn netbox_of(&self, network: &Name) -> Option<&NetBox> {
+        Some(self.file.spec.networks.get(network)?.get_ref().netbox.as_ref()?.get_ref())
+    }
+
+    /// The node's address there, if it is given outright or may be in use.
+    pub fn fixed_address(&self, network: &Name, node: &Node) -> Option<IpAddr> {
+        let mut stated = self.file.spec.pool(&node.pool).into_iter().flat_map(|it| &it.nodes);
+        node.nic(network).map(|it| it.address).filter(|address| {
+            self.record.as_ref().is_some_and(|it| {
+                it.has_launched(&node.name) && it.address(network, &node.name) == Some(*address)
+            }) || stated.any(|it| {
+                it.get_ref().addresses.get(network).is_some_and(|it| it.get_ref().0 == *address)
+            })
+        })
+    }
+
+    /// Whether `apply` looks after its nodes.
+    pub fn is_applied(&self) -> bool {
+        self.file.spec.provider.is_some()
+            && self.record.as_ref().is_some_and(|it| it.applied.is_some())
+    }
+
+    /// Plans again, with addresses that were decided elsewhere.
+    pub fn settle(&mut self, addresses: &ByNetwork<IpAddr>) -> Result<()> {
+        self.assignments.settle(addresses);
+        self.plan = Plan::new(&self.file, &self.contents, &self.inputs, &mut self.assignments)?;
+        Ok(())
     }
 
     pub(crate) fn record_path(&self) -> Result<PathBuf> {

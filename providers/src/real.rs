@@ -3,6 +3,7 @@
 mod adoption;
 mod apply;
 mod day_two;
+mod outside;
 mod status;
 
 use std::{collections::BTreeSet, path::PathBuf, rc::Rc, time::Duration};
@@ -13,13 +14,16 @@ use nodekiln_cluster::{
     Allowances, Backup, Cluster, Keeper, Machines, Power, Record,
     fault::{Fault, Log},
 };
-use nodekiln_host::files;
+use nodekiln_host::{Settings, files};
 use nodekiln_images::Prerequisites;
 use nodekiln_profiles::{Name, Role};
 use nodekiln_project::{Blueprint, Dossier, Workshop};
 
 pub use self::{apply::Proposal, status::Status};
-use crate::ssh::{Hosts, ledger::Ledger};
+use crate::{
+    Ipam,
+    ssh::{Hosts, ledger::Ledger},
+};
 
 const JOURNAL_LINES: usize = 15;
 
@@ -32,6 +36,7 @@ pub struct RealCluster<'a> {
     /// Whether the servers keep a ledger of it.
     is_known: bool,
     adoption: Option<adoption::Adoption>,
+    ipam: Ipam,
 }
 
 #[derive(Default)]
@@ -46,6 +51,9 @@ pub struct Options {
     pub catch_up: bool,
     /// Take over a cluster that something else installed.
     pub adopt: bool,
+    /// Whether the run may make machines, and so needs their images.
+    pub makes_machines: bool,
+    pub settings: Settings,
 }
 
 impl<'a> RealCluster<'a> {
@@ -58,8 +66,16 @@ impl<'a> RealCluster<'a> {
         backup: Option<&Backup>,
     ) -> Result<Self> {
         let project = &dossier.project;
-        crate::Login::new(&project.file, project.plan.ssh_address(project.plan.first_server()))?;
-        let mut blueprint = project.real_blueprint(workshop, false)?;
+        crate::Login::new(&project.file, &project.plan, project.plan.first_server(), || {
+            dossier.secrets()
+        })?;
+        let id = dossier.secrets()?.id;
+        let (ipam, vms) = (
+            Ipam::of(project, &id, &options.settings)?,
+            outside::vms(project, &id, &options, workshop)?,
+        );
+        let mut blueprint =
+            project.real_blueprint(workshop, options.makes_machines && vms.is_some())?;
         // Only the servers can say whether it runs.
         blueprint.assignments.unfound();
         let needs = project.profiles().try_map(|it| Prerequisites::of(&it.load()?))?;
@@ -72,7 +88,9 @@ impl<'a> RealCluster<'a> {
             workshop.progress.clone(),
             options.can_ask,
         )?;
+        hosts.vms = vms;
         hosts.meet(&project.plan, backup.is_some()).await?;
+        outside::expect_spares(&mut hosts, &record).await?;
 
         let mut is_known = false;
         // A server that has left the file may have the newest ledger.
@@ -82,11 +100,14 @@ impl<'a> RealCluster<'a> {
             record = Record::resume(ledger.state, &blueprint, dossier.secrets()?)?;
             (is_known, *hosts.head.get_mut()) = (true, ledger.head);
             hosts.meet(&record.plan, false).await?;
+            outside::expect_spares(&mut hosts, &record).await?;
         }
         let mut adoption = None;
         if let Some(backup) = backup.filter(|_| !is_known) {
             record = Record::resume(backup.state().clone(), &blueprint, dossier.secrets()?)?;
             hosts.meet(&record.plan, false).await?;
+        } else if let Some(vms) = hosts.vms.as_ref().filter(|_| !is_known) {
+            record = record.awaiting(|node| vms.all().contains_key(node));
         } else if !is_known && options.adopt {
             adoption = Some(adoption::find(&hosts, &mut dossier, &blueprint, &mut record).await?);
         } else if !is_known {
@@ -101,7 +122,7 @@ impl<'a> RealCluster<'a> {
         *hosts.record.get_mut() = record.clone().into();
         let mut cluster = Cluster::new(hosts, record, workshop.progress.clone());
         cluster.allow(options.allowances.clone());
-        Ok(Self { cluster, dossier, blueprint, workshop, options, is_known, adoption })
+        Ok(Self { cluster, dossier, blueprint, workshop, options, is_known, adoption, ipam })
     }
 
     pub fn record(&self) -> &Record {
@@ -147,8 +168,12 @@ impl<'a> RealCluster<'a> {
         if self.record().plan.founded {
             return Ok(());
         }
+        let exists =
+            |it: &Name| self.hosts().vms.as_ref().is_none_or(|vms| vms.all().contains_key(it));
         let silent =
-            self.hosts().all.values().find(|it| it.node.role == Role::Server && it.facts.is_err());
+            self.hosts().all.values().find(|it| {
+                it.node.role == Role::Server && it.facts.is_err() && exists(&it.node.name)
+            });
         match silent.and_then(|host| Some((host, host.facts.as_ref().err()?))) {
             Some((host, cause)) => {
                 bail!("{} does not answer at {}: {cause}", host.node.name, host.login)
@@ -189,6 +214,7 @@ impl<'a> RealCluster<'a> {
 
     /// The record comes first again, so that it is never behind its own operation.
     async fn finish(&mut self) -> Result<()> {
+        self.tidy()?;
         let (serial, addons, workshop) =
             (self.serial() + 1, self.blueprint.addons.clone(), self.workshop);
         self.keep_secrets(|dossier| dossier.finish(serial, &addons, workshop))?;
@@ -261,7 +287,7 @@ fn as_booted(hosts: &Hosts, dossier: &Dossier, new: Record) -> Result<Record> {
 
 fn interfaces(hosts: &Hosts) -> ByNetwork<String> {
     let mut found = ByNetwork::<String>::new();
-    for (host, facts) in hosts.surveyed() {
+    for (host, facts) in hosts.surveyed().filter(|_| hosts.vms.is_none()) {
         for (nic, name) in
             host.node.nics.iter().filter_map(|nic| Some((nic, facts.addresses.get(&nic.address)?)))
         {
@@ -282,6 +308,14 @@ fn machines(hosts: &Hosts, record: &Record) -> std::collections::BTreeMap<Name, 
     let planned = BTreeSet::from_iter(record.plan.nodes().iter().map(|it| &it.name));
     let power = |(name, host): (&Name, &crate::ssh::Host)| {
         let power = match &host.facts {
+            _ if hosts
+                .vms
+                .as_ref()
+                .is_some_and(|it| !it.all().contains_key(name) || !planned.contains(name)) =>
+            {
+                return None;
+            }
+            Ok(_) if hosts.vms.is_some() => Power::On,
             Err(_) => planned.contains(name).then_some(Power::Off)?,
             Ok(_) if record.state.foreign.contains(name) => Power::On,
             Ok(facts) if facts.has_failed || is_void || !host.is_ours() => return None,

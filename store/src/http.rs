@@ -158,7 +158,7 @@ pub fn send(
     })
 }
 
-fn is_untrusted(error: &ureq::Error) -> bool {
+pub fn is_untrusted(error: &ureq::Error) -> bool {
     let cause = match error {
         ureq::Error::Rustls(cause) => Some(cause),
         ureq::Error::Io(error) => error.get_ref().and_then(|cause| cause.downcast_ref()),

@@ -35,8 +35,12 @@ pub fn authorities(file: &Path) -> Result<Vec<Certificate<'static>>> {
     let extra = read().map_err(|error| {
         anyhow!("{CA_SETTING}: {error:#}\nhint: set it to a file of certificates in PEM form")
     })?;
+    Ok([host_authorities(), extra].concat())
+}
+
+pub fn host_authorities() -> Vec<Certificate<'static>> {
     let host = rustls_native_certs::load_native_certs().certs;
-    Ok(host.iter().map(|der| Certificate::from_der(der).to_owned()).chain(extra).collect())
+    host.iter().map(|der| Certificate::from_der(der).to_owned()).collect()
 }
 
 /// If there are extra authorities, a file in `folder` that holds them with the host's. Programs

@@ -5,13 +5,14 @@ use std::{convert::Infallible, path::PathBuf, rc::Rc, str::FromStr, sync::Arc};
 use anyhow::Result;
 use nodekiln_bootstrap::record::Change;
 use nodekiln_cluster::{Allowances, Backup};
-use nodekiln_host::Home;
+use nodekiln_host::{Home, programs::ISO_WRITER};
 use nodekiln_images::LockMode;
-use nodekiln_profiles::Name;
+use nodekiln_profiles::{Name, cluster::Platform};
 use nodekiln_project::{Dossier, NeedsSecrets, Project, Workshop};
 use nodekiln_providers::{Login, Options, RealCluster, RunLog};
 
 use crate::{
+    host_packages,
     inputs::{self, EnvArgs, FileArgs},
     progress, prompt, settings,
 };
@@ -45,6 +46,7 @@ pub(crate) struct Run {
     pub(crate) workshop: Workshop,
     pub(crate) allowances: Rc<Allowances>,
     pub(crate) adopt: bool,
+    pub(crate) makes_machines: bool,
     catch_up: bool,
 }
 
@@ -58,7 +60,15 @@ impl Run {
         let progress = log.clone() as _;
         let store = inputs::store(&progress)?.offline(settings().is_offline());
         let workshop = Workshop { store, progress, mode: LockMode::Locked };
-        Ok(Self { command, log, workshop, allowances: Rc::default(), adopt: false, catch_up })
+        Ok(Self {
+            command,
+            log,
+            workshop,
+            allowances: Rc::default(),
+            adopt: false,
+            makes_machines: false,
+            catch_up,
+        })
     }
 
     pub(crate) async fn open(
@@ -67,6 +77,12 @@ impl Run {
         backup: Option<&Backup>,
     ) -> Result<RealCluster<'_>> {
         let (project, home) = (file.load(NeedsSecrets::Yes)?, Home::of(settings())?);
+        if let Some(platform) = project.file.spec.platform().filter(|_| self.makes_machines) {
+            let writer = matches!(platform, Platform::Proxmox(_)).then_some(ISO_WRITER);
+            host_packages::ensure_installed(&Vec::from_iter(
+                nodekiln_images::host_needs().into_iter().chain(writer),
+            ))?;
+        }
         let dossier = match backup {
             Some(backup) => Dossier::of_backup(project, backup.secrets.clone(), &home, settings())?,
             None => Dossier::open(project, &home, settings())?,
@@ -83,6 +99,8 @@ impl Run {
             allowances: self.allowances.clone(),
             catch_up: self.catch_up,
             adopt: self.adopt,
+            makes_machines: self.makes_machines,
+            settings: settings().clone(),
         };
         RealCluster::open(dossier, &self.workshop, options, backup).await
     }
@@ -102,10 +120,12 @@ impl Run {
     }
 }
 
-/// How to reach one of the file's nodes, by default its first server. It needs no secret.
+/// How to reach one of the file's nodes, by default its first server. An existing host takes no secret.
 pub(crate) fn login(file: PathBuf, env: EnvArgs, node: Option<&Name>) -> Result<(Project, Login)> {
     let project = FileArgs { file, env }.load(NeedsSecrets::No)?;
     let node = node.map_or(Ok(project.plan.first_server()), |it| project.plan.node(it))?;
-    let login = Login::new(&project.file, project.plan.ssh_address(node))?;
+    let login = Login::new(&project.file, &project.plan, node, || {
+        project.secrets(&Home::of(settings())?, settings())
+    })?;
     Ok((project, login))
 }

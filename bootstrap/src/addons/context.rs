@@ -79,7 +79,7 @@ impl Context {
     }
 }
 
-fn table_to_json(table: &toml::Table) -> Result<Value> {
+pub(crate) fn table_to_json(table: &toml::Table) -> Result<Value> {
     table.iter().map(|(key, value)| Ok((key.clone(), to_json(value)?))).collect()
 }
 

@@ -66,6 +66,14 @@ impl Payloads<'_> {
     pub fn of(&self, node: &Node) -> Result<Payload> {
         self.with(node, distribution::of(self.plan.distribution).node_setup(self, node)?)
     }
+
+    /// User-data that does without the other two parts.
+    pub fn for_cloudstack(&self, node: &Node) -> Result<String> {
+        self.with_network_inside(
+            node,
+            distribution::of(self.plan.distribution).node_setup(self, node)?,
+        )
+    }
 }
 
 impl Secrets {

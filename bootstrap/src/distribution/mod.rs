@@ -3,6 +3,7 @@
 pub(crate) mod backup;
 pub(crate) mod care;
 mod cluster;
+pub(crate) mod cluster_api;
 mod common_image;
 pub(crate) mod gpu_manifest;
 mod image;
@@ -52,6 +53,10 @@ pub(crate) trait Bootstrap: Rules + care::Care {
     fn node_setup(&self, payloads: &Payloads, node: &Node) -> Result<NodeSetup>;
     /// The authority that signs the API server's certificate.
     fn serving_ca<'a>(&self, pki: &'a Pki) -> &'a Certified;
+
+    fn cluster_api(&self) -> Option<&dyn cluster_api::ClusterApi> {
+        None
+    }
 
     // The running cluster.
     fn units(&self, role: Role) -> Units;

@@ -58,7 +58,7 @@ fn hardware(plan: &Plan, node: &Node) -> Vec<String> {
         options.push(format!("--net{index} \"virtio={mac},bridge=${}{mtu}\"", bridge(network)));
     }
     if let Some(disk) = &node.data_disk {
-        let gib = disk.size.as_mib().div_ceil(1024);
+        let gib = disk.size.as_gib();
         options.push(format!("--virtio1 \"$STORAGE:{gib},serial={DATA_DISK_SERIAL}\""));
     }
     options

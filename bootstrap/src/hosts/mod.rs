@@ -12,6 +12,7 @@ pub use crate::distribution::care::{Adoption, Comparison, Inventory, Traces};
 use crate::{
     Node, Plan, distribution, gpu,
     payload::{NodeSetup, Payloads, WriteFile, join_unit},
+    recipe::INSTALLER,
     step::BUNDLE_VARIABLE,
     text::quote,
 };
@@ -27,7 +28,7 @@ pub const UNINSTALLER: &str = "/usr/local/sbin/nodekiln-uninstall";
 const CLAIMS: &str = include_str!("claims.sh");
 const ROUTES_UNIT: &str = "nodekiln-routes.service";
 /// Where Debian's and Red Hat's systems look for more authorities.
-const ANCHORS: [&str; 2] = [
+pub(crate) const ANCHORS: [&str; 2] = [
     "/usr/local/share/ca-certificates/nodekiln.crt",
     "/etc/pki/ca-trust/source/anchors/nodekiln.pem",
 ];
@@ -76,8 +77,8 @@ pub fn install(payloads: &Payloads, node: &Node, packages: &str) -> Result<Strin
         );
     }
     work += &format!(
-        "tar -tf \"${BUNDLE_VARIABLE}\" files | while read -r file; do claim \"${{file#files}}\"; done\n\
-         tar -xf \"${BUNDLE_VARIABLE}\" -C / --touch --strip-components=1 files\n{}",
+        "tar -tf \"${BUNDLE_VARIABLE}\" --exclude files{INSTALLER} files | while read -r file; do claim \"${{file#files}}\"; done\n\
+         tar -xf \"${BUNDLE_VARIABLE}\" -C / --touch --strip-components=1 --exclude files{INSTALLER} files\n{}",
         write(payloads, &setup.files)?
     );
     for file in &recipe.files {

@@ -8,7 +8,7 @@ use nodekiln_profiles::{Name, Role};
 use super::{Standing, nodes::Planner};
 use crate::{
     Node, Plan, Software,
-    step::{Leap, Mark, Step},
+    step::{Leap, Mark, Replacement, Step},
 };
 
 /// A pool whose nodes are to be replaced.
@@ -39,9 +39,17 @@ pub fn upgrade_by_replacing(
     standing: &Standing,
     last: Role,
 ) -> Result<Vec<Step>> {
-    let replacement = super::replacement(plan, from, to)?;
+    let replacement = match from == to {
+        true => Replacement { before: Vec::new(), after: Vec::new() },
+        false => super::replacement(plan, from, to)?,
+    };
     let mut planner = Planner::resuming(plan, standing)?;
-    planner.steps.extend(with_bundle(plan, replacement.before, steps_done));
+    let first = replacement.before.is_empty().then_some(Step::Record(Mark::Upgrading(0)));
+    planner.steps.extend(first.into_iter().chain(with_bundle(
+        plan,
+        replacement.before,
+        steps_done,
+    )));
     planner.steps.push(Step::Record(Mark::NewImage));
     for pool in pools.iter().filter(|pool| pool.nodes.iter().all(|node| node.role <= last)) {
         renew(&mut planner, plan, pool, outdated)?;
@@ -112,14 +120,17 @@ fn renew(
         outdated.contains(&node.name) && planner.standing.machines.contains(&node.name)
     };
     let old = Vec::from_iter(nodes.iter().filter(is_old));
-    if old.is_empty() && !spares.iter().any(|spare| plan.has(&spare.name)) {
+    let is_whole = nodes.iter().all(|it| {
+        planner.standing.machines.contains(&it.name) && !planner.standing.joining.contains(&it.name)
+    });
+    if old.is_empty() && is_whole && !spares.iter().any(|spare| plan.has(&spare.name)) {
         return Ok(());
     }
     let sized = |size: usize| {
         anyhow::Ok(Step::Record(Mark::Sized { pool: pool.clone(), size: size.try_into()? }))
     };
     if !old.is_empty() {
-        planner.steps.push(sized(nodes.len() + 1)?);
+        planner.steps.push(sized(nodes.len() + spares.len())?);
     }
     planner.add(nodes.iter().chain(spares.iter().copied().filter(|_| !old.is_empty())));
     for node in old {

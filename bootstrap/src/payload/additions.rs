@@ -4,8 +4,10 @@ use anyhow::{Context, Result};
 use nodekiln_profiles::custom::Mode;
 use serde_json::{Value, json};
 
-use super::{Payloads, WriteFile};
+use super::{OPERATOR, Payloads, WriteFile};
 use crate::Node;
+
+const SUDO: &str = "ALL=(ALL) NOPASSWD:ALL";
 
 pub(super) fn files(payloads: &Payloads, node: &Node) -> Result<Vec<WriteFile>> {
     let mut files = Vec::new();
@@ -39,13 +41,17 @@ pub(super) fn users(payloads: &Payloads, node: &Node) -> Result<Option<Value>> {
                 user.ssh_keys.iter().map(|it| it.get_ref().trim()).collect();
         }
         if user.sudo {
-            entry["sudo"] = json!("ALL=(ALL) NOPASSWD:ALL");
+            entry["sudo"] = json!(SUDO);
         }
         if let Some(source) = &user.password_hash {
             entry["hashed_passwd"] = json!(payloads.secret(source.get_ref())?);
             entry["lock_passwd"] = json!(false);
         }
         users.push(entry);
+    }
+    if payloads.plan.spec.platform().is_some() {
+        let key = payloads.secrets.login_key()?.public;
+        users.push(json!({"name": OPERATOR, "primary_group": "users", "shell": "/bin/bash", "sudo": SUDO, "ssh_authorized_keys": [key]}));
     }
     Ok((users.len() > 1).then(|| users.into()))
 }

@@ -1,6 +1,7 @@
 //! A node's NoCloud payload. Payloads alone form the cluster.
 
 mod additions;
+mod cloudstack;
 pub(crate) mod join_unit;
 mod netplan;
 mod seed;
@@ -16,13 +17,16 @@ use nodekiln_profiles::{
     custom::Mode,
 };
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 pub use self::seed::seed_disk;
 use crate::{Contents, Node, Plan, Secret, Secrets, addons::Addon, text::yaml};
 
 /// The serial number by which a data disk is found, unless its device is stated.
 pub const DATA_DISK_SERIAL: &str = "data";
+
+/// The account that `apply` has on the machines that it makes.
+pub const OPERATOR: &str = "nodekiln";
 
 /// Formats the disk in `$1` only if it is blank, so that a rebuilt node finds its data again.
 const PREPARE_DISK: &str = r#"blkid -p "$1" >/dev/null || { [ $? = 2 ] && mkfs.ext4 -q "$1"; }"#;
@@ -66,7 +70,22 @@ pub(crate) struct WriteFile {
 }
 
 impl Payloads<'_> {
-    pub(crate) fn with(&self, node: &Node, mut setup: NodeSetup) -> Result<Payload> {
+    pub(crate) fn with(&self, node: &Node, setup: NodeSetup) -> Result<Payload> {
+        let network = netplan::config(self.plan, node, &setup.routes);
+        let user_data =
+            self.user_data(node, setup, &format!("/dev/disk/by-id/virtio-{DATA_DISK_SERIAL}"))?;
+        Ok(Payload {
+            user_data: cloud_config(&user_data)?,
+            meta_data: yaml(&json!({
+                "instance-id": self.secrets.instance_id(node.name.as_str()),
+                "local-hostname": node.name,
+            }))?,
+            network_config: yaml(&network)?,
+        })
+    }
+
+    /// `disk` is where the platform puts a data disk.
+    fn user_data(&self, node: &Node, mut setup: NodeSetup, disk: &str) -> Result<Value> {
         let spec = &self.plan.spec;
         let trusted = self.trusted()?;
         let ca_certs = (!trusted.is_empty()).then(|| trust::add(&trusted, &mut setup));
@@ -99,19 +118,11 @@ impl Payloads<'_> {
             user_data["ntp"] = json!({"enabled": true, "servers": ntp});
         }
         if let Some(DataDisk { mount, device, .. }) = &node.data_disk {
-            let device =
-                device.clone().unwrap_or(format!("/dev/disk/by-id/virtio-{DATA_DISK_SERIAL}"));
+            let device = device.as_deref().unwrap_or(disk);
             user_data["bootcmd"] = json!([["sh", "-c", PREPARE_DISK, "sh", device]]);
             user_data["mounts"] = json!([[device, mount, "auto", "defaults", "0", "2"]]);
         }
-        Ok(Payload {
-            user_data: format!("#cloud-config\n{}", yaml(&user_data)?),
-            meta_data: yaml(&json!({
-                "instance-id": self.secrets.instance_id(node.name.as_str()),
-                "local-hostname": node.name,
-            }))?,
-            network_config: yaml(&netplan::config(self.plan, node, &setup.routes))?,
-        })
+        Ok(user_data)
     }
 
     /// The authorities that nodes trust, in PEM.
@@ -135,6 +146,10 @@ impl Payloads<'_> {
     pub(crate) fn certificate(&self, path: &Spanned<String>) -> Result<&str> {
         self.inputs.certificate(path.get_ref()).with_context(|| format!("{path} was not read"))
     }
+}
+
+fn cloud_config(user_data: &Value) -> Result<String> {
+    Ok(format!("#cloud-config\n{}", yaml(user_data)?))
 }
 
 impl Payload {

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, HashSet},
     net::IpAddr,
+    ops::RangeInclusive,
 };
 
 use nodekiln_profiles::{Name, Role};
@@ -52,6 +53,22 @@ impl Assignments {
     /// Every address on `network`, those of nodes that have left too.
     pub fn on(&self, network: &Name) -> impl Iterator<Item = IpAddr> {
         self.addresses.get(network).into_iter().flat_map(BTreeMap::values).copied()
+    }
+
+    pub fn addresses(&self) -> &ByNetwork<IpAddr> {
+        &self.addresses
+    }
+
+    /// Takes addresses that were decided elsewhere. Any other node that had one of them loses it.
+    pub fn settle(&mut self, decided: &ByNetwork<IpAddr>) {
+        for (network, nodes) in decided {
+            let (own, taken) = (
+                self.addresses.entry(network.clone()).or_default(),
+                HashSet::<_>::from_iter(nodes.values()),
+            );
+            own.retain(|_, address| !taken.contains(address));
+            own.extend(nodes.clone());
+        }
     }
 
     /// For a cluster that is to be founded anew, by whichever server now comes first.
@@ -115,18 +132,12 @@ impl Assignments {
         let foreign = self.neighbours.keys().filter(|_| network.shared);
         let taken: HashSet<IpAddr> =
             kept.values().chain(reserved).chain(foreign).copied().collect();
-        let has_room = ranges::host_bits(range) >= FEWEST_HOST_BITS_WITH_RESERVE;
-        let places = match network.range {
-            Some(it) => ranges::place(range, it.first)..=ranges::place(range, it.last),
-            None if has_room => RESERVED + 1..=ranges::place(range, range.broadcast()),
-            None => 0..=ranges::place(range, range.broadcast()),
-        };
         let is_free = |it: &IpAddr| {
             ranges::is_host(range, *it)
                 && !taken.contains(it)
                 && network.twin(*it).is_none_or(|twin| !taken.contains(&twin))
         };
-        let mut free = places.map(|place| ranges::at(range, place)).filter(is_free);
+        let mut free = network.places().map(|place| ranges::at(range, place)).filter(is_free);
         let mut absent = absent.iter();
         let address_of = |(name, _): &(&Name, _)| {
             if let Some(address) = kept.get(*name) {
@@ -138,6 +149,20 @@ impl Assignments {
             Ok(address)
         };
         nodes.iter().map(address_of).collect()
+    }
+}
+
+impl Network {
+    /// The places in `cidr` that nodes' addresses are taken from.
+    pub(crate) fn places(&self) -> RangeInclusive<u128> {
+        let (place, last) = (|it| ranges::place(self.cidr, it), self.cidr.broadcast());
+        match self.range {
+            Some(it) => place(it.first)..=place(it.last),
+            None if ranges::host_bits(self.cidr) >= FEWEST_HOST_BITS_WITH_RESERVE => {
+                RESERVED + 1..=place(last)
+            }
+            None => 0..=place(last),
+        }
     }
 }
 

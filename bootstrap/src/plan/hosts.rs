@@ -7,7 +7,7 @@ use nodekiln_profiles::{
     cluster::{SshAddress, StatedNode},
 };
 
-use super::{Check, Network, Node, Plan};
+use super::{Check, MANAGEMENT, Network, Node, Plan};
 
 impl Plan {
     /// What `node` calls its NIC on `network`.
@@ -24,11 +24,9 @@ impl Plan {
     /// Where to log in to `node`.
     pub fn ssh_address(&self, node: &Node) -> SshAddress {
         let stated = self.stated(node).and_then(|it| it.ssh.clone());
-        stated.unwrap_or_else(|| SshAddress {
-            user: None,
-            host: node.address.to_string(),
-            port: None,
-        })
+        let managed = node.nic(&Name::known(MANAGEMENT)).filter(|_| self.spec.platform().is_some());
+        let host = managed.map_or(node.address, |it| it.address).to_string();
+        stated.unwrap_or(SshAddress { user: None, host, port: None })
     }
 
     /// This plan less some nodes. At least one server must stay.

@@ -9,6 +9,7 @@ mod images;
 pub(crate) mod marks;
 mod networks;
 mod nics;
+mod platform;
 mod pools;
 pub(crate) mod ranges;
 #[cfg(test)]
@@ -29,6 +30,7 @@ use nodekiln_profiles::{
     ByteSize, ClusterFile, ClusterSpec, Cni, Distribution, FileError, FileErrors, Name, Role,
     cluster::{ByPool, DataDisk, Host, Inputs, PciAddress, Taint},
 };
+pub use platform::{Balanced, Cable};
 use serde::Serialize;
 
 use crate::{Contents, addons, firewall::Rule};
@@ -180,6 +182,7 @@ impl Plan {
         additions::check(&mut check, inputs);
         check.general(&plan, rules);
         hosts::check(&mut check, &plan);
+        platform::check(&mut check, &plan);
         images::check(&mut check, &plan);
         rules.check(&mut check, &plan, inputs);
         plan.warnings = check.finish()?;

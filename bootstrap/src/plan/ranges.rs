@@ -54,12 +54,12 @@ pub(super) fn number(address: IpAddr) -> u128 {
 }
 
 /// How far `address` is from the start of `range`.
-pub(super) fn place(range: IpNet, address: IpAddr) -> u128 {
+pub(crate) fn place(range: IpNet, address: IpAddr) -> u128 {
     number(address) & number(range.hostmask())
 }
 
 /// The address at `place` in `range`, around whose end the count goes on.
-pub(super) fn at(range: IpNet, place: u128) -> IpAddr {
+pub(crate) fn at(range: IpNet, place: u128) -> IpAddr {
     let number = number(range.network()) | place & number(range.hostmask());
     match range {
         IpNet::V4(_) => Ipv4Addr::from_bits(number as u32).into(),

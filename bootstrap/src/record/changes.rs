@@ -47,7 +47,9 @@ impl NodeRecord {
                 Some(given) => compare(
                     given,
                     images.of(&node.pool),
-                    sources.of(node, |it| !is_applied || it.is_applied()),
+                    sources.of(node, |it| {
+                        !is_applied || plan.spec.platform().is_some() || it.is_applied()
+                    }),
                 )?,
                 // Format 1 does not say what it was given.
                 None if self.cluster.is_none() && has_address(&node.name) => return None,

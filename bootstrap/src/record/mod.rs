@@ -160,8 +160,9 @@ impl NodeRecord {
     /// This record once every node of the plan runs as planned.
     pub fn applying(self, serial: u64, sources: &Sources, images: &ByPool<ImageId>) -> Self {
         // A host's OS is its own, whatever the lock pins.
-        let images = images.map(|it| ImageId { lock: None, ..it.clone() });
-        let nodes = Given::to_each(sources, &images, Aspect::is_applied);
+        let is_ours = sources.plan.spec.platform().is_some();
+        let images = images.map(|it| ImageId { lock: it.lock.filter(|_| is_ours), ..it.clone() });
+        let nodes = Given::to_each(sources, &images, |it| is_ours || it.is_applied());
         Self { founded: true, applied: Some(Applied { serial, begun: None, nodes }), ..self }
     }
 
@@ -173,6 +174,17 @@ impl NodeRecord {
             applied: Some(Applied { serial, ..Applied::default() }),
             ..self
         }
+    }
+
+    pub fn address(&self, network: &Name, node: &Name) -> Option<IpAddr> {
+        self.addresses.get(network)?.get(node).copied()
+    }
+
+    /// Whether `node` may run with the addresses that it has here.
+    pub fn has_launched(&self, node: &Name) -> bool {
+        self.cluster.is_none()
+            || self.emitted.contains_key(node)
+            || self.applied.iter().any(|it| it.nodes.contains_key(node))
     }
 
     /// The settings in the payload that was last written for `node`.
@@ -204,7 +216,7 @@ impl Given {
     fn to_each(
         sources: &Sources,
         images: &ByPool<ImageId>,
-        counts: fn(Aspect) -> bool,
+        counts: impl Fn(Aspect) -> bool + Copy,
     ) -> BTreeMap<Name, Self> {
         let given = |node: &crate::Node| {
             let ImageId { profile, version, lock } = images.of(&node.pool).clone();

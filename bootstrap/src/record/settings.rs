@@ -7,7 +7,7 @@ use std::{cell::Cell, collections::BTreeMap};
 
 use nodekiln_profiles::{
     Role, Spanned, checked_string,
-    cluster::{Inputs, MaybeSecret, SecretSource},
+    cluster::{Inputs, MaybeSecret, Platform, SecretSource},
     keyword_enum,
 };
 use serde_json::{Value, json};
@@ -65,6 +65,28 @@ impl Payloads<'_> {
         let all =
             Sources { plan, inputs, addons, secrets: Some(secrets) }.of(node, Aspect::is_applied);
         all.into_iter().filter_map(|(aspect, it)| Some((aspect, it?))).collect()
+    }
+
+    /// Of all that only a new machine can change, but for its image.
+    pub fn shape(&self, node: &Node) -> Fingerprint {
+        let Self { plan, secrets, inputs, addons, .. } = *self;
+        let own = Sources { plan, inputs, addons, secrets: Some(secrets) }
+            .of(node, |it| !it.is_applied());
+        let (pool, platform) = (&node.pool, plan.spec.platform());
+        let hardware = platform.map(|platform| match platform {
+            Platform::Proxmox(it) => {
+                json!([plan.cables(it, node), it.storage_of(pool), it.gpus_of(pool), it.cpu_type()])
+            }
+            Platform::CloudStack(it) => {
+                json!([
+                    it.offering_of(pool),
+                    Vec::from_iter(node.nics.iter().map(|nic| it.network(&nic.network)))
+                ])
+            }
+        });
+        let mut all = json!([own, hardware]);
+        all.sort_all_objects();
+        Fingerprint::of(secrets, "shape", &all.to_string())
     }
 }
 

@@ -9,8 +9,8 @@ use nodekiln_bootstrap::{
     record::{Aspect, Change, ChangeKind},
     step::{Mark, Step},
 };
-use nodekiln_profiles::{Name, Sha256Digest, cluster::ByPool};
-use nodekiln_project::{Blueprint, UpgradeTarget};
+use nodekiln_profiles::{Name, Role, Sha256Digest, cluster::ByPool};
+use nodekiln_project::{Blueprint, NodeImage, UpgradeTarget};
 use serde_json::json;
 
 use super::{Cluster, executor::Goal};
@@ -57,6 +57,9 @@ impl<S: Site> Cluster<S> {
                     },
                 );
                 add(node, ChangeKind::Upgraded, why);
+            } else if self.site.is_outdated(node, &wanted) {
+                why.insert(0, "a new machine, since its image or settings differ".into());
+                add(node, ChangeKind::Upgraded, why);
             } else if state.foreign.contains(name) {
                 add(node, ChangeKind::Reconfigured, vec!["adopted, with a restart".into()]);
             } else if !why.is_empty() {
@@ -97,7 +100,7 @@ impl<S: Site> Cluster<S> {
     }
 
     /// Lost nodes are forgotten, and what was interrupted is finished. Then the cluster is upgraded
-    /// through `hops`, and its nodes leave, get their settings, and join, in that order.
+    /// through `hops`, and its nodes leave, get their settings, join and are replaced, in that order.
     pub async fn apply(&mut self, blueprint: &Blueprint, hops: &[UpgradeTarget]) -> Result<()> {
         let (wanted, machines) = (self.wanted(blueprint)?, self.site.list().await?);
         self.must_be_possible(&wanted, &machines)?;
@@ -114,10 +117,18 @@ impl<S: Site> Cluster<S> {
             )
             .await?;
         }
-        self.expel_the_lost().await?;
+        // A node that is being replaced is not lost.
+        if !self.record.state.is_replacing() {
+            self.expel_the_lost().await?;
+        }
         self.finish_rotation().await?;
+        self.finish_renewal(&wanted).await?;
         for target in hops {
-            self.upgrade_at(target, blueprint.file.spec.agents_at_once()).await?;
+            // Pools with images of their own get their new machines afterwards.
+            match self.site.replaces() && target.pools.is_empty() {
+                true => self.upgrade_by_replacing(target, Role::Agent).await?,
+                false => self.upgrade_at(target, blueprint.file.spec.agents_at_once()).await?,
+            }
         }
 
         // A new server could not join others whose settings differ from its own.
@@ -136,10 +147,29 @@ impl<S: Site> Cluster<S> {
             self.execute(&[Step::Record(Mark::Reconfigured(unknown))], Goal::None).await?;
         }
         self.reconfigure().await?;
+        if self.plan().nodes().iter().any(|it| self.site.is_outdated(it, &self.record)) {
+            self.renew(self.record.state.images.clone()).await?;
+        }
         self.await_health().await
     }
 
-    pub(super) fn wanted(&self, blueprint: &Blueprint) -> Result<Record> {
+    /// Replaces the machines that are outdated, while Kubernetes stays as it is.
+    async fn renew(&mut self, images: ByPool<NodeImage>) -> Result<()> {
+        self.upgrade_by_replacing(&UpgradeTarget::of_images(images), Role::Agent).await
+    }
+
+    /// With the images that are wanted by now, if their Kubernetes is the same.
+    async fn finish_renewal(&mut self, wanted: &Record) -> Result<()> {
+        let state = &self.record.state;
+        if !state.is_replacing() || state.upgrading.iter().any(|it| it.software != state.software) {
+            return Ok(());
+        }
+        let is_same = wanted.state.software_by_pool() == state.software_by_pool();
+        self.renew(if is_same { &wanted.state } else { state }.images.clone()).await
+    }
+
+    /// The record that the cluster has once `blueprint` is applied.
+    pub fn wanted(&self, blueprint: &Blueprint) -> Result<Record> {
         let (mut state, keys) = self.parts_for(blueprint.clone());
         (state.profile, state.software) =
             (state.images.cluster.profile.clone(), state.images.cluster.software.clone());
@@ -179,6 +209,9 @@ impl<S: Site> Cluster<S> {
                 "the first install, of {}, has not finished\nhint: finish it with that profile, or `destroy` it",
                 state.profile
             );
+            return Ok(());
+        }
+        if state.is_replacing() {
             return Ok(());
         }
         if let Some(upgrading) =

@@ -70,6 +70,7 @@ impl Record {
                     state.counts.insert(pool.clone(), *size);
                 }
                 *plan = state.plan(&keys.inputs)?;
+                state.given.retain(|node, _| plan.has(node));
             }
             (Mark::Upgrading(steps_done), _) => {
                 let Goal::Upgrade(_, upgrading) = goal else { bail!(NO_TARGET) };
@@ -77,13 +78,7 @@ impl Record {
             }
             (Mark::NewImage | Mark::Upgraded, _) => {
                 let target = goal.target()?;
-                if let Some(image) = &target.image {
-                    state.images.cluster = image.clone();
-                }
-                state
-                    .images
-                    .pools
-                    .extend(target.pools.iter().map(|(pool, it)| (pool.clone(), it.0.clone())));
+                state.take_images(target);
                 if *mark == Mark::Upgraded {
                     (state.profile, state.software) =
                         (target.profile.clone(), target.software.clone());

@@ -1,10 +1,6 @@
 //! Upgrades a cluster, once the deprecated-API gate lets it, and takes that back.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    num::NonZeroU16,
-    path::PathBuf,
-};
+use std::{collections::BTreeSet, num::NonZeroU16, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use jiff::{Timestamp, tz::TimeZone};
@@ -56,8 +52,12 @@ impl<S: Site> Cluster<S> {
         let new =
             target.image.as_ref().context("the new image has not been baked")?.baked()?.sha256;
         let upgrading = self.begin(target, true).await?;
-        let is_old =
-            |name: &Name| self.record.state.booted.get(name).is_none_or(|it| it.sha256 != new);
+        let mut next = self.record.clone();
+        next.state.take_images(target);
+        let is_old = |name: &Name| match self.site.replaces() {
+            true => self.node(name).is_ok_and(|node| self.site.is_outdated(node, &next)),
+            false => self.record.state.booted.get(name).is_none_or(|it| it.sha256 != new),
+        };
         let standing = self.standing().await?;
         let outdated =
             BTreeSet::from_iter(standing.machines.iter().filter(|it| is_old(it)).cloned());
@@ -136,8 +136,11 @@ impl<S: Site> Cluster<S> {
             self.progress.note(&format!("going on with the upgrade to {}", begun.profile));
             return Ok(begun);
         }
+        let is_renewal = by_replacing
+            && self.site.replaces()
+            && self.record.state.software_by_pool() == target.software_by_pool();
         operations::check_upgrade(self.software(), &target.software)?;
-        if by_replacing
+        if by_replacing && !is_renewal
             || self.record.state.images.pools.keys().any(|it| !target.pools.contains_key(it))
         {
             operations::check_one_image(self.plan())?;
@@ -147,6 +150,21 @@ impl<S: Site> Cluster<S> {
         self.record.state.serial += 1;
         // This finishes any change of nodes that was interrupted.
         self.boot().await?;
+        if !is_renewal {
+            self.pass_gate(target).await?;
+        }
+        Ok(Upgrading {
+            profile: target.profile.clone(),
+            software: target.software.clone(),
+            steps_done: 0,
+            replacing: by_replacing.then(|| self.record.sizes()),
+            rolling_back: None,
+            pools: target.software_by_pool().pools,
+            at_once: None,
+        })
+    }
+
+    async fn pass_gate(&self, target: &UpgradeTarget) -> Result<()> {
         let minor = target.software.kubernetes.minor;
         let report = self.gate(minor, target.programs.clone()).await?;
         if report.blocks() {
@@ -160,19 +178,7 @@ impl<S: Site> Cluster<S> {
             ));
         }
         self.progress.note(&format!("nothing blocks {minor}"));
-        let mut sizes = BTreeMap::new();
-        for node in self.plan().nodes() {
-            *sizes.entry(node.pool.clone()).or_default() += 1;
-        }
-        Ok(Upgrading {
-            profile: target.profile.clone(),
-            software: target.software.clone(),
-            steps_done: 0,
-            replacing: by_replacing.then_some(sizes),
-            rolling_back: None,
-            pools: target.software_by_pool().pools,
-            at_once: None,
-        })
+        Ok(())
     }
 
     pub(super) fn leap(&self, Upgrading { software, pools, at_once, .. }: &Upgrading) -> Leap {
@@ -201,7 +207,10 @@ impl<S: Site> Cluster<S> {
                         .counts
                         .get_mut(&node.pool)
                         .context("a pool was added during the upgrade")?;
-                    *size = size.saturating_add(1);
+                    // A real machine's GPU is not there twice.
+                    let has_gpu =
+                        node.role == Role::Agent && own.plan.gpu_setup(&node.pool).is_some();
+                    *size = size.saturating_add((!(has_gpu && self.site.replaces())).into());
                     let widened = state.plan(&own.keys.inputs)?;
                     renewals.push(Renewal {
                         pool: node.pool.clone(),

@@ -38,6 +38,7 @@ impl Machines for Memory {
             let machine = Machine {
                 role: node.role,
                 image: version,
+                cpus: node.cpus,
                 version,
                 backup: None,
                 bundle: None,
@@ -90,6 +91,20 @@ impl Machines for Memory {
             .dead
             .iter()
             .try_for_each(|it| Err(Fault::fatal(it, Log::Console, format!("{it} has died"))))
+    }
+
+    fn replaces(&self) -> bool {
+        self.world().replaces
+    }
+
+    fn is_outdated(&self, node: &Node, record: &Record) -> bool {
+        let (world, image) = (self.world(), &record.next_image(&node.pool).unwrap().cmdline);
+        world.replaces
+            && world
+                .parts
+                .machines
+                .get(&node.name)
+                .is_some_and(|it| it.cpus != node.cpus || it.image != image.parse().unwrap())
     }
 
     async fn sleep(&self, time: Duration) {

@@ -34,6 +34,8 @@ pub(crate) struct World {
     pub(crate) has_old_api: bool,
     /// A budget that lets no pod go.
     pub(crate) is_pinned: bool,
+    /// Whether its machines are a platform's.
+    pub(crate) replaces: bool,
     /// What the datastore held when it was last saved.
     pub(super) snapshot: Option<Box<Parts>>,
     pub(super) dead: Option<Name>,
@@ -63,6 +65,7 @@ pub(crate) struct Machine {
     pub(crate) role: Role,
     pub(crate) image: KubernetesVersion,
     pub(crate) version: KubernetesVersion,
+    pub(crate) cpus: u16,
     pub(super) backup: Option<KubernetesVersion>,
     pub(super) bundle: Option<KubernetesVersion>,
     pub(super) has_power: bool,

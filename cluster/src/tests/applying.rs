@@ -31,6 +31,13 @@ pub(super) fn cases(distribution: Distribution) -> Vec<(Bench, Operation)> {
                 ..File::of(1, 2).with("max_unavailable = 2")
             }),
         ),
+        (
+            pair.fork().on_a_platform(),
+            Operation::Apply(File {
+                text: File::of(1, 1).text.replace("count", "cpus = 4, count"),
+                ..File::of(1, 1)
+            }),
+        ),
         (pair.fork().foreign(), Operation::Apply(File::of(1, 1))),
         (Bench::running(distribution, 3, 1), Operation::Rotate(Rotation::Certificates)),
         (pair, Operation::Rotate(Rotation::Token)),
@@ -56,6 +63,11 @@ impl Bench {
         );
         bench.succeed(&Operation::Create);
         bench
+    }
+
+    fn on_a_platform(self) -> Self {
+        self.site.world().replaces = true;
+        self
     }
 
     fn foreign(self) -> Self {
@@ -99,6 +111,29 @@ fn each_operation_leaves_every_node_as_it_should() {
             }
             _ => unreachable!(),
         }
+    }
+}
+
+#[test]
+fn on_a_platform_every_node_ends_on_its_pools_new_image() {
+    for (bench, work_patch) in [
+        (Bench::running(Distribution::Rke2, 1, 2), None),
+        (Bench::with_own_pool(Distribution::Rke2), Some(3)),
+    ] {
+        let (bench, file) =
+            (bench.on_a_platform(), File { patch: 3, work_patch, ..File::of(1, 2) });
+        bench.succeed(&Operation::Apply(file.clone()));
+        bench.assert_sound();
+        assert!(
+            bench
+                .site
+                .world()
+                .parts
+                .machines
+                .values()
+                .all(|it| it.image.to_string() == "v1.36.3+rke2r1")
+        );
+        assert_eq!(bench.changes(&file), [""; 0]);
     }
 }
 

@@ -4,15 +4,12 @@ use std::{net::Ipv4Addr, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use nodekiln_bootstrap::{Network, Node, payload::DATA_DISK_SERIAL};
-use nodekiln_host::programs::HostNeed;
+use nodekiln_host::programs::{HostNeed, ISO_WRITER, SEED_CD};
 use nodekiln_images::Image;
 use nodekiln_profiles::keyword_enum;
 use serde::{Deserialize, Serialize};
 
 use super::{Accelerator, emulator, machine::option_value};
-
-pub(crate) const ISO_WRITER: HostNeed =
-    HostNeed::new("xorrisofs", ["xorriso"; 2], "writes the seed CD of `first-boot`");
 
 keyword_enum! {
     pub(crate) enum Firmware {
@@ -72,7 +69,7 @@ fn ovmf() -> HostNeed {
 /// Makes a CD of the files in `folder`, labelled as Proxmox labels its own.
 pub(crate) async fn write_seed_cd(folder: &Path, iso: &Path) -> Result<()> {
     let mut writer = tokio::process::Command::from(ISO_WRITER.command()?);
-    writer.args(["-quiet", "-iso-level", "3", "-R", "-V", "cidata", "-o"]).args([iso, folder]);
+    writer.args(SEED_CD).args([iso, folder]);
     let output = writer.output().await.context("cannot write the seed CD")?;
     let stderr = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "cannot write {}: {}", iso.display(), stderr.trim());

@@ -53,7 +53,8 @@ impl Manifest {
             );
             Ok(path)
         };
-        let disk = self.files.iter().find(|file| file.format != DiskFormat::RawZstd);
+        let disks = self.files.iter().filter(|file| file.format != DiskFormat::RawZstd);
+        let disk = disks.min_by_key(|file| file.format != DiskFormat::Qcow2);
         let (disk, boot) = disk.zip(self.boot.as_ref()).with_context(|| {
             format!(
                 "{} holds no disk that QEMU can boot\nhint: release it with `--format qcow2`",

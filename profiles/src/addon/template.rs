@@ -34,6 +34,16 @@ pub enum Piece<'a> {
     Integer(Variable<'a>),
 }
 
+impl<'a> Variable<'a> {
+    /// Its last word.
+    pub fn key(self) -> &'a str {
+        match self {
+            Self::Label(key) => key,
+            _ => FIXED.iter().find(|it| it.1 == self).map_or("", |it| it.0),
+        }
+    }
+}
+
 /// Whether [`pieces`] would find a variable, known or not.
 pub fn has_variable(text: &str) -> bool {
     next(text).is_some()

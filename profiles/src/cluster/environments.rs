@@ -11,6 +11,8 @@ use crate::{
 pub(super) const PLAIN: [&str; 4] = ["labels", "rewrite", "selector", "values"];
 /// The keys of a node's file, of which one replaces another.
 const CONTENTS: [&str; 3] = ["secret", "source", "text"];
+/// Likewise, of `provider`.
+const PROVIDERS: [&str; 3] = ["cloudstack", "proxmox", "ssh"];
 
 /// Takes the `env` table out of `document`, and lays the `chosen` entry of it over the rest.
 /// Returns the names of all.
@@ -73,6 +75,15 @@ fn merge_within<'a>(base: &mut DeTable<'a>, overrides: DeTable<'a>, is_plain: bo
                     && name.starts_with('/')
                 {
                     CONTENTS.iter().for_each(|it| drop(old.remove(*it)));
+                }
+                if !is_plain
+                    && name == "provider"
+                    && PROVIDERS.iter().any(|it| new.contains_key(*it))
+                {
+                    PROVIDERS
+                        .iter()
+                        .filter(|it| !new.contains_key(**it))
+                        .for_each(|it| drop(old.remove(*it)));
                 }
                 merge_within(old, new.clone(), is_plain)
             }

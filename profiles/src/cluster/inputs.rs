@@ -121,6 +121,54 @@ impl ClusterFile {
         reading
     }
 
+    /// With `mark` in place of every secret, none of which is read.
+    pub fn inputs_without_secrets(&self, mark: &str) -> Inputs {
+        let mut reading =
+            Reading { inputs: Inputs::default(), faults: Vec::new(), missing: Vec::new() };
+        self.read_files(&mut reading);
+        for (_, source, _) in self.spec.secret_sources() {
+            reading.inputs.secrets.insert(source.to_string(), mark.to_owned());
+            reading.inputs.contents.insert(source.to_string(), mark.to_owned());
+        }
+        reading.inputs
+    }
+
+    /// A login to another system. It is no part of [`Inputs`], which a local cluster saves.
+    pub fn login(
+        &self,
+        source: &SecretSource,
+        at: Range<usize>,
+        settings: &Settings,
+    ) -> Result<String, FileError> {
+        let cause = match self.fetch(source, settings).map(|it| it.trim().to_owned()) {
+            Ok(value) if value.is_empty() => "is empty".to_owned(),
+            Ok(value) if !value.chars().all(|c| c.is_ascii_graphic()) => {
+                "holds more than one word of ASCII".to_owned()
+            }
+            Ok(value) => return Ok(value),
+            Err(cause) => cause,
+        };
+        Err(self
+            .text
+            .error_at(at, format!("{source} {cause}"))
+            .with_hint("put the secret there, alone"))
+    }
+
+    /// The certificates at `path`, in PEM.
+    pub fn authority(&self, path: &Spanned<String>) -> Result<String, FileError> {
+        let cause = match self.load_beside(path.get_ref(), Kind::Key) {
+            Ok(pem) => {
+                let pem =
+                    String::from_iter(pem.trim().lines().flat_map(|line| [line.trim(), "\n"]));
+                let Some(cause) = certificates::fault(&pem) else { return Ok(pem) };
+                format!("{path} {cause}")
+            }
+            Err(error) => format!("{}: {}", error.file, error.cause),
+        };
+        let hint = "give the path, from this file, of the whole certificate alone, in PEM";
+        Err(self.text.error_at(path.span(), cause).with_hint(hint))
+    }
+
     fn read_files(&self, Reading { inputs, faults, .. }: &mut Reading) {
         let registries = self.spec.registries.values().map(Spanned::get_ref);
         for path in self
@@ -129,20 +177,10 @@ impl ClusterFile {
             .iter()
             .chain(registries.flat_map(|it| it.ca.iter().chain(&it.cert)))
         {
-            let cause = match self.load_beside(path.get_ref(), Kind::Key) {
-                Ok(pem) => {
-                    let pem =
-                        String::from_iter(pem.trim().lines().flat_map(|line| [line.trim(), "\n"]));
-                    let Some(cause) = certificates::fault(&pem) else {
-                        inputs.certificates.insert(path.get_ref().clone(), pem);
-                        continue;
-                    };
-                    format!("{path} {cause}")
-                }
-                Err(error) => format!("{}: {}", error.file, error.cause),
-            };
-            let hint = "give the path, from this file, of the whole certificate alone, in PEM";
-            faults.push(self.text.error_at(path.span(), cause).with_hint(hint));
+            match self.authority(path) {
+                Ok(pem) => drop(inputs.certificates.insert(path.get_ref().clone(), pem)),
+                Err(fault) => faults.push(fault),
+            }
         }
         for path in self.spec.all_files().flat_map(|(_, file)| &file.get_ref().source) {
             match self.load_beside(path.get_ref(), Kind::Written) {

@@ -17,11 +17,15 @@ use crate::{
 const DEEPEST: usize = 16;
 
 /// The keys that hold paths on this machine, beside those of secrets.
-const PATHS: [&str; 11] = [
+const PATHS: [&str; 15] = [
     "profile",
     "pools.*.profile",
     "provider.ssh.key",
     "provider.ssh.known_hosts",
+    "provider.*.ca",
+    "provider.*.ssh.key",
+    "provider.*.ssh.known_hosts",
+    "networks.*.netbox.ca",
     "trusted_cas",
     "registries.*.ca",
     "registries.*.cert",

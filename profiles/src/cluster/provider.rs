@@ -5,14 +5,18 @@ use std::{fmt, net::Ipv6Addr, num::NonZeroU16, str::FromStr};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::ClusterSpec;
+use super::{CloudStack, ClusterSpec, Platform, Proxmox};
 use crate::{InvalidValue, Spanned, checked_string, keyword_enum, serde_as_string};
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Provider {
     /// Hosts that already run the profile's OS. What is not given here is as `~/.ssh/config` has it.
-    pub ssh: Spanned<SshProvider>,
+    pub ssh: Option<Spanned<SshProvider>>,
+    /// VMs on Proxmox VE.
+    pub proxmox: Option<Spanned<Proxmox>>,
+    /// VMs on Apache CloudStack, with KVM.
+    pub cloudstack: Option<Spanned<CloudStack>>,
 }
 
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
@@ -115,7 +119,22 @@ impl fmt::Display for SshAddress {
 
 impl ClusterSpec {
     pub fn ssh_provider(&self) -> Option<&SshProvider> {
-        self.provider.as_ref().map(|provider| provider.ssh.get_ref())
+        Some(self.provider.as_ref()?.ssh.as_ref()?.get_ref())
+    }
+
+    /// The provider, if it makes machines.
+    pub fn platform(&self) -> Option<Platform<'_>> {
+        let Provider { proxmox, cloudstack, .. } = self.provider.as_ref()?;
+        let proxmox = proxmox.as_ref().map(|it| Platform::Proxmox(it.get_ref()));
+        proxmox.or(cloudstack.as_ref().map(|it| Platform::CloudStack(it.get_ref())))
+    }
+
+    /// What every deadline on the real machines is multiplied by.
+    pub fn patience(&self) -> u32 {
+        let stated = self.ssh_provider().and_then(|it| it.patience);
+        stated
+            .or(self.platform().and_then(|it| it.approach().patience))
+            .map_or(1, |it| it.get().into())
     }
 
     /// How many agents may be out of service at once.

@@ -6,8 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Address, AddressRange, Cidr, Host, MacAddress, MaybeSecret, NodeFile, Provider, SecretSource,
-    SshAddress, Taint, TlsName, User, UserName,
+    Address, AddressRange, Cidr, ClusterApi, Fleet, Host, MacAddress, MaybeSecret, NetBox,
+    NodeFile, Provider, SecretSource, SshAddress, Taint, TlsName, User, UserName,
 };
 use crate::{
     ByteSize, Cni, Name, Spanned, addon::AddonSpec, checked_string, custom::NodePath, keyword_enum,
@@ -27,7 +27,7 @@ pub struct ClusterSpec {
     _extends: Option<String>,
     /// Lower-case letters, digits and hyphens.
     pub name: Name,
-    /// A built-in name or a path.
+    /// A built-in name, or the path of a profile or of a release's folder.
     pub(super) profile: Spanned<String>,
     /// `{ env = "VARIABLE" }`, `{ file = "path" }` or `{ command = ["program", "argument"] }`.
     /// Without it, one is generated once and kept.
@@ -36,8 +36,15 @@ pub struct ClusterSpec {
     pub agent_token: Option<Spanned<SecretSource>>,
     /// Keeps the generated secrets beside this file, encrypted.
     pub secrets: Option<Spanned<Sharing>>,
-    /// Where `apply` finds the real machines.
+    /// Where `apply` finds or makes the real machines. It holds one table, which replaces any other
+    /// kind in the file beneath.
     pub provider: Option<Provider>,
+    /// For `emit cluster-api`.
+    #[serde(default)]
+    pub cluster_api: ClusterApi,
+    /// For `emit fleet`.
+    #[serde(default)]
+    pub fleet: Fleet,
     /// How many agents an upgrade or a restart takes at once. By default 1.
     pub max_unavailable: Option<NonZeroU16>,
     /// Ends every node's name, on the node and in Kubernetes.
@@ -173,6 +180,8 @@ pub struct Network {
     pub cidr: Option<Spanned<Cidr>>,
     /// The part of `cidr` that nodes get their addresses from, as in `10.20.0.100-10.20.0.150`.
     pub range: Option<Spanned<AddressRange>>,
+    /// Takes nodes' addresses from NetBox: from its prefix that is `cidr`, or its range that is `range`.
+    pub netbox: Option<Spanned<NetBox>>,
     /// An IPv6 range beside an IPv4 `cidr`. A node has the same place in both.
     pub cidr6: Option<Spanned<Cidr>>,
     /// As `gateway`, in `cidr6`.
@@ -316,7 +325,7 @@ pub struct StatedNode {
     /// By network.
     #[serde(default)]
     pub addresses: BTreeMap<Name, Spanned<Address>>,
-    /// With `[provider.ssh]`: where to log in, as `jump` is given. By default its address on `cluster`.
+    /// With a provider: where to log in, as `jump` is given. By default its address on `cluster`.
     pub ssh: Option<SshAddress>,
     /// By network. A bond takes a list.
     #[serde(default)]

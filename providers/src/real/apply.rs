@@ -59,7 +59,12 @@ impl RealCluster<'_> {
             record.plan.name
         );
         let changes = self.cluster.changes(&self.blueprint).await?;
-        for source in self.project().profiles().iter().filter(|_| !changes.is_empty()) {
+        for source in self
+            .project()
+            .profiles()
+            .iter()
+            .filter(|_| !changes.is_empty() && self.hosts().vms.is_none())
+        {
             if source.load()?.custom != Default::default() {
                 self.workshop.progress.note(&format!(
                     "warning: existing hosts get none of the files, units, sysctls, kernel arguments or scripts of {source}\n\
@@ -94,6 +99,9 @@ impl RealCluster<'_> {
             .filter(|_| self.is_known)
             .or(begun.filter(|_| proposal.changes.is_empty()))
             .or(first);
+        if proposal.is_empty() && self.is_untidy()? {
+            proposal.unfinished = Some("the platform's rules, and what is left over there".into());
+        }
         if let Some(adoption) = &self.adoption {
             (proposal.adopted, proposal.migrates) = self.compare(adoption).await?;
         }
@@ -103,6 +111,10 @@ impl RealCluster<'_> {
     /// With nothing to do, only a record that names its profiles otherwise is written.
     pub async fn apply(&mut self, proposal: &Proposal) -> Result<()> {
         if proposal.is_empty() {
+            if !self.ipam.is_empty() {
+                self.provide(&[])?;
+                self.tidy()?;
+            }
             let (serial, addons, workshop) =
                 (self.serial(), self.blueprint.addons.clone(), self.workshop);
             return self.keep_secrets(|dossier| dossier.finish(serial, &addons, workshop));
@@ -110,7 +122,7 @@ impl RealCluster<'_> {
         let hops = proposal
             .hops
             .iter()
-            .map(|it| self.workshop.hop_target(it, false))
+            .map(|it| self.workshop.hop_target(it, self.hosts().vms.is_some()))
             .collect::<Result<Vec<_>>>()?;
         let (machines, foreign) =
             (self.hosts().machines.borrow().clone(), &self.record().state.foreign);
@@ -122,6 +134,8 @@ impl RealCluster<'_> {
             self.bake_bundles()?;
         }
         self.begin().await?;
+        self.provide(&hops)?;
+        self.note_goal()?;
         if let Some(adoption) = &self.adoption {
             self.keep_before(adoption).await?;
         }
@@ -146,6 +160,9 @@ impl RealCluster<'_> {
     }
 
     pub(super) fn bake_bundles(&self) -> Result<()> {
+        if self.hosts().vms.is_some() {
+            return Ok(());
+        }
         self.hosts()
             .bundles
             .replace(Some(self.project().profiles().try_map(|it| self.workshop.bundle(it))?));
@@ -155,6 +172,9 @@ impl RealCluster<'_> {
     /// With `anew`, a host of ours may be installed again even if the cluster has forgotten it.
     pub(super) fn check_hosts(&self, anew: bool) -> Result<()> {
         let (hosts, plan, record) = (self.hosts(), &self.project().plan, self.record());
+        if let Some(vms) = &hosts.vms {
+            return self.check_platform(vms, anew);
+        }
         let (mut problems, mut subjects) = (Vec::new(), Vec::new());
         for node in plan.nodes() {
             let host = hosts.host(&node.name)?;

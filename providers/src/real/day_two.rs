@@ -25,14 +25,15 @@ impl RealCluster<'_> {
         self.dossier.must_be_possible(false)?;
         self.check_hosts(true)?;
         let nodes = self.cluster.wiped_by(backup, Some(&self.blueprint)).await?;
-        Ok(nodes
-            .into_iter()
-            .partition(|it| self.hosts().host(it).is_ok_and(|host| host.facts.is_ok())))
+        Ok(nodes.into_iter().partition(|it| {
+            self.hosts().vms.is_some() || self.hosts().host(it).is_ok_and(|host| host.facts.is_ok())
+        }))
     }
 
     pub async fn recover(&mut self, backup: &Backup) -> Result<()> {
         self.bake_bundles()?;
         self.begin().await?;
+        self.provide(&[])?;
         let (wiped, machines) = (
             self.cluster.wiped_by(backup, Some(&self.blueprint)).await?,
             self.hosts().machines.borrow().clone(),
@@ -78,15 +79,32 @@ impl RealCluster<'_> {
 
     /// Returns the hosts that did not answer, and so are as they were.
     pub async fn destroy(&mut self, with_data: bool) -> Result<Vec<Name>> {
-        let silent = Vec::from_iter(
-            self.hosts().all.values().filter(|it| it.facts.is_err()).map(|it| it.node.name.clone()),
-        );
+        let silent =
+            self.hosts().all.values().filter(|it| it.facts.is_err() && self.hosts().vms.is_none());
+        let silent = Vec::from_iter(silent.map(|it| it.node.name.clone()));
         let has_anything = self.is_known || self.hosts().all.values().any(|it| it.is_ours());
         if !has_anything && (self.dossier.is_new() || !silent.is_empty()) {
             self.must_exist()?;
         }
         self.begin().await?;
-        self.hosts().uninstall_all(with_data).await?;
+        let mut notes = Vec::new();
+        match &self.hosts().vms {
+            Some(vms) => notes.extend(
+                vms.platform.end(with_data)?.iter().map(|it| format!("kept a data disk: {it}")),
+            ),
+            None => self.hosts().uninstall_all(with_data).await?,
+        }
+        // A host that exists still has its address.
+        notes.extend(
+            self.hosts()
+                .vms
+                .is_some()
+                .then(|| self.ipam.release(None))
+                .transpose()?
+                .into_iter()
+                .flatten(),
+        );
+        notes.iter().for_each(|line| self.workshop.progress.note(line));
         let serial = self.serial() + 1;
         self.keep_secrets(|dossier| dossier.end(serial))?;
         Ok(silent)

@@ -124,6 +124,15 @@ impl RealCluster<'_> {
                 self.soon(self.cluster.look_at_health()).await.err().map(|it| format!("{it:#}")),
             );
         }
+        if let Some(vms) = &hosts.vms {
+            let strays =
+                Vec::from_iter(vms.all().keys().filter(|it| !record.plan.has(it)).cloned());
+            status.problems.extend(strays.iter().map(|it| {
+                format!(
+                    "{it} has a VM, and is no node of the cluster: add it to the file, or delete it"
+                )
+            }));
+        }
         self.compare_with_files(&mut status).await;
         Ok(status)
     }

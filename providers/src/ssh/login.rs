@@ -1,9 +1,15 @@
 //! How OpenSSH's client logs in to a host.
 
-use std::{fmt, process::Command};
+use std::{fmt, path::Path, process::Command, rc::Rc};
 
 use anyhow::{Context, Result};
-use nodekiln_profiles::{ClusterFile, cluster::SshAddress};
+use nodekiln_bootstrap::{Node, Plan, Secrets, payload::OPERATOR};
+use nodekiln_host::files;
+use nodekiln_profiles::{
+    ClusterFile, Name, Spanned,
+    cluster::{Approach, SshAddress, SshWord},
+};
+use tempfile::TempDir;
 
 /// What a root shell on any of the supported systems should start with.
 pub(super) const ENVIRONMENT: &str = "export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin LC_ALL=C.UTF-8; umask 022; cd /";
@@ -11,49 +17,91 @@ pub(super) const ENVIRONMENT: &str = "export PATH=/usr/local/sbin:/usr/local/bin
 #[derive(Debug, Clone)]
 pub struct Login {
     address: SshAddress,
-    jump: Option<SshAddress>,
-    /// For the jump host too.
     options: Vec<String>,
+    /// With its own options.
+    jump: Option<(SshAddress, Vec<String>)>,
+    /// Has the keys of a machine that nodekiln made.
+    _keys: Option<Rc<TempDir>>,
+}
+
+/// OpenSSH expands `%`, and splits at spaces.
+fn quoted(path: &Path) -> String {
+    format!(
+        "\"{}\"",
+        path.display().to_string().replace('%', "%%").replace('\\', "\\\\").replace('"', "\\\"")
+    )
+}
+
+fn options(
+    file: &ClusterFile,
+    key: Option<&Spanned<String>>,
+    known_hosts: Option<&String>,
+) -> Result<Vec<String>> {
+    let path = |stated: &str| match stated.trim() {
+        home if home.starts_with('~') => Ok(quoted(Path::new(home))),
+        stated => std::path::absolute(file.folder().join(stated)).map(|it| quoted(&it)),
+    };
+    let mut options = Vec::new();
+    if let Some(key) = key {
+        options.extend([
+            format!("IdentityFile={}", path(key.get_ref())?),
+            "IdentitiesOnly=yes".into(),
+        ]);
+    }
+    if let Some(known_hosts) = known_hosts {
+        options.push(format!("UserKnownHostsFile={}", path(known_hosts)?));
+    }
+    Ok(options)
 }
 
 impl Login {
-    /// With the settings of the file's `[provider.ssh]`.
-    pub fn new(file: &ClusterFile, address: SshAddress) -> Result<Self> {
+    /// With the settings of the file's provider. Only a machine that nodekiln made takes `secrets`.
+    pub fn new(
+        file: &ClusterFile,
+        plan: &Plan,
+        node: &Node,
+        secrets: impl FnOnce() -> Result<Secrets>,
+    ) -> Result<Self> {
+        let address = plan.ssh_address(node);
+        if let Some(platform) = file.spec.platform() {
+            let Approach { jump, key, known_hosts, .. } = platform.approach();
+            let jump = jump.clone().zip(Some(options(file, key.as_ref(), known_hosts.as_ref())?));
+            return Ok(Self { jump, ..Self::to_our_own(address, &node.name, &secrets()?)? });
+        }
         let provider = file.spec.ssh_provider().with_context(|| {
-            let hint = "add `[provider.ssh]` for existing hosts; `up` boots the file in QEMU";
+            let hint = "add `[provider.ssh]`, `[provider.proxmox]` or `[provider.cloudstack]`; `up` boots the file in QEMU";
             file.text.error("the file names no provider, so it has no real cluster").with_hint(hint)
         })?;
-        let path = |stated: &str| {
-            let path = if stated.starts_with('~') {
-                stated.into()
-            } else {
-                std::path::absolute(file.folder().join(stated))?
-            };
-            // OpenSSH expands `%`, and splits at spaces.
-            anyhow::Ok(format!(
-                "\"{}\"",
-                path.display()
-                    .to_string()
-                    .replace('%', "%%")
-                    .replace('\\', "\\\\")
-                    .replace('"', "\\\"")
-            ))
-        };
-        let mut options = Vec::new();
-        if let Some(key) = &provider.key {
-            options.extend([
-                format!("IdentityFile={}", path(key.get_ref().trim())?),
-                "IdentitiesOnly=yes".into(),
-            ]);
-        }
-        if let Some(known_hosts) = &provider.known_hosts {
-            options.push(format!("UserKnownHostsFile={}", path(known_hosts.trim())?));
-        }
+        let options = options(file, provider.key.as_ref(), provider.known_hosts.as_ref())?;
         let (user, port) = (address.user.or(provider.user.clone()), address.port.or(provider.port));
+        let jump = provider.jump.clone().map(|it| (it, options.clone()));
         Ok(Self {
             address: SshAddress { user, port, host: address.host },
-            jump: provider.jump.clone(),
             options,
+            jump,
+            _keys: None,
+        })
+    }
+
+    /// Both keys came in its payload, so no other is offered or believed.
+    fn to_our_own(address: SshAddress, node: &Name, secrets: &Secrets) -> Result<Self> {
+        let folder = super::sockets()?;
+        let [key, known_hosts] = ["key", "known_hosts"].map(|it| folder.path().join(it));
+        files::write_private(&key, secrets.login_key()?.private.expose())?;
+        files::write_private(&known_hosts, format!("{node} {}\n", secrets.host_key(node)?.public))?;
+        let options = vec![
+            format!("IdentityFile={}", quoted(&key)),
+            "IdentitiesOnly=yes".into(),
+            format!("UserKnownHostsFile={}", quoted(&known_hosts)),
+            "GlobalKnownHostsFile=none".into(),
+            format!("HostKeyAlias={node}"),
+            "CheckHostIP=no".into(),
+        ];
+        Ok(Self {
+            address: SshAddress { user: Some(SshWord::known(OPERATOR)), ..address },
+            options,
+            jump: None,
+            _keys: Some(folder.into()),
         })
     }
 
@@ -77,7 +125,7 @@ impl Login {
     /// Lacks only the remote command. With `can_ask`, the terminal is asked about an unknown host key,
     /// and for a passphrase. A changed host key is refused, whatever the user's configuration says.
     pub(super) fn command(&self, can_ask: bool, flags: &[&str]) -> Result<Command> {
-        let words = |address: &SshAddress, flags: &[&str]| {
+        let words = |address: &SshAddress, options: &[String], flags: &[&str]| {
             let (batch, unknown) = if can_ask { ("no", "ask") } else { ("yes", "yes") };
             let fixed = [
                 format!("BatchMode={batch}"),
@@ -88,7 +136,7 @@ impl Login {
                 "ControlPersist=no".into(),
             ];
             let mut words =
-                Vec::from_iter(self.options.iter().chain(&fixed).map(|it| format!("-o{it}")));
+                Vec::from_iter(options.iter().chain(&fixed).map(|it| format!("-o{it}")));
             words.extend(address.user.iter().map(|user| format!("-l{user}")));
             words.extend(address.port.iter().map(|port| format!("-p{port}")));
             words.extend(flags.iter().map(|it| it.to_string()).chain([address.host.clone()]));
@@ -96,11 +144,11 @@ impl Login {
         };
         let mut ssh = Command::new("ssh");
         // `ProxyJump` would not pass the key and the file of host keys on.
-        if let Some(jump) = &self.jump {
-            let words = shlex::try_join(words(jump, &[]).iter().map(String::as_str))?;
+        if let Some((jump, options)) = &self.jump {
+            let words = shlex::try_join(words(jump, options, &[]).iter().map(String::as_str))?;
             ssh.arg(format!("-oProxyCommand=ssh -W '[%h]:%p' {}", words.replace('%', "%%")));
         }
-        ssh.args(words(&self.address, flags));
+        ssh.args(words(&self.address, &self.options, flags));
         Ok(ssh)
     }
 }

@@ -1,4 +1,4 @@
-//! Hosts that exist already, and are reached by OpenSSH's client.
+//! Hosts, which exist already or are made by a platform, and are reached by OpenSSH's client.
 
 pub(crate) mod checks;
 pub(crate) mod ledger;
@@ -13,7 +13,7 @@ use std::{path::Path, time::Duration};
 use anyhow::Result;
 
 pub use self::login::Login;
-pub(crate) use self::site::{Host, Hosts};
+pub(crate) use self::site::{Host, Hosts, Vms};
 
 /// Runs one of [`nodekiln_cluster::fault::Log`]'s scripts, over a connection of its own.
 pub async fn read_log(login: &Login, script: &str, can_ask: bool) -> Result<String> {

@@ -1,8 +1,9 @@
-//! Existing hosts, as the place where a cluster runs.
+//! Hosts that are reached by SSH, as the place where a cluster runs.
 
 mod access;
 mod keeper;
 mod machines;
+mod vms;
 
 use std::{
     cell::{Cell, RefCell},
@@ -23,6 +24,7 @@ use nodekiln_profiles::{ClusterFile, Name, Sha256Digest, cluster::ByPool};
 use tempfile::TempDir;
 use tokio::sync::{Mutex, Semaphore};
 
+pub(crate) use self::vms::Vms;
 use super::{
     Login,
     ledger::Head,
@@ -46,6 +48,8 @@ pub(crate) struct Hosts {
     pub(crate) head: RefCell<Head>,
     /// What new nodes are installed from.
     pub(crate) bundles: RefCell<Option<ByPool<PathBuf>>>,
+    /// If a platform makes the hosts.
+    pub(crate) vms: Option<Vms>,
     file: ClusterFile,
     logs: PathBuf,
     progress: Arc<dyn Progress>,
@@ -109,6 +113,7 @@ impl Hosts {
             copied,
             record: RefCell::new(record.clone().into()),
             head: head.into(),
+            vms: None,
             file: file.clone(),
             sockets: super::sockets()?,
             copies: Semaphore::new(8),
@@ -120,8 +125,7 @@ impl Hosts {
     pub(crate) async fn meet(&mut self, plan: &Plan, thorough: bool) -> Result<()> {
         let (plan, mut new, is_filed) = (Rc::new(plan.clone()), Vec::new(), self.all.is_empty());
         for node in plan.nodes().iter().filter(|it| !self.all.contains_key(&it.name)) {
-            let (login, facts) =
-                (Login::new(&self.file, plan.ssh_address(node))?, Err(String::new()));
+            let (login, facts) = (self.login(&plan, node)?, Err(String::new()));
             let (is_ours, link, client, bundle) = Default::default();
             new.push(Host {
                 node: node.clone(),
@@ -138,6 +142,7 @@ impl Hosts {
         self.progress.activity(&format!("looking at {} hosts", new.len()));
         let turns = Semaphore::new(AT_ONCE[usize::from(new.iter().any(|it| it.login.has_jump()))]);
         let look = async |host: &Host| {
+            self.vms.iter().try_for_each(|it| it.must_run(&host.node.name))?;
             let turn = turns.acquire().await?;
             let link = self.link_to(host).await?;
             drop(turn);
@@ -147,6 +152,7 @@ impl Hosts {
         for (mut host, mut facts) in new.into_iter().zip(surveys) {
             // One at a time, since OpenSSH may ask about its key.
             if self.can_ask
+                && self.vms.is_none()
                 && host.link.get_mut().is_none()
                 && facts.as_ref().is_err_and(|it| !it.is::<Silence>())
             {
@@ -161,7 +167,8 @@ impl Hosts {
             }
             host.facts = facts.map_err(|error| format!("{error:#}"));
             let mark = self.record().keys.secrets.instance_id(host.node.name.as_str());
-            host.is_ours.set(host.facts.as_ref().is_ok_and(|it| it.is(&mark)));
+            host.is_ours
+                .set(self.vms.is_none() && host.facts.as_ref().is_ok_and(|it| it.is(&mark)));
             self.all.insert(host.node.name.clone(), host);
         }
         Ok(())
@@ -200,8 +207,20 @@ impl Hosts {
         if let Some(link) = kept.as_ref().filter(|it| it.is_open()) {
             return Ok(link.clone());
         }
-        let link = Link::open(&host.login, &self.socket(), Some(self.patience(CONNECT))).await?;
+        // A VM that was made just now may have another address than was foreseen.
+        let record = self.record();
+        let node = record
+            .plan
+            .node(&host.node.name)
+            .ok()
+            .filter(|_| self.vms.is_some() && self.all.contains_key(&host.node.name));
+        let login = node.map_or(Ok(host.login.clone()), |it| self.login(&record.plan, it))?;
+        let link = Link::open(&login, &self.socket(), Some(self.patience(CONNECT))).await?;
         Ok(kept.insert(link.into()).clone())
+    }
+
+    fn login(&self, plan: &Plan, node: &Node) -> Result<Login> {
+        Login::new(&self.file, plan, node, || Ok(self.record().keys.secrets.clone()))
     }
 
     fn socket(&self) -> PathBuf {
@@ -210,8 +229,7 @@ impl Hosts {
     }
 
     fn patience(&self, time: Duration) -> Duration {
-        let factor = self.file.spec.ssh_provider().and_then(|it| it.patience);
-        time * factor.map_or(1, |it| it.get().into())
+        time * self.file.spec.patience()
     }
 }
 

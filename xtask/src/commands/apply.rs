@@ -1,6 +1,7 @@
 //! `apply`: makes a real cluster what its file says.
 
 use anyhow::{Result, ensure};
+use nodekiln_cluster::Power;
 use nodekiln_harness::Rehearsal;
 use nodekiln_host::Home;
 use nodekiln_providers::{Proposal, RealCluster};
@@ -47,8 +48,9 @@ pub(crate) struct Args {
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     let mut run = Run::start("apply", args.catch_up)?;
-    (run.allowances, run.adopt) = (args.allowed.allowances()?, args.adopt);
-    let (mut cluster, mut proposal) = (run.open(&args.file, None).await?, Proposal::default());
+    (run.allowances, run.adopt, run.makes_machines) =
+        (args.allowed.allowances()?, args.adopt, true);
+    let (mut cluster, mut proposal) = (args.open(&run).await?, Proposal::default());
     let outcome = async {
         if args.rollback {
             args.must_agree("Lose all that was written to the API since the upgrade began?")?;
@@ -75,6 +77,22 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 }
 
 impl Args {
+    /// A cluster's ledger is on its servers, so VMs that are stopped must start before there is a plan.
+    async fn open<'a>(&self, run: &'a Run) -> Result<RealCluster<'a>> {
+        let cluster = run.open(&self.file, None).await?;
+        let asleep = cluster.asleep();
+        if asleep.is_empty() || self.dry_run {
+            return Ok(cluster);
+        }
+        let stopped =
+            Vec::from_iter(asleep.iter().filter(|it| *it.1 == Power::Off).map(|it| it.0.as_str()));
+        if !stopped.is_empty() {
+            self.must_agree(&format!("Start the VMs of {}?", stopped.join(", ")))?;
+        }
+        cluster.wake().await?;
+        run.open(&self.file, None).await
+    }
+
     async fn carry_out(
         &self,
         run: &Run,

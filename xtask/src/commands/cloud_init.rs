@@ -6,7 +6,8 @@ use anyhow::Result;
 use nodekiln_bootstrap::{emit, payload::Payload};
 use nodekiln_host::Home;
 use nodekiln_profiles::Name;
-use nodekiln_project::{Emission, NeedsSecrets, OutFolder, SecretsLock};
+use nodekiln_project::{Emission, NeedsSecrets, OutFolder, Project, SecretsLock};
+use nodekiln_providers::Ipam;
 use serde_json::json;
 
 use crate::{
@@ -44,6 +45,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     if args.existing {
         project.mark_founded();
     }
+    let ipam = if args.dry_run { None } else { reserve(&mut project, &home)? };
     let workshop = args.lock.workshop()?;
     let emission = project.emission(&home, crate::settings(), &workshop)?;
     let Emission { payloads, review, secrets, .. } = &emission;
@@ -63,6 +65,10 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let departed = out.departed()?;
     let note = if args.dry_run { None } else { emission.write(&out, &home)? };
     review.warnings.iter().chain(&note).for_each(|warning| say!("warning: {warning}"));
+    // `apply` knows when a node has gone.
+    for ipam in ipam.iter().filter(|_| !project.is_applied()) {
+        ipam.release(Some(&project.plan))?.iter().for_each(|line| say!("{line}"));
+    }
     warn_of_sizes(payloads);
     let verb = if args.dry_run { "would delete" } else { "deleted" };
     let deleted =
@@ -89,6 +95,20 @@ pub(crate) fn run(args: Args) -> Result<()> {
         "changes": review.changes,
     });
     args.output.print(lines.join("\n"), &data)
+}
+
+/// Has NetBox decide the addresses, on the networks that take them from there.
+fn reserve(project: &mut Project, home: &Home) -> Result<Option<Ipam>> {
+    if project.plan.networks().iter().all(|it| project.netbox_of(&it.name).is_none()) {
+        return Ok(None);
+    }
+    let (id, note) = project.identify(home, crate::settings())?;
+    note.iter().for_each(|warning| say!("warning: {warning}"));
+    let ipam = Ipam::of(project, &id, crate::settings())?;
+    project.settle(
+        &ipam.claim(&[&project.plan], |network, node| project.fixed_address(network, node))?,
+    )?;
+    Ok(Some(ipam))
 }
 
 fn warn_of_sizes(payloads: &[(Name, Payload)]) {

@@ -27,7 +27,7 @@ pub(crate) struct Args {
     /// The name of the real cluster that is to end
     #[arg(long, value_name = "CLUSTER")]
     confirm: Option<String>,
-    /// Delete a real cluster's local volumes too
+    /// Delete a real cluster's local volumes too, and on a platform its data disks
     #[arg(long, requires = "confirm")]
     delete_data: bool,
     #[command(flatten)]
@@ -45,7 +45,7 @@ pub(crate) async fn run(
     ensure!(
         confirm.is_some_and(|it| it.trim() == name.as_str()),
         "{} is the file of the real cluster `{name}`, which was left as it is\n\
-         hint: `--confirm {name}` uninstalls it from its hosts; `nodekiln destroy {name}` ends the one that `up` booted",
+         hint: `--confirm {name}` ends it; `nodekiln destroy {name}` ends the one that `up` booted",
         file.file.display()
     );
     let run = Run::start("destroy", catch_up)?;

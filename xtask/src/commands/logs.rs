@@ -39,7 +39,7 @@ pub(crate) async fn run(Args { name, node, env, log }: Args) -> Result<()> {
         NodeLog::Journal => &format!("{} --boot", Log::JOURNAL),
         NodeLog::Containers => Log::CONTAINERS,
         NodeLog::Console => {
-            bail!("an existing host's console is out of reach\nhint: read its journal")
+            bail!("a real node's console is out of reach\nhint: read its journal")
         }
     };
     let (project, login) = real::login(file, env, node.as_ref())?;

@@ -12,6 +12,7 @@ mod destroy;
 mod diff;
 mod doctor;
 mod e2e;
+mod emit;
 mod export;
 mod gc;
 mod import;
@@ -80,6 +81,8 @@ pub(crate) enum Command {
     Plan(plan::Args),
     /// Write each node's cloud-init payload and seed disk
     CloudInit(cloud_init::Args),
+    /// Hand a cluster to Terraform, Cluster API or Fleet
+    Emit(emit::Args),
     /// Look after a cluster's encrypted secrets
     Secrets(secrets::Args),
     /// Make a real cluster what its file says: install, scale, reconfigure and upgrade it
@@ -140,6 +143,7 @@ impl Command {
             Self::Validate(_)
                 | Self::Plan(_)
                 | Self::CloudInit(_)
+                | Self::Emit(_)
                 | Self::Secrets(_)
                 | Self::Kubeconfig(_)
                 | Self::CheckApis(_)
@@ -172,6 +176,7 @@ impl Command {
             Self::Validate(args) => succeeded(validate::run(args)),
             Self::Plan(args) => succeeded(plan::run(args).await),
             Self::CloudInit(args) => succeeded(cloud_init::run(args)),
+            Self::Emit(args) => succeeded(emit::run(args)),
             Self::Secrets(args) => succeeded(secrets::run(args)),
             Self::Apply(args) => succeeded(apply::run(args).await),
             Self::Backup(args) => succeeded(backup::run(args).await),

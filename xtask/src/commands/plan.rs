@@ -43,6 +43,10 @@ struct Shown<'a> {
 pub(crate) async fn run(args: Args) -> Result<()> {
     let (project, home) =
         (args.file.load_real(NeedsSecrets::ToCompare)?, Home::of(crate::settings())?);
+    let unreserved = Vec::from_iter(project.unreserved().into_iter().map(|it| it.as_str()));
+    if !unreserved.is_empty() {
+        say!("note: NetBox may give other addresses to {}", unreserved.join(", "));
+    }
     let addons = match project.plan.addons().is_empty() {
         true => Vec::new(),
         false => project.addons(&args.lock.workshop()?)?,

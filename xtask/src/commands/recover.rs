@@ -58,7 +58,8 @@ pub(crate) async fn run(Args { cluster, env, from, yes, catch_up, output }: Args
             return super::settle(&cluster, recovered, &output).await;
         }
     };
-    let run = Run::start("recover", catch_up)?;
+    let mut run = Run::start("recover", catch_up)?;
+    run.makes_machines = true;
     let mut cluster = run.open(&file, Some(&backup)).await?;
     let outcome = async {
         let (wiped, silent) = cluster.wiped_by(&backup).await?;

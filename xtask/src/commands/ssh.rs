@@ -26,17 +26,23 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args) -> Result<ExitCode> {
-    let mut ssh = match args.name {
-        Target::Real(file) => real::login(file, args.env, args.node.as_ref())?
-            .1
-            .shell(&args.command, prompt::can_ask())?,
-        Target::Local(name) => {
-            let cluster = super::inspect(&name).await?;
-            let node = args.node.as_ref().unwrap_or(&cluster.plan().first_server().name);
-            let mut ssh = cluster.site().ssh_command(node)?;
-            ssh.arg("--").args(args.command);
-            ssh
+    let name = match args.name {
+        Target::Local(name) => name,
+        Target::Real(file) => {
+            // Its files must last until ssh has ended, and no longer.
+            let (_, login) = real::login(file, args.env, args.node.as_ref())?;
+            let status = login
+                .shell(&args.command, prompt::can_ask())?
+                .status()
+                .context("cannot run ssh")?;
+            return Ok(status
+                .code()
+                .and_then(|it| u8::try_from(it).ok())
+                .map_or(ExitCode::FAILURE, ExitCode::from));
         }
     };
-    Err(ssh.exec()).context("cannot run ssh")
+    let cluster = super::inspect(&name).await?;
+    let node = args.node.as_ref().unwrap_or(&cluster.plan().first_server().name);
+    Err(cluster.site().ssh_command(node)?.arg("--").args(args.command).exec())
+        .context("cannot run ssh")
 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use nodekiln_host::programs::HostNeed;
+use nodekiln_host::programs::{HostNeed, ISO_WRITER};
 
 use crate::{host_packages, inputs::LockArgs};
 
@@ -31,8 +31,9 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let git = HostNeed::new("git", ["git"; 2], "makes test repositories");
     let openssl = HostNeed::new("openssl", ["openssl"; 2], "checks certificates");
     let shellcheck = HostNeed::new("shellcheck", ["shellcheck", "ShellCheck"], "lints scripts");
-    args.lock
-        .ensure_installed(&[host_packages::for_e2e(), vec![git, openssl, shellcheck]].concat())?;
+    args.lock.ensure_installed(
+        &[host_packages::for_e2e(), vec![git, openssl, shellcheck, ISO_WRITER]].concat(),
+    )?;
     let mut checks = vec![
         "cargo fmt --all --check".to_owned(),
         "grep -rl '^#!.* bash$' .ci ci | xargs shellcheck".to_owned(),

@@ -1,5 +1,7 @@
 //! A node's `config.yaml` and environment.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use nodekiln_profiles::{
     Cni, Role, Sha256Digest,
@@ -65,19 +67,53 @@ pub(super) fn config(
         }
     }
 
-    let mut pass_through = Vec::new();
     if node.role == Role::Server {
         config["agent-token"] = json!(secrets.agent_token);
         set_list(&mut config, "tls-san", plan.tls_names(node).iter());
         cluster_wide(rancher, plan, &mut config);
-        pass_through.extend(&plan.spec.config);
     }
-    pass_through
-        .extend(plan.spec.pools.get(&node.pool).iter().flat_map(|pool| &pool.get_ref().config));
-    for (key, value) in pass_through {
-        config[key.get_ref()] = passed(payloads, value)?;
+    for (key, value) in pass_through(plan, node) {
+        config[key] = passed(payloads, value)?;
     }
     Ok(Secret::new(yaml(&config)?))
+}
+
+/// The settings that no node has to itself, by the names of their files, to lie over the
+/// `config.yaml` of another installer. Lists add to its own.
+pub(super) fn drop_ins(
+    rancher: Rancher,
+    payloads: &Payloads,
+    node: &Node,
+) -> Result<Vec<(String, String)>> {
+    let (mut open, mut files) = (json!({}), Vec::new());
+    if node.role == Role::Server {
+        cluster_wide(rancher, payloads.plan, &mut open);
+    }
+    for (key, value) in BTreeMap::from_iter(pass_through(payloads.plan, node)) {
+        let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        let adds = !key.ends_with('+') && (value.is_array() || key.ends_with("-arg"));
+        let (name, value) =
+            (if adds { format!("{key}+") } else { key.clone() }, passed(payloads, value)?);
+        match items.iter().any(|it| SecretSource::of(it).is_some()) {
+            true => {
+                files.push((key.trim_end_matches('+').to_owned(), yaml(&json!({name: value}))?))
+            }
+            false => open[name] = value,
+        }
+    }
+    if open != json!({}) {
+        files.push(("nodekiln".into(), yaml(&open)?));
+    }
+    Ok(files)
+}
+
+fn pass_through<'a>(
+    plan: &'a Plan,
+    node: &Node,
+) -> impl Iterator<Item = (&'a String, &'a toml::Value)> {
+    let shared = (node.role == Role::Server).then_some(&plan.spec.config);
+    let own = plan.spec.pool(&node.pool).map(|pool| &pool.config);
+    shared.into_iter().chain(own).flatten().map(|(key, value)| (key.get_ref(), value))
 }
 
 fn passed(payloads: &Payloads, value: &toml::Value) -> Result<Value> {

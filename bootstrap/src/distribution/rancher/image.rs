@@ -9,7 +9,7 @@ use nodekiln_profiles::{
     release::{AssetRole, Ingress},
 };
 
-use super::{Rancher, ingress};
+use super::{Rancher, cluster_api, ingress};
 use crate::{
     Software,
     distribution::common_image::{BUSYBOX_PACKAGE, kernel_settings, toolbox_image},
@@ -90,6 +90,7 @@ pub(super) fn recipe(rancher: Rancher, software: &Software) -> Result<Recipe> {
         Rancher::Rke2 => rke2_files(software.cis),
     };
     files.extend(kernel_settings());
+    files.push(cluster_api::installer(rancher));
     if let Some(runtime) = software.gpu.as_ref().and_then(|gpu| gpu.runtime.as_ref()) {
         files.extend(gpu_runtime(rancher, runtime));
     }

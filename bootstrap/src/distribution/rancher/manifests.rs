@@ -1,7 +1,7 @@
 //! What servers apply when they start: the CNI's settings, kube-vip, the GPUs' and the add-ons.
 
 use anyhow::{Context, Result};
-use nodekiln_profiles::OciReference;
+use nodekiln_profiles::{Cni, OciReference};
 use serde_json::{Value, json};
 
 use super::{Rancher, cni, helm};
@@ -17,10 +17,21 @@ pub(super) const KUBE_VIP_IMAGE: &str = "ghcr.io/kube-vip/kube-vip:v0.8.9";
 
 /// Every server has them all, since servers do not share this folder.
 pub(super) fn files(rancher: Rancher, payloads: &Payloads) -> Result<Vec<WriteFile>> {
+    all(rancher, payloads, true)
+}
+
+/// For machines whose NICs others name. kube-vip and the CNI then take the default route's.
+pub(super) fn for_any_nic(rancher: Rancher, payloads: &Payloads) -> Result<Vec<WriteFile>> {
+    all(rancher, payloads, false)
+}
+
+fn all(rancher: Rancher, payloads: &Payloads, names_nics: bool) -> Result<Vec<WriteFile>> {
     let plan = payloads.plan;
     let policy = helm::failure_policy(payloads.contents.kubernetes.version);
     let mut manifests = Vec::new();
-    if let Some(values) = cni::rke2_values(plan).filter(|_| rancher == Rancher::Rke2) {
+    let is_told =
+        rancher == Rancher::Rke2 && (names_nics || !matches!(plan.cni, Cni::Canal | Cni::Flannel));
+    if let Some(values) = cni::rke2_values(plan).filter(|_| is_told) {
         // A config without a policy gets `reinstall`, which overrules the chart's own.
         let config = json!({
             "apiVersion": "helm.cattle.io/v1",
@@ -31,7 +42,7 @@ pub(super) fn files(rancher: Rancher, payloads: &Payloads) -> Result<Vec<WriteFi
         manifests.push(("cni".to_owned(), yaml(&config)?));
     }
     if plan.kube_vip {
-        manifests.push(("kube-vip".to_owned(), kube_vip(plan, payloads.contents)?));
+        manifests.push(("kube-vip".to_owned(), kube_vip(plan, payloads.contents, names_nics)?));
     }
     let minor = payloads.contents.kubernetes.version.minor();
     let has_class = minor.is_none_or(|minor| minor >= rancher.packages_runtime_classes_from());
@@ -54,13 +65,16 @@ pub(super) fn baked_kube_vip(contents: &Contents) -> Option<&OciReference> {
     contents.image_called("kube-vip")
 }
 
-fn kube_vip(plan: &Plan, contents: &Contents) -> Result<String> {
+fn kube_vip(plan: &Plan, contents: &Contents, names_nic: bool) -> Result<String> {
     let network = plan.kube_vip_network().context("the servers cannot hold the API address")?;
     let image = baked_kube_vip(contents).map_or(KUBE_VIP_IMAGE.to_owned(), ToString::to_string);
     let settings = [
         ("address", plan.addon_context().api_host),
         ("port", API_PORT.to_string()),
-        ("vip_interface", plan.interface(plan.first_server(), network)),
+        (
+            "vip_interface",
+            if names_nic { plan.interface(plan.first_server(), network) } else { String::new() },
+        ),
         ("vip_arp", "true".into()),
         ("vip_cidr", network.cidr.max_prefix_len().to_string()),
         ("vip_subnet", network.cidr.max_prefix_len().to_string()),

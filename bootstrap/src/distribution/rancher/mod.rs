@@ -4,6 +4,7 @@ mod adoption;
 mod arguments;
 mod care;
 mod check;
+mod cluster_api;
 mod cni;
 mod cni_chart;
 mod config;
@@ -35,7 +36,7 @@ use nodekiln_profiles::{
 
 use crate::{
     API_PORT, Contents, Node, Plan, Software,
-    distribution::Bootstrap,
+    distribution::{Bootstrap, cluster_api::ClusterApi},
     expected::{Expected, RoleLabels},
     firewall::Rule,
     payload::{NodeSetup, Payloads, join_unit},
@@ -206,6 +207,10 @@ impl Bootstrap for Rancher {
 
     fn serving_ca<'a>(&self, pki: &'a Pki) -> &'a Certified {
         &pki.server_ca
+    }
+
+    fn cluster_api(&self) -> Option<&dyn ClusterApi> {
+        Some(self)
     }
 
     fn units(&self, role: Role) -> Units {

@@ -7,6 +7,7 @@ use super::{Rancher, image::image_prefix, rollback, selinux::RELABEL};
 use crate::{
     Node, Plan, Software,
     distribution::{Bootstrap, rolling},
+    recipe::INSTALLER,
     step::{BUNDLE_VARIABLE, Leap, Step},
     text::yaml_documents,
 };
@@ -36,7 +37,7 @@ pub(super) fn steps(rancher: Rancher, plan: &Plan, leap: &Leap) -> Result<Vec<St
     let upgrade = |node: &Node| {
         let unit = rancher.unit(node.role);
         format!(
-            "{extract} --exclude {images} files\n{RELABEL}\n\
+            "{extract} --exclude {images} --exclude files{INSTALLER} files\n{RELABEL}\n\
              systemctl daemon-reload\nsystemctl restart {unit}\n"
         )
     };

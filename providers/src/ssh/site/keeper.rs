@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail, ensure};
 use futures_util::future::try_join_all;
 use nodekiln_bootstrap::ClusterId;
-use nodekiln_cluster::{Keeper, Record, fault::Log};
+use nodekiln_cluster::{Keeper, Power, Record, fault::Log};
 use nodekiln_host::files;
 use nodekiln_profiles::{Name, Role};
 
@@ -18,12 +18,16 @@ use crate::ssh::{
 impl Keeper for Hosts {
     /// On every server that answers, and is in the cluster or about to be.
     async fn save(&self, record: &Record) -> Result<()> {
+        self.lock_new_servers(record).await?;
         self.head.borrow_mut().revision += 1;
         let script = Ledger { head: self.head.borrow().clone(), state: record.state.clone() }
             .saving(&self.holder.borrow())?;
         let is_keeper = |it: &&Name| record.plan.has(it) || self.is_wanted(it);
         let keepers = Vec::from_iter(self.locks.borrow().keys().filter(is_keeper).cloned());
-        ensure!(!keepers.is_empty(), "no server can keep the cluster's record");
+        // Until a platform has made a server, its own list of the machines is all the record there is.
+        let is_early =
+            self.vms.is_some() && (!record.plan.founded || record.state.recovering.is_some());
+        ensure!(is_early || !keepers.is_empty(), "no server can keep the cluster's record");
         try_join_all(keepers.iter().map(|it| self.perform(it, "keep the record", &script))).await?;
         self.record.replace(record.clone().into());
         self.sweep(|it| !record.plan.has(it) && !self.is_wanted(it)).await
@@ -53,6 +57,19 @@ impl Hosts {
             self.locks.borrow_mut().insert(name.clone(), lock);
         }
         self.holder.replace(holder);
+        Ok(())
+    }
+
+    async fn lock_new_servers(&self, record: &Record) -> Result<()> {
+        for server in record.plan.servers().map(|it| &it.name).filter(|_| self.vms.is_some()) {
+            let is_up =
+                self.machines.borrow().get(server) == Some(&Power::On) && record.is_settled(server);
+            if is_up && !self.locks.borrow().contains_key(server) {
+                let holder = self.holder.borrow().clone();
+                let lock = Lock::take(server, &*self.link(server).await?, &holder, None).await?;
+                self.locks.borrow_mut().insert(server.clone(), lock);
+            }
+        }
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! To create a machine is to install a host, and to delete one is to uninstall it.
+//! Without a platform, to create a machine is to install a host, and to delete one is to uninstall it.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -22,20 +22,10 @@ impl Machines for Hosts {
     }
 
     async fn create(&self, node: &Node, record: &Record) -> Result<()> {
-        let host = self.host(&node.name)?;
-        if !record.state.foreign.contains(&node.name) {
-            self.uninstall(host, false).await?;
+        match &self.vms {
+            Some(vms) => vms.create(node, record)?,
+            None => self.install(node, record).await?,
         }
-        let (bundle, packages) = (self.stock(node).await?, self.packages(host));
-        let script = record.with_payloads(&node.pool, |it| hosts::install(it, node, &packages))?;
-        host.is_ours.set(true);
-        self.cleaned.borrow_mut().remove(&node.name);
-        self.perform(
-            &node.name,
-            "begin its install",
-            &format!("{BUNDLE_VARIABLE}={bundle}\n{script}"),
-        )
-        .await?;
         self.machines.borrow_mut().insert(node.name.clone(), Power::On);
         Ok(())
     }
@@ -45,7 +35,10 @@ impl Machines for Hosts {
     }
 
     async fn delete(&self, node: &Name) -> Result<()> {
-        self.uninstall(self.host(node)?, false).await?;
+        match &self.vms {
+            Some(vms) => self.part_from(node).await.and_then(|()| vms.delete(node))?,
+            None => self.uninstall(self.host(node)?, false).await?,
+        }
         self.machines.borrow_mut().remove(node);
         Ok(())
     }
@@ -64,7 +57,15 @@ impl Machines for Hosts {
     }
 
     fn installer(&self) -> Option<&'static str> {
-        Some(hosts::UNIT)
+        self.vms.is_none().then_some(hosts::UNIT)
+    }
+
+    fn replaces(&self) -> bool {
+        self.vms.is_some()
+    }
+
+    fn is_outdated(&self, node: &Node, record: &Record) -> bool {
+        self.vms.as_ref().is_some_and(|it| it.is_outdated(node, record))
     }
 
     fn on_host(&self, guest_time: Duration) -> Duration {
@@ -75,7 +76,9 @@ impl Machines for Hosts {
 impl Hosts {
     /// Copies their bundles to these nodes side by side, since they are installed one after another.
     pub(crate) async fn stock_all(&self, nodes: impl Iterator<Item = &Node>) -> Result<()> {
-        try_join_all(nodes.map(|node| self.stock(node))).await.map(drop)
+        try_join_all(nodes.filter(|_| self.vms.is_none()).map(|node| self.stock(node)))
+            .await
+            .map(drop)
     }
 
     /// Uninstalls every host of ours that answers. Pods' local volumes go only with `data`.
@@ -97,6 +100,23 @@ impl Hosts {
         try_join_all(nodes.iter().map(|node| self.perform(node, "delete its bundle", &script)))
             .await
             .map(drop)
+    }
+
+    async fn install(&self, node: &Node, record: &Record) -> Result<()> {
+        let host = self.host(&node.name)?;
+        if !record.state.foreign.contains(&node.name) {
+            self.uninstall(host, false).await?;
+        }
+        let (bundle, packages) = (self.stock(node).await?, self.packages(host));
+        let script = record.with_payloads(&node.pool, |it| hosts::install(it, node, &packages))?;
+        host.is_ours.set(true);
+        self.cleaned.borrow_mut().remove(&node.name);
+        self.perform(
+            &node.name,
+            "begin its install",
+            &format!("{BUNDLE_VARIABLE}={bundle}\n{script}"),
+        )
+        .await
     }
 
     async fn stock(&self, node: &Node) -> Result<String> {

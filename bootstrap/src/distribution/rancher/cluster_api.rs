@@ -1,0 +1,124 @@
+//! K3s and RKE2 under their providers for Cluster API, which write `config.yaml` themselves.
+
+use anyhow::Result;
+use nodekiln_profiles::{Cni, Minor, Role};
+use serde_json::{Value, json};
+
+use super::{Rancher, config, manifests, registries};
+use crate::{
+    Node, Plan, Secret,
+    distribution::cluster_api::{ClusterApi, Parts, Reference},
+    payload::{Payloads, WriteFile},
+    plan::both,
+    recipe::{Content, File, INSTALLER},
+};
+
+/// The programs are in place. RKE2's provider starts the unit itself, and K3s's leaves that to this.
+pub(super) fn installer(rancher: Rancher) -> File {
+    let start = match rancher {
+        Rancher::Rke2 => String::new(),
+        Rancher::K3s => format!(
+            "case ${{INSTALL_K3S_EXEC:-server}} in\nagent*) unit={} ;;\n*) unit={} ;;\nesac\nexec systemctl enable --now \"$unit\"\n",
+            rancher.unit(Role::Agent),
+            rancher.unit(Role::Server)
+        ),
+    };
+    let text =
+        format!("#!/bin/sh\n# For Cluster API. The image has {} already.\n{start}", rancher.name());
+    File::program(INSTALLER, Content::Text(text))
+}
+
+impl ClusterApi for Rancher {
+    fn kind(&self) -> &'static str {
+        match self {
+            Self::K3s => "KThrees",
+            Self::Rke2 => "RKE2",
+        }
+    }
+
+    fn first_release(&self, minor: Minor) -> String {
+        format!("v{minor}.0+{}", if *self == Self::K3s { "k3s1" } else { "rke2r1" })
+    }
+
+    /// A key has a file to itself if it is secret, so that the others can stay in git.
+    fn files(&self, payloads: &Payloads, node: &Node) -> Result<Vec<WriteFile>> {
+        let drop_in = |(name, text): (String, String)| {
+            WriteFile::private(
+                self.config_path(&format!("config.yaml.d/50-{name}.yaml")),
+                &Secret::new(text),
+            )
+        };
+        let mut files =
+            Vec::from_iter(config::drop_ins(*self, payloads, node)?.into_iter().map(drop_in));
+        files.extend(registries::files(*self, payloads)?);
+        files.extend(config::proxy(*self, payloads, node.role)?);
+        if node.role == Role::Server {
+            files.extend(manifests::for_any_nic(*self, payloads)?);
+        }
+        Ok(files)
+    }
+
+    /// With the embedded cloud controller, a node would have another provider's id, and with an
+    /// outside one it would stay tainted.
+    fn settings(
+        &self,
+        plan: &Plan,
+        node: &Node,
+        Parts { files, commands, provider_id }: Parts,
+    ) -> Value {
+        let mut agent = json!({
+            "airGapped": true,
+            "nodeLabels": Vec::from_iter(node.labels.iter().map(|(key, value)| format!("{key}={value}"))),
+            "nodeTaints": node.taints,
+        });
+        let arguments = [format!("provider-id={provider_id}")];
+        let names = Vec::from_iter(
+            plan.api_address.iter().chain(plan.spec.tls_names.iter().map(|it| &it.0)),
+        );
+        match self {
+            Self::K3s => {
+                agent["kubeletArgs"] = json!(arguments);
+                let mut server = json!({"cloudProviderName": "", "disableCloudController": true});
+                if node.role == Role::Server {
+                    server["clusterCidr"] = json!(both(plan.pod_cidr, plan.pod_cidr6));
+                    server["serviceCidr"] = json!(both(plan.service_cidr, plan.service_cidr6));
+                    server["tlsSan"] = json!(names);
+                }
+                json!({"agentConfig": agent, "serverConfig": server, "files": files, "preK3sCommands": commands})
+            }
+            Self::Rke2 => {
+                agent["kubelet"] = json!({"extraArgs": arguments});
+                agent["cisProfile"] =
+                    json!(plan.images.of(&node.pool).kubernetes.cis.then_some("cis"));
+                let server = (node.role == Role::Server).then(|| {
+                    json!({
+                        // The provider does not know flannel, which the drop-in then names.
+                        "cni": (plan.cni != Cni::Flannel).then_some(plan.cni),
+                        "disableComponents": {"kubernetesComponents": ["cloudController"]},
+                        "tlsSan": names,
+                    })
+                });
+                json!({"agentConfig": agent, "serverConfig": server, "files": files, "preRKE2Commands": commands})
+            }
+        }
+    }
+
+    fn control_plane(&self, plan: &Plan, mut settings: Value, machines: &Reference) -> Value {
+        match self {
+            Self::K3s => {
+                let reference = json!({"apiVersion": machines.api_version(), "kind": machines.kind, "name": machines.name});
+                json!({"kthreesConfigSpec": settings, "machineTemplate": {"infrastructureRef": reference}})
+            }
+            Self::Rke2 => {
+                settings["machineTemplate"] =
+                    json!({"spec": {"infrastructureRef": machines.by_group()}});
+                // A balancer may not forward the port that nodes join on.
+                settings["registrationMethod"] =
+                    json!(if plan.kube_vip { "control-plane-endpoint" } else { "internal-first" });
+                settings["rolloutStrategy"] =
+                    json!({"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1}});
+                settings
+            }
+        }
+    }
+}

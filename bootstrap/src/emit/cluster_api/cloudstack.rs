@@ -1,0 +1,88 @@
+//! The objects of Cluster API's provider for CloudStack.
+
+use nodekiln_profiles::{
+    Name, Role,
+    cluster::{AntiAffinity, CloudStack},
+};
+use serde_json::{Value, json};
+
+use super::{Handoff, Infrastructure, endpoint, namespace};
+use crate::{Node, Plan, emit::is_uuid};
+
+impl Infrastructure for CloudStack {
+    fn kind(&self) -> (&'static str, &'static str) {
+        ("CloudStack", "v1beta3")
+    }
+
+    fn provider_id(&self) -> &'static str {
+        "cloudstack:///{{ ds.meta_data.instance_id }}"
+    }
+
+    fn cluster(&self, plan: &Plan, out: &mut Handoff) -> Value {
+        let host = plan
+            .api_address
+            .as_ref()
+            .map(ToString::to_string)
+            .or(self.public_address.as_ref().map(ToString::to_string));
+        if host.is_none() {
+            out.warn(
+                "the file has no `api.address`, so the provider acquires one",
+                "on a shared network it cannot: give it there",
+            );
+        }
+        let credentials = plan
+            .spec
+            .cluster_api
+            .credentials
+            .as_ref()
+            .map_or("cloudstack-credentials", Name::as_str);
+        let mut zone = named(&out.or_placeholder(self.zone.as_ref(), "provider.cloudstack.zone"));
+        zone["network"] = network(self, &plan.cluster_network().name);
+        if self.project.is_some() {
+            out.warn(
+                "the provider takes a project by its name, with an account and a domain",
+                "add those to the failure domain",
+            );
+        }
+        let domain = json!({"name": "main", "acsEndpoint": {"name": credentials, "namespace": namespace(plan)}, "zone": zone});
+        json!({"controlPlaneEndpoint": endpoint(host.unwrap_or_default()), "failureDomains": [domain]})
+    }
+
+    fn machine(&self, _: &Plan, node: &Node, image: &str, out: &mut Handoff) -> Value {
+        out.warn(
+            format!("machines are made from the template `{image}`"),
+            "register the image under that name",
+        );
+        let disk = node.data_disk.as_ref().map(|disk| {
+            let mut offering = named(&out.or_placeholder(self.disk_offering.as_ref(), "provider.cloudstack.disk_offering"));
+            (offering["customSizeInGB"], offering["mountPath"]) = (json!(disk.size.as_gib()), json!(disk.mount));
+            offering["device"] = json!(disk.device.as_deref().unwrap_or("/dev/vdb"));
+            (offering["filesystem"], offering["label"]) = (json!("ext4"), json!("data"));
+            out.warn(format!("the data disks of the pool `{}` go with their machines, and nothing mounts them", node.pool), "use volumes of a CSI driver");
+            offering
+        });
+        let affinity = match self.anti_affinity.unwrap_or(AntiAffinity::Preferred) {
+            AntiAffinity::Strict => Some("anti"),
+            AntiAffinity::Preferred => Some("soft-anti"),
+            AntiAffinity::Off => None,
+        };
+        json!({
+            "template": {"name": image},
+            "offering": named(&out.or_placeholder(self.offering_of(&node.pool), "provider.cloudstack.offering")),
+            "details": {"rootdisksize": node.disk.as_gib().to_string()},
+            "diskOffering": disk,
+            "affinity": affinity.filter(|_| node.role == Role::Server),
+            "networks": (node.nics.len() > 1).then(|| Vec::from_iter(node.nics.iter().map(|nic| network(self, &nic.network)))),
+        })
+    }
+}
+
+fn named(text: &str) -> Value {
+    json!({if is_uuid(text) { "id" } else { "name" }: text})
+}
+
+/// It must have a name even beside an id.
+fn network(cloud: &CloudStack, own: &Name) -> Value {
+    let text = cloud.network(own);
+    if is_uuid(text) { json!({"id": text, "name": ""}) } else { named(text) }
+}

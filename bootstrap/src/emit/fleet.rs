@@ -1,0 +1,255 @@
+//! Add-ons as Fleet's bundles, with a GitRepo.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context as _, Result, ensure};
+use nodekiln_profiles::{
+    Name,
+    addon::{
+        AddonSpec, Source,
+        template::{self, Piece, Variable},
+    },
+    cluster::Label,
+    url,
+};
+use serde_json::{Value, json};
+
+use super::Handoff;
+use crate::{
+    Plan,
+    addons::{self, Manifest},
+    text::{yaml, yaml_documents},
+};
+
+/// One of the clusters that a file describes. The first gives what any other cluster gets.
+pub struct Member {
+    pub plan: Plan,
+    /// False for a file that is only the base of its environments.
+    pub is_real: bool,
+    /// Those that its labels do not select too.
+    pub addons: BTreeMap<Name, (AddonSpec, Bundled)>,
+}
+
+#[derive(PartialEq)]
+pub enum Bundled {
+    /// Fleet fetches it from its repository.
+    Remote,
+    Chart(BTreeMap<String, Vec<u8>>),
+    Manifests(Vec<Manifest>),
+}
+
+pub fn bundles(members: &[Member]) -> Result<Handoff> {
+    let names = BTreeSet::from_iter(members.iter().flat_map(|it| it.addons.keys()));
+    let base = &members
+        .first()
+        .filter(|_| !names.is_empty())
+        .context("the file has no add-on\nhint: add an `[addons.NAME]` table")?
+        .plan;
+    let mut out = Handoff::default();
+    for name in &names {
+        let mut options =
+            bundle(name, members, &mut out).with_context(|| format!("add-on `{name}`"))?;
+        options["name"] = json!(format!("{}-{name}", base.name));
+        if names.iter().any(|it| it.as_str() == format!("{name}-crds")) {
+            options["dependsOn"] = json!([{"name": format!("{}-{name}-crds", base.name)}]);
+        }
+        out.add(format!("{name}/fleet.yaml"), yaml(&options)?);
+    }
+
+    let fleet = &base.spec.fleet;
+    let mut targets = Vec::from_iter(
+        members
+            .iter()
+            .filter(|it| it.is_real)
+            .map(|it| json!({"name": it.plan.name, "clusterName": it.plan.name})),
+    );
+    let selectors = BTreeSet::from_iter(
+        members[0].addons.values().map(|it| &it.0.selector).filter(|it| !it.is_empty()),
+    );
+    targets
+        .extend(selectors.iter().map(|labels| json!({"clusterSelector": {"matchLabels": labels}})));
+    let folder = fleet.path.as_ref().map_or("", |it| it.as_str().trim_matches('/'));
+    let paths =
+        names.iter().map(|name| format!("{folder}/{name}").trim_start_matches('/').to_owned());
+    let repo = out.or_placeholder(fleet.repo.as_ref(), "fleet.repo");
+    let object = json!({
+        "apiVersion": "fleet.cattle.io/v1alpha1",
+        "kind": "GitRepo",
+        "metadata": {"name": base.name, "namespace": fleet.namespace.as_ref().map_or("fleet-default", Name::as_str)},
+        "spec": {
+            "repo": if url::is_http(&repo) { without_login(&repo, "clientSecretName", &mut out) } else { repo },
+            "branch": fleet.branch.as_ref().map_or("main", Label::as_str),
+            "paths": Vec::from_iter(paths),
+            "targets": targets,
+        },
+    });
+    out.add("gitrepo.yaml", yaml(&object)?);
+    Ok(out)
+}
+
+/// Writes its content, and returns its `fleet.yaml`. The first target that matches a cluster wins.
+fn bundle(name: &Name, members: &[Member], out: &mut Handoff) -> Result<Value> {
+    let (spec, content) =
+        members.iter().find_map(|it| it.addons.get(name)).context("no cluster has it")?;
+    let is_templated = matches!(content, Bundled::Manifests(files) if files.iter().any(|it| template::has_variable(&it.text)));
+    let mut targets = Vec::new();
+    for member in members.iter().filter(|it| it.is_real) {
+        let (cluster, context) = (&member.plan.name, member.plan.addon_context());
+        let mut target = json!({"name": cluster, "clusterName": cluster});
+        match member.addons.get(name).filter(|it| it.0.selects(&context.labels)) {
+            None => target["doNotDeploy"] = json!(true),
+            Some((own, same)) => {
+                ensure!(
+                    same == content,
+                    "its content differs between the environments\nhint: emit each with --env, into a folder of its own"
+                );
+                match content {
+                    Bundled::Manifests(files) if is_templated => {
+                        let text = render(files, &context, out)?;
+                        out.add(format!("{name}/overlays/{cluster}/manifests.yaml"), text);
+                        target["yaml"] = json!({"overlays": [cluster]});
+                    }
+                    Bundled::Manifests(_) => {}
+                    _ => {
+                        target["defaultNamespace"] = json!(namespace(own));
+                        target["helm"] = helm(
+                            name,
+                            own,
+                            map_strings(context.values(&own.values)?, &|it| Ok(escaped(it)))?,
+                            out,
+                        )?;
+                    }
+                }
+            }
+        }
+        targets.push(target);
+    }
+    // Fleet fills in no manifest, so one with variables is only for the clusters that are known here.
+    let is_for_any = members[0].addons.contains_key(name) && !is_templated;
+    if is_for_any && !spec.selector.is_empty() {
+        targets
+            .push(json!({"name": "selected", "clusterSelector": {"matchLabels": spec.selector}}));
+    }
+    if !is_for_any || !spec.selector.is_empty() {
+        targets.push(json!({"name": "others", "clusterSelector": {}, "doNotDeploy": true}));
+    }
+
+    let mut options = json!({"defaultNamespace": namespace(spec), "targetCustomizations": targets});
+    match content {
+        Bundled::Manifests(_) if is_templated => {
+            out.add(format!("{name}/manifests.yaml"), "# Each cluster has its own, in overlays/.\n")
+        }
+        Bundled::Manifests(files) => {
+            let text = render(files, &members[0].plan.addon_context(), out)?;
+            out.add(format!("{name}/manifests.yaml"), text);
+        }
+        Bundled::Chart(files) => files
+            .iter()
+            .for_each(|(path, bytes)| out.add(format!("{name}/chart/{path}"), bytes.clone())),
+        Bundled::Remote => {}
+    }
+    options["helm"] = match content {
+        Bundled::Manifests(_) => json!({"releaseName": name}),
+        _ => helm(name, spec, map_strings(addons::table_to_json(&spec.values)?, &templated)?, out)?,
+    };
+    Ok(options)
+}
+
+fn helm(name: &Name, spec: &AddonSpec, mut values: Value, out: &mut Handoff) -> Result<Value> {
+    values.sort_all_objects();
+    let mut helm = json!({"releaseName": name, "chart": "./chart", "values": values});
+    if let Ok(Source::Repository { url, chart, version }) = spec.source() {
+        let url = without_login(url, "helmSecretName", out);
+        match url.starts_with("oci://") {
+            true => helm["chart"] = json!(format!("{}/{chart}", url.trim_end_matches('/'))),
+            false => (helm["repo"], helm["chart"]) = (json!(url), json!(chart)),
+        }
+        helm["version"] = json!(version);
+    }
+    if spec.adopts {
+        helm["takeOwnership"] = json!(true);
+    }
+    if !spec.secret_values.0.is_empty() {
+        let (secret, namespace) = (format!("{name}-values"), namespace(spec));
+        let keys = Vec::from_iter(spec.secret_values.0.iter().map(|it| it.0.join(".")));
+        out.warn(
+            format!("the secret values of `{name}` are left out: {}", keys.join(", ")),
+            format!(
+                "on each cluster, put them in the Secret `{namespace}/{secret}`, as `values.yaml`"
+            ),
+        );
+        helm["valuesFrom"] = json!([{"secretKeyRef": {"name": secret, "namespace": namespace, "key": "values.yaml"}}]);
+    }
+    Ok(helm)
+}
+
+fn render(files: &[Manifest], context: &addons::Context, out: &mut Handoff) -> Result<String> {
+    let has_data = |it: &Value| {
+        it["kind"] == "Secret"
+            && ["data", "stringData"]
+                .iter()
+                .any(|key| it[key].as_object().is_some_and(|it| !it.is_empty()))
+    };
+    let mut all = Vec::new();
+    for file in files {
+        let (secrets, others): (Vec<_>, Vec<_>) =
+            file.objects(context)?.into_iter().partition(has_data);
+        for name in secrets.iter().map(|it| it["metadata"]["name"].as_str().unwrap_or_default()) {
+            out.warn(
+                format!("the Secret `{name}` in {} is left out", file.file),
+                "deliver it another way than through git",
+            );
+        }
+        all.extend(others);
+    }
+    yaml_documents(&all)
+}
+
+fn namespace(spec: &AddonSpec) -> &str {
+    spec.namespace.as_ref().map_or("default", Name::as_str)
+}
+
+fn without_login(address: &str, key: &str, out: &mut Handoff) -> String {
+    let plain = url::without_credentials(address);
+    if plain != address {
+        out.warn(
+            format!("the login to {plain} is left out"),
+            format!("give it in a Secret, as the GitRepo's `{key}`"),
+        );
+    }
+    plain
+}
+
+fn map_strings(value: Value, change: &impl Fn(&str) -> Result<String>) -> Result<Value> {
+    Ok(match value {
+        Value::String(text) => change(&text)?.into(),
+        Value::Array(items) => {
+            items.into_iter().map(|it| map_strings(it, change)).collect::<Result<_>>()?
+        }
+        Value::Object(entries) => entries
+            .into_iter()
+            .map(|(key, it)| Ok((key, map_strings(it, change)?)))
+            .collect::<Result<_>>()?,
+        other => other,
+    })
+}
+
+/// Fleet takes values for a template, whose actions are in `${ }`.
+fn escaped(text: &str) -> String {
+    text.replace("${", "${ `${` }")
+}
+
+/// Our variables as Fleet's. It knows a cluster's name and labels, and has the rest from its `templateValues`.
+fn templated(text: &str) -> Result<String> {
+    let pieces =
+        template::pieces(text).map_err(|(cause, hint)| anyhow::anyhow!("{cause}\nhint: {hint}"))?;
+    let write = |piece| match piece {
+        Piece::Text(text) => escaped(text),
+        Piece::Variable(variable) | Piece::Integer(variable) => match variable {
+            Variable::Name => "${ .ClusterName }".to_owned(),
+            Variable::Label(key) => format!("${{ index .ClusterLabels `{key}` }}"),
+            other => format!("${{ .ClusterValues.{} }}", other.key()),
+        },
+    };
+    Ok(pieces.into_iter().map(write).collect())
+}

@@ -1,0 +1,147 @@
+# Written by nodekiln. The token comes from PROXMOX_VE_API_TOKEN.
+
+terraform {
+  required_version = ">= 1.6"
+  required_providers {
+    proxmox = {
+      source  = "bpg/proxmox"
+      version = "~> 0.111"
+    }
+  }
+}
+
+provider "proxmox" {
+  endpoint = var.platform.url
+}
+
+variable "image_folder" {
+  description = "Has each image as NAME.qcow2. By default, images/ beside this file."
+  type        = string
+  default     = null
+}
+
+locals {
+  image_folder = coalesce(var.image_folder, "${path.module}/images")
+  copies       = { for node in var.nodes : "${node.platform.host}/${node.image}" => node... }
+}
+
+resource "proxmox_virtual_environment_file" "image" {
+  for_each     = local.copies
+  node_name    = each.value[0].platform.host
+  datastore_id = var.platform.upload_storage
+  content_type = "import"
+
+  source_file {
+    path      = "${local.image_folder}/${each.value[0].image}.qcow2"
+    file_name = "${var.cluster_name}-${each.value[0].image}-${each.value[0].platform.host}.qcow2"
+  }
+}
+
+resource "proxmox_virtual_environment_file" "seed" {
+  for_each     = var.nodes
+  node_name    = each.value.platform.host
+  datastore_id = var.platform.upload_storage
+  content_type = "import"
+
+  source_file {
+    path      = "${local.payloads}/${each.value.seed_file}"
+    checksum  = filesha256("${local.payloads}/${each.value.seed_file}")
+    file_name = "${var.cluster_name}-seed-${each.key}.raw"
+  }
+}
+
+# A VM takes the disks that it owns with it, so a data disk belongs to one that never runs.
+resource "proxmox_virtual_environment_vm" "data" {
+  for_each  = local.data_gib
+  name      = "${each.key}-data"
+  node_name = var.nodes[each.key].platform.host
+  pool_id   = var.platform.resource_pool
+  started   = false
+  on_boot   = false
+
+  disk {
+    datastore_id = var.nodes[each.key].platform.storage
+    interface    = "virtio0"
+    size         = each.value
+  }
+}
+
+resource "proxmox_virtual_environment_vm" "node" {
+  for_each        = var.nodes
+  name            = each.key
+  node_name       = each.value.platform.host
+  pool_id         = var.platform.resource_pool
+  tags            = var.platform.tags
+  on_boot         = var.platform.start_at_boot
+  machine         = length(each.value.platform.gpus) > 0 ? "q35" : "pc"
+  scsi_hardware   = "virtio-scsi-single"
+  boot_order      = ["scsi0"]
+  stop_on_destroy = false
+
+  operating_system {
+    type = "l26"
+  }
+
+  cpu {
+    type  = var.platform.cpu
+    cores = each.value.cpus
+  }
+
+  memory {
+    dedicated = each.value.memory_mib
+  }
+
+  serial_device {}
+
+  disk {
+    datastore_id = each.value.platform.storage
+    interface    = "scsi0"
+    import_from  = proxmox_virtual_environment_file.image["${each.value.platform.host}/${each.value.image}"].id
+    size         = ceil(each.value.disk_mib / 1024)
+    discard      = "on"
+  }
+
+  disk {
+    datastore_id = each.value.platform.storage
+    interface    = "virtio0"
+    import_from  = proxmox_virtual_environment_file.seed[each.key].id
+    size         = 1
+    backup       = false
+  }
+
+  dynamic "disk" {
+    for_each = contains(keys(local.data_gib), each.key) ? proxmox_virtual_environment_vm.data[each.key].disk : []
+    content {
+      datastore_id      = disk.value.datastore_id
+      path_in_datastore = disk.value.path_in_datastore
+      file_format       = disk.value.file_format
+      size              = disk.value.size
+      interface         = "virtio1"
+      serial            = "data"
+    }
+  }
+
+  dynamic "network_device" {
+    for_each = each.value.platform.cables
+    content {
+      bridge      = network_device.value.bridge
+      mac_address = upper(network_device.value.mac)
+      vlan_id     = network_device.value.vlan
+      mtu         = network_device.value.mtu
+    }
+  }
+
+  dynamic "hostpci" {
+    for_each = each.value.platform.gpus
+    content {
+      device  = "hostpci${hostpci.key}"
+      mapping = hostpci.value
+      pcie    = true
+    }
+  }
+
+  lifecycle {
+    ignore_changes       = [node_name]
+    replace_triggered_by = [terraform_data.image[each.key]]
+  }
+}

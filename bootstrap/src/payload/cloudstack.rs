@@ -1,0 +1,79 @@
+//! A node's user-data for CloudStack, whose data source delivers nothing else.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::{NodeSetup, Payloads, cloud_config, netplan};
+use crate::Node;
+
+/// A volume's serial number is its id, which is not known beforehand.
+const DATA_DISK: &str = "/dev/vdb";
+
+impl Payloads<'_> {
+    pub(crate) fn with_network_inside(&self, node: &Node, setup: NodeSetup) -> Result<String> {
+        let mut network = netplan::config(self.plan, node, &setup.routes);
+        // cloud-init finds the router that serves it by the lease.
+        network["ethernets"][self.plan.cluster_network().interface()]["dhcp4"] = json!(true);
+        let disk =
+            node.data_disk.as_ref().map_or("", |it| it.device.as_deref().unwrap_or(DATA_DISK));
+        let text = json!({"network": network}).to_string();
+        let mut command = Vec::from(
+            ["sh", "-c", include_str!("own-network.sh"), "sh", &text, disk].map(Value::from),
+        );
+        command.extend(node.nics.iter().flat_map(|nic| &nic.macs).map(|mac| json!(mac)));
+
+        let mut user_data = self.user_data(node, setup, DATA_DISK)?;
+        let others = user_data["bootcmd"].as_array().into_iter().flatten().cloned();
+        user_data["bootcmd"] = [command.into()].into_iter().chain(others).collect();
+        cloud_config(&user_data)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, os::unix::fs::symlink, process::Command};
+
+    use super::*;
+    use crate::testing::{Fixture, SMALL};
+
+    #[test]
+    fn the_nics_are_taken_in_their_slots_order_and_the_node_reboots_once() {
+        let Fixture { plan, software, secrets, inputs } =
+            &Fixture::new("k3s", &format!("networks.storage.cidr = '10.30.0.0/24'\n{SMALL}"));
+        let payloads =
+            Payloads { plan, contents: &software.contents(), secrets, inputs, addons: &[] };
+        let user_data: Value =
+            serde_saphyr::from_str(&payloads.for_cloudstack(plan.first_server()).unwrap()).unwrap();
+        let mut words: Vec<String> =
+            serde_json::from_value(user_data["bootcmd"][0].clone()).unwrap();
+
+        let root = tempfile::tempdir().unwrap();
+        for (nic, slot, mac) in
+            [("ens10", "0a", "02:00:00:00:00:02"), ("ens3", "03", "02:00:00:00:00:01")]
+        {
+            let (own, device) =
+                (root.path().join("sys/class/net").join(nic), root.path().join(slot));
+            [&own, &device].iter().for_each(|it| fs::create_dir_all(it).unwrap());
+            symlink(device, own.join("device")).unwrap();
+            fs::write(own.join("address"), format!("{mac}\n")).unwrap();
+        }
+        fs::create_dir_all(root.path().join("etc/cloud/cloud.cfg.d")).unwrap();
+        let script = words[2]
+            .replace("/sys/", "sys/")
+            .replace("/etc/", "etc/")
+            .replace("cloud-init clean", "echo clean");
+        words[2] = format!("systemctl() {{ echo \"$2\"; exit; }}; sync() {{ :; }}\n{script}");
+        let run =
+            || Command::new("sh").args(&words[1..]).current_dir(&root).output().unwrap().stdout;
+        assert_eq!([run(), run()], [&b"clean\nreboot\n"[..], b""]);
+
+        let written =
+            fs::read(root.path().join("etc/cloud/cloud.cfg.d/90-nodekiln-network.cfg")).unwrap();
+        let nics = &serde_json::from_slice::<Value>(&written).unwrap()["network"]["ethernets"];
+        assert_eq!(
+            ["cluster0", "storage0"].map(|it| &nics[it]["match"]["macaddress"]),
+            ["02:00:00:00:00:01", "02:00:00:00:00:02"]
+        );
+        assert_eq!(nics["storage0"]["addresses"], json!(["10.30.0.10/24"]));
+    }
+}

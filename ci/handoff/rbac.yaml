@@ -1,0 +1,3 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata: { name: "agent-{{ cluster.name }}", namespace: kube-system }

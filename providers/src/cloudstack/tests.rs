@@ -1,0 +1,186 @@
+use std::io::read_to_string;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde_json::{Value, json};
+
+use crate::testing::{
+    Rig,
+    cloudstack::Cloud,
+    scales_evenly,
+    server::{Mishap, Server},
+    survives_every_mishap,
+};
+
+const WITH_DATA: &str =
+    "pools.cp = { role = 'server', data_disk = { size = '10GiB', mount = '/data' } }";
+
+fn keys(server: &Server<Cloud>, more: &str) -> String {
+    format!(
+        "api.address = '203.0.113.7'\ndisable = ['traefik']\n{more}\n[provider.cloudstack]\nurl = '{}/client/api'\napi_key = 'a ~key*'\nsecret_key.env = 'SECRET'\n\
+         offering = 'custom'\ndisk_offering = 'any'\npublic_address = '203.0.113.7'\nclients = ['198.51.100.0/24']\n",
+        server.url
+    )
+}
+
+fn pools(servers: usize, agents: usize) -> String {
+    format!(
+        "pools.cp = {{ role = 'server', count = {servers} }}\npools.work = {{ role = 'agent', count = {agents}, nodes = [{{ addresses.cluster = '10.20.0.9' }}] }}"
+    )
+}
+
+fn column(server: &Server<Cloud>, kind: &'static str, key: &str) -> Value {
+    server.state().all(kind).iter().map(|it| it[key].clone()).collect()
+}
+
+#[test]
+fn scaling_adds_members_and_leaves_every_rule_as_it_is() {
+    let server = Server::start(Cloud::new(true));
+    let rules = || {
+        ["securitygroup", "firewallrule", "loadbalancerrule"]
+            .map(|it| [column(&server, it, "id"), column(&server, it, "ingressrule")])
+    };
+    let rig = Rig::new(&keys(&server, &pools(1, 1)));
+    assert_eq!(rig.problems(), [""; 0]);
+    rig.create_all("old");
+    let before = rules();
+    Rig::new(&keys(&server, &pools(3, 1))).create_all("old");
+    assert_eq!(rules(), before);
+    assert_eq!(
+        column(&server, "firewallrule", "key"),
+        json!([["6443", "10.20.0.0/24"], ["6443", "198.51.100.0/24"]])
+    );
+    assert_eq!(column(&server, "loadbalancerrule", "members")[0].as_array().unwrap().len(), 3);
+    assert_eq!(column(&server, "virtualmachine", "groups"), json!([2, 1, 2, 2]));
+    assert_eq!(column(&server, "virtualmachine", "has_affinity"), json!([true, false, true, true]));
+    assert_eq!(server.state().all("template").len(), 1);
+
+    Rig::new(&keys(&server, &pools(3, 1)).replace("198.51.100.0", "192.0.2.0"))
+        .tidy("old", true)
+        .unwrap();
+    let all = json!(server.state().things).to_string();
+    assert!(all.contains("192.0.2.0/24") && !all.contains("198.51.100.0/24"));
+}
+
+#[test]
+fn a_new_image_keeps_the_data_disk_and_the_end_leaves_only_that() {
+    let server = Server::start(Cloud::new(true));
+    server.state().all("virtualmachine").push(json!({"id": "x", "name": "other", "displayname": "nodekiln-0123456789abcdef-edge-cp-1", "state": "Running"}));
+    let (rig, untouched) = (Rig::new(&keys(&server, WITH_DATA)), server.state().things.clone());
+    rig.create_all("old");
+    let volume = column(&server, "volume", "id");
+    rig.platform.delete(&"edge-cp-1".parse().unwrap()).unwrap();
+    rig.create_all("new");
+    assert_eq!(
+        column(&server, "volume", "virtualmachineid")[0],
+        column(&server, "virtualmachine", "id")[1]
+    );
+    assert_eq!(
+        column(&server, "template", "checksum")[0],
+        column(&server, "virtualmachine", "template")[1]
+    );
+    let packed = BASE64_STANDARD
+        .decode(column(&server, "virtualmachine", "userdata")[1].as_str().unwrap())
+        .unwrap();
+    let user_data = read_to_string(flate2::read::GzDecoder::new(&*packed)).unwrap();
+    assert!(
+        user_data.starts_with("#cloud-config\n")
+            && user_data.contains("/dev/vdb")
+            && !user_data.contains("virtio-data")
+    );
+
+    assert_eq!(
+        (rig.platform.end(false).unwrap().len(), column(&server, "volume", "id")),
+        (1, volume)
+    );
+    rig.platform.end(true).unwrap();
+    server.state().things.retain(|_, it| !it.is_empty());
+    assert_eq!(server.state().things, untouched);
+}
+
+#[test]
+fn any_request_may_fail_or_lose_its_reply() {
+    // Ids follow the number of tries.
+    fn blind(value: &Value) -> Value {
+        match value {
+            Value::String(text) if text.starts_with("id-") || text.parse::<u8>().is_ok() => {
+                json!("an id")
+            }
+            Value::Array(items) => items.iter().map(blind).collect(),
+            Value::Object(entries) => entries
+                .iter()
+                .filter(|it| !it.1.is_null() && *it.1 != json!([]))
+                .map(|(key, it)| (key.clone(), blind(it)))
+                .collect(),
+            other => other.clone(),
+        }
+    }
+
+    survives_every_mishap(
+        Cloud::new(true),
+        |it| keys(it, WITH_DATA),
+        |it| blind(&json!(it.things)),
+    );
+}
+
+#[test]
+fn every_obstacle_is_named_before_anything_is_made() {
+    let server = Server::start(Cloud::new(false));
+    server
+        .state()
+        .all("virtualmachine")
+        .push(json!({"id": "x", "name": "edge-cp-1", "state": "Running"}));
+    let text = keys(&server, &format!("{WITH_DATA}\nnetworks.cluster.cidr = '10.21.0.0/24'"));
+    assert_eq!(
+        Rig::new(
+            &text
+                .replace("'custom'", "'small'")
+                .replace("'any'", "'ayn'")
+                .replace("113.7", "113.8")
+        )
+        .problems(),
+        [
+            "CloudStack has no disk offering `ayn`",
+            "CloudStack's network `cluster` is 10.20.0.0/24, which the file's `cluster` is not",
+            "VM x is named edge-cp-1, and is not this cluster's",
+            "the account has not acquired 203.0.113.8",
+            "the offering `small` is smaller than the pool `cp`, which has 2 CPUs and 2GiB",
+        ]
+    );
+    assert!(!server.calls().contains(&true));
+}
+
+#[test]
+fn a_missing_privilege_a_failed_listing_and_too_much_user_data_are_errors() {
+    let server = Server::start(Cloud::new(false));
+    let rig = Rig::new(&keys(&server, WITH_DATA));
+    server.state().forbidden.insert("createTags");
+    let error = format!("{:#}", rig.create("edge-cp-1", "old").unwrap_err());
+    assert!(
+        error.contains("refused createTags with status 432")
+            && server.state().all("firewallrule").is_empty(),
+        "{error}"
+    );
+    for mishap in [Mishap::Down(502), Mishap::Status(200)] {
+        server.reset(Cloud::new(false), Some((0, mishap)));
+        assert!(
+            rig.platform
+                .machines()
+                .unwrap_err()
+                .to_string()
+                .starts_with("CloudStack refused listVirtualMachines")
+        );
+    }
+    let noise = String::from_iter(
+        (0..1000u32).map(|it| nodekiln_profiles::Sha256Digest::of(it.to_le_bytes()).to_string()),
+    );
+    let rig = Rig::new(&keys(&server, &format!("{WITH_DATA}\nfiles.'/a'.text = '{noise}'")));
+    assert!(
+        rig.create("edge-cp-1", "old").unwrap_err().to_string().contains("CloudStack takes 24576")
+    );
+    assert!(!server.calls().contains(&true));
+}
+
+#[test]
+fn requests_grow_with_the_nodes_and_none_writes_with_nothing_to_do() {
+    scales_evenly(Cloud::new(true), |it, agents| keys(it, &pools(1, agents)));
+}

@@ -1,0 +1,186 @@
+//! Proxmox VE's API, and its tasks.
+
+use std::{path::Path, sync::Arc};
+
+use anyhow::{Context, Result, bail, ensure};
+use nodekiln_host::{Progress, Settings};
+use nodekiln_profiles::{ClusterFile, Sha256Digest, cluster::Proxmox};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
+use ureq::http::Method;
+
+use crate::{
+    http::{Body, Client, Reply, Trust, persevere, poll, query},
+    platform::needed,
+};
+
+pub(super) struct Api {
+    client: Client,
+    base: String,
+    login: String,
+    pub(super) progress: Arc<dyn Progress>,
+}
+
+pub(super) fn segment(text: &str) -> String {
+    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
+}
+
+impl Api {
+    pub(super) fn new(
+        file: &ClusterFile,
+        stated: &Proxmox,
+        settings: &Settings,
+        progress: Arc<dyn Progress>,
+    ) -> Result<Self> {
+        let (url, source) =
+            (needed(file, &stated.url, "url")?, needed(file, &stated.token, "token")?);
+        let token = file.login(source.get_ref(), source.span(), settings)?;
+        let token = token.strip_prefix("PVEAPIToken=").unwrap_or(&token);
+        if !token
+            .split_once('!')
+            .is_some_and(|(user, rest)| user.contains('@') && rest.contains('='))
+        {
+            bail!(
+                file.text
+                    .error_at(source.span(), format!("{source} is not a whole token"))
+                    .with_hint("give it as `USER@REALM!ID=SECRET`")
+            );
+        }
+        let trust = match (&stated.fingerprint, &stated.ca) {
+            (Some(pin), _) => Trust::Pin(pin.get_ref().0),
+            (_, Some(path)) => Trust::Authorities(file.authority(path)?),
+            _ => Trust::ThisMachine,
+        };
+        Ok(Self {
+            client: Client::new("Proxmox", trust)?,
+            base: format!(
+                "{}/api2/json",
+                url.as_str().trim_end_matches('/').trim_end_matches("/api2/json")
+            ),
+            login: format!("PVEAPIToken={token}"),
+            progress,
+        })
+    }
+
+    pub(super) fn get<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        fields: &[(String, String)],
+    ) -> Result<T> {
+        let data = persevere(|| {
+            self.data(&format!("GET {path}"), self.send(Method::GET, path, fields, None)?)
+        })?;
+        serde_json::from_value(data)
+            .with_context(|| format!("Proxmox's answer to GET {path} cannot be read"))
+    }
+
+    pub(super) fn is_taken(&self, id: u32) -> Result<bool> {
+        Ok(self
+            .send(Method::GET, "cluster/nextid", &[("vmid".into(), id.to_string())], None)?
+            .status
+            == 400)
+    }
+
+    /// Returns once any task that it starts has ended well.
+    pub(super) fn write(
+        &self,
+        method: Method,
+        path: &str,
+        fields: &[(String, String)],
+    ) -> Result<()> {
+        let what = format!("{method} {path}");
+        let reply = match method {
+            Method::DELETE => self.send(method, path, fields, None),
+            _ => self.send(method, path, &[], Some(Body::form(fields))),
+        };
+        self.await_task(&what, self.data(&what, reply?)?)
+    }
+
+    pub(super) fn upload(
+        &self,
+        storage: &str,
+        [content, name]: [&str; 2],
+        file: &Path,
+        sha256: Sha256Digest,
+    ) -> Result<()> {
+        let fields = [
+            ("content", content),
+            ("checksum-algorithm", "sha256"),
+            ("checksum", &sha256.to_string()),
+        ];
+        let (what, body) = (
+            format!("the upload of {name}"),
+            Body::upload(&fields, ["filename", name], file, &*self.progress)?,
+        );
+        self.await_task(
+            &what,
+            self.data(
+                &what,
+                self.send(Method::POST, &format!("{storage}/upload"), &[], Some(body))?,
+            )?,
+        )
+    }
+
+    fn send(
+        &self,
+        method: Method,
+        path: &str,
+        fields: &[(String, String)],
+        body: Option<Body>,
+    ) -> Result<Reply> {
+        let (what, url) =
+            (format!("{method} {path}"), format!("{}/{path}?{}", self.base, query(fields)));
+        self.client.send(
+            &what,
+            method,
+            url.trim_end_matches('?'),
+            &[("authorization", &self.login)],
+            body,
+        )
+    }
+
+    fn data(&self, what: &str, mut reply: Reply) -> Result<Value> {
+        if let Some(data) = reply.json.get_mut("data").filter(|_| reply.status == 200) {
+            return Ok(data.take());
+        }
+        let details = reply.json["errors"].as_object().into_iter().flatten();
+        let details =
+            details.map(|(key, it)| format!(" {key}: {}", it.as_str().unwrap_or_default().trim()));
+        let words = format!(
+            "{}{}",
+            reply.json["message"].as_str().unwrap_or_default().trim(),
+            String::from_iter(details)
+        );
+        let hint = match reply.status {
+            401 => "check the token, and that it has not expired",
+            403 => "give that privilege to the token, and to its user",
+            _ => "",
+        };
+        Err(self.client.refusal(what, &reply, &words, hint))
+    }
+
+    /// Its id names the host that runs it, which need not be the one that was asked.
+    fn await_task(&self, what: &str, task: Value) -> Result<()> {
+        #[derive(Deserialize)]
+        struct Status {
+            status: String,
+            exitstatus: Option<String>,
+        }
+
+        let Some((id, host)) =
+            task.as_str().and_then(|id| Some((id, id.strip_prefix("UPID:")?.split(':').next()?)))
+        else {
+            return Ok(());
+        };
+        let path = format!("nodes/{}/tasks/{}/status", segment(host), segment(id));
+        let ended =
+            || Ok(Some(self.get::<Status>(&path, &[])?).filter(|it| it.status == "stopped"));
+        let outcome = poll(what, &*self.progress, ended)?.exitstatus.unwrap_or_default();
+        ensure!(
+            outcome == "OK" || outcome.starts_with("WARNINGS:"),
+            "Proxmox failed at {what}: {outcome}\nhint: the log of task {id} has more; then run this again"
+        );
+        Ok(())
+    }
+}

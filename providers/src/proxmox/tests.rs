@@ -1,0 +1,237 @@
+use std::sync::Arc;
+
+use nodekiln_profiles::Sha256Digest;
+use rustls::{ServerConfig, pki_types::PrivatePkcs8KeyDer};
+
+use crate::testing::{
+    Rig, SECRETS,
+    proxmox::{Pve, Vm},
+    scales_evenly,
+    server::{Mishap, Server},
+    survives_every_mishap,
+};
+
+const WITH_DATA: &str =
+    "pools.cp = { role = 'server', data_disk = { size = '10GiB', mount = '/data' } }";
+
+fn keys(server: &Server<Pve>, more: &str) -> String {
+    format!("provider.proxmox.url = '{}'\nprovider.proxmox.token.env = 'TOKEN'\n{more}", server.url)
+}
+
+fn start(more: &str) -> (Server<Pve>, Rig) {
+    let server = Server::start(Pve::default());
+    let rig = Rig::new(&keys(&server, more));
+    (server, rig)
+}
+
+fn theirs(name: &str) -> Vm {
+    let config = [("name", name), ("tags", "nodekiln-0123456789abcdef-edge-cp-1")];
+    Vm {
+        host: "pve1".into(),
+        config: config.map(|(key, it)| (key.into(), it.into())).into(),
+        is_running: true,
+        locked: 0,
+    }
+}
+
+#[test]
+fn servers_are_spread_and_a_gpu_node_goes_where_a_device_is_free() {
+    let (server, rig) = start(
+        "pools.cp = { role = 'server', count = 3 }\npools.gpu = { role = 'agent', count = 2 }\nnetworks.cluster.mtu = 9000\n\
+         provider.proxmox.tags = ['prod']\nprovider.proxmox.networks.cluster = { bridge = 'lan', vlan = 20 }\n\
+         provider.proxmox.pools.gpu = { gpus = ['l4'], storage = 'fast' }",
+    );
+    assert_eq!(rig.problems(), [""; 0]);
+    rig.create_all("old");
+    let pve = server.state();
+    assert_eq!(
+        Vec::from_iter(pve.vms.values().map(|it| &*it.host)),
+        ["pve1", "pve2", "pve3", "pve2", "pve3"]
+    );
+    assert_eq!(pve.uploads_of_images, 3);
+    let gpu = &pve.vms[&103].config;
+    assert_eq!(
+        ["name", "net0", "hostpci0", "machine", "scsi0", "onboot"].map(|it| &*gpu[it]),
+        [
+            "edge-gpu-1",
+            "virtio=4e:4b:0a:14:00:0d,bridge=lan,tag=20,mtu=9000",
+            "mapping=l4,pcie=1",
+            "q35",
+            "fast:vm-103-disk-0,discard=on",
+            "1"
+        ]
+    );
+    assert!(gpu["tags"].ends_with(";prod") && pve.vms.values().all(|it| it.is_running));
+}
+
+#[test]
+fn a_new_image_keeps_the_data_disk_even_after_a_migration_and_the_end_leaves_only_that() {
+    let (server, rig) = start(WITH_DATA);
+    server.state().vms.insert(99, theirs("other"));
+    rig.create_all("old");
+    server.state().disks.insert("local-lvm:vm-100-disk-1".into(), "precious".into());
+    server.state().vms.entry(100).and_modify(|it| (it.host, it.locked) = ("pve3".into(), 2));
+    rig.platform.delete(&"edge-cp-1".parse().unwrap()).unwrap();
+    assert!(rig.platform.machines().unwrap().is_empty());
+    rig.create_all("new");
+    assert_eq!(
+        Vec::from_iter(server.state().disks.values()),
+        [&Sha256Digest::of("new").to_string(), "precious"]
+    );
+    assert_eq!(
+        Vec::from_iter(server.state().files.keys().map(|it| it.0.clone())),
+        ["pve1", "pve3", "pve3"]
+    );
+
+    assert_eq!(rig.platform.end(false).unwrap(), ["that of edge-cp-1, on the stopped VM 100"]);
+    assert_eq!(Vec::from_iter(server.state().disks.values()), ["precious"]);
+    assert!(server.state().files.is_empty() && rig.platform.end(true).unwrap().is_empty());
+    assert_eq!(server.state().vms, [(99, theirs("other"))].into());
+}
+
+#[test]
+fn any_request_may_fail_or_lose_its_reply() {
+    let look =
+        |it: &Pve| (it.vms.clone(), Vec::from_iter(it.files.keys().cloned()), it.disks.clone());
+    survives_every_mishap(Pve::default(), |it| keys(it, WITH_DATA), look);
+}
+
+#[test]
+fn a_half_made_vm_of_a_node_that_is_no_longer_wanted_goes_with_its_seed() {
+    let (server, rig) = start("pools.cp.role = 'server'\npools.work.role = 'agent'");
+    rig.create("edge-cp-1", "old").unwrap();
+    server.state().withheld.insert("SDN.Use");
+    let error = rig.create("edge-work-1", "old").unwrap_err().to_string();
+    assert!(
+        error.contains("status 403: Permission check failed (SDN.Use)\nhint: give that privilege"),
+        "{error}"
+    );
+    assert_eq!((rig.platform.machines().unwrap().len(), server.state().vms.len()), (1, 2));
+    assert!(
+        rig.tidy("old", false).unwrap()
+            && rig.tidy("old", true).unwrap()
+            && !rig.tidy("old", false).unwrap()
+    );
+    let pve = server.state();
+    assert_eq!(
+        (pve.vms.len(), pve.files.keys().filter(|it| it.1.contains("seed")).count()),
+        (1, 1)
+    );
+}
+
+#[test]
+fn an_id_that_another_has_taken_is_left_to_it() {
+    let (server, rig) = start("pools.cp.role = 'server'");
+    server.state().has_rival = true;
+    rig.create_all("old");
+    assert_eq!(
+        Vec::from_iter(server.state().vms.values().map(|it| it.config["name"].clone())),
+        ["theirs", "edge-cp-1"]
+    );
+}
+
+#[test]
+fn every_obstacle_is_named_before_anything_is_made() {
+    let (server, rig) = start(
+        "pools.cp.role = 'server'\npools.gpu = { role = 'agent', count = 3 }\nprovider.proxmox.pools = { gpu.gpus = ['l4'], cp.hosts = ['pve0'] }",
+    );
+    server.state().withheld.extend(["Datastore.Allocate", "VM.PowerMgmt"]);
+    server.state().vms.insert(99, theirs("edge-cp-1"));
+    assert_eq!(
+        rig.problems(),
+        [
+            "the token lacks Datastore.Allocate on /storage/local",
+            "the token lacks VM.PowerMgmt on /vms",
+            "VM 99 is named edge-cp-1, and is not this cluster's",
+            "none of the hosts for edge-cp-1 is online",
+            "no host for edge-gpu-3 has a free device of each of: l4",
+        ]
+    );
+    assert!(!server.calls().contains(&true));
+}
+
+#[test]
+fn a_listing_that_fails_or_would_hide_vms_is_no_empty_one() {
+    let (server, rig) = start("pools.cp.role = 'server'");
+    let error = |rig: &Rig| format!("{:#}", rig.platform.machines().unwrap_err());
+    server.reset(Pve::default(), Some((1, Mishap::Down(595))));
+    assert!(error(&rig).starts_with(
+        "Proxmox refused GET cluster/resources with status 595, at the last of 5 tries"
+    ));
+    server.reset(Pve::default(), Some((1, Mishap::Status(200))));
+    assert!(error(&rig).ends_with("that is not its API's answer; check `url`"));
+    server.state().withheld.insert("VM.Audit");
+    assert!(error(&rig).starts_with("the token lacks VM.Audit on /vms"));
+    let wrong =
+        error(&Rig::new(&keys(&server, "pools.cp.role = 'server'").replace("TOKEN", "WRONG")));
+    assert!(
+        wrong.contains("status 401")
+            && !wrong.contains("a@pve")
+            && !wrong.contains(SECRETS.id.as_str()),
+        "{wrong}"
+    );
+}
+
+#[test]
+fn requests_grow_with_the_nodes_and_none_writes_with_nothing_to_do() {
+    scales_evenly(Pve::default(), |it, agents| {
+        keys(
+            it,
+            &format!(
+                "pools.cp.role = 'server'\npools.work = {{ role = 'agent', count = {agents} }}"
+            ),
+        )
+    });
+}
+
+#[test]
+fn tls_takes_the_authority_or_the_pin_and_nothing_else() {
+    let mut authority = rcgen::CertificateParams::default();
+    authority.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    authority.distinguished_name.push(rcgen::DnType::CommonName, "a cluster's own");
+    let authority =
+        rcgen::CertifiedIssuer::self_signed(authority, rcgen::KeyPair::generate().unwrap())
+            .unwrap();
+    let key = rcgen::KeyPair::generate().unwrap();
+    let own = rcgen::CertificateParams::new(["127.0.0.1".to_owned()])
+        .unwrap()
+        .signed_by(&key, &authority)
+        .unwrap();
+    #[allow(deprecated, reason = "ring is the one backend that is compiled")]
+    let tls = ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+    let tls = tls.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+    let tls = tls
+        .with_single_cert(
+            vec![own.der().clone()],
+            PrivatePkcs8KeyDer::from(key.serialize_der()).into(),
+        )
+        .unwrap();
+    let (server, ca) = (
+        Server::with_tls(Pve::default(), Some(Arc::new(tls))),
+        tempfile::NamedTempFile::new().unwrap(),
+    );
+    std::fs::write(&ca, authority.pem()).unwrap();
+
+    let list = |trust: &str| {
+        Rig::new(&keys(&server, &format!("pools.cp.role = 'server'\n{trust}"))).platform.machines()
+    };
+    let pin = |digest: Sha256Digest| {
+        format!(
+            "provider.proxmox.fingerprint = '{}'",
+            digest.as_bytes().map(|it| format!("{it:02X}")).join(":")
+        )
+    };
+    for trust in ["", &pin(Sha256Digest::of("another"))] {
+        assert!(
+            list(trust).unwrap_err().to_string().contains("hint: give the certificate"),
+            "{trust}"
+        );
+    }
+    assert!(server.calls().is_empty());
+    for trust in [
+        pin(Sha256Digest::of(own.der())),
+        format!("provider.proxmox.ca = '{}'", ca.path().display()),
+    ] {
+        assert!(list(&trust).unwrap().is_empty());
+    }
+}

@@ -1,0 +1,374 @@
+//! CloudStack's API, as far as nodekiln calls it, with the refusals of the real one.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use nodekiln_profiles::Sha256Digest;
+use ring::hmac;
+use serde_json::{Value, json};
+
+use super::server::{Handler, Request};
+
+pub(crate) const SECRET: &str = "a-secret";
+/// Smaller than is asked for, so that lists have pages.
+const PAGE: usize = 40;
+
+type Answer = Result<Value, (u16, String)>;
+
+#[derive(Clone)]
+pub(crate) struct Cloud {
+    /// By the key that their list has.
+    pub(crate) things: BTreeMap<&'static str, Vec<Value>>,
+    pub(crate) forbidden: BTreeSet<&'static str>,
+    /// Each with any error, and whether it has been asked about.
+    jobs: Vec<(Option<String>, bool)>,
+    serial: usize,
+}
+
+fn refuse<T>(words: impl ToString) -> Result<T, (u16, String)> {
+    Err((431, words.to_string()))
+}
+
+impl Handler for Cloud {
+    fn writes(request: &Request) -> bool {
+        request
+            .get("command")
+            .is_none_or(|it| !it.starts_with("list") && it != "queryAsyncJobResult")
+    }
+
+    fn answer(&mut self, request: &Request) -> (u16, Value) {
+        let key = format!("{}response", request.get("command").unwrap_or_default().to_lowercase());
+        match self.route(request) {
+            Ok(answer) => (200, json!({key: answer})),
+            Err((status, words)) => {
+                (status, json!({key: {"errorcode": status, "errortext": words}}))
+            }
+        }
+    }
+}
+
+impl Cloud {
+    pub(crate) fn new(has_security_groups: bool) -> Self {
+        let things = [
+            (
+                "zone",
+                json!({"id": "z", "name": "west", "securitygroupsenabled": has_security_groups}),
+            ),
+            ("serviceoffering", json!({"id": "s1", "name": "custom", "iscustomized": true})),
+            (
+                "serviceoffering",
+                json!({"id": "s2", "name": "small", "cpunumber": 1, "cpuspeed": 500, "memory": 512}),
+            ),
+            (
+                "diskoffering",
+                json!({"id": "d", "name": "any", "iscustomized": true, "disksize": 0}),
+            ),
+            ("network", json!({"id": "n", "name": "cluster", "cidr": "10.20.0.0/24"})),
+            ("ostype", json!({"id": "o", "description": "Other PV (64-bit)"})),
+            ("publicipaddress", json!({"id": "p-1", "ipaddress": "203.0.113.7"})),
+        ];
+        let mut cloud = Self {
+            things: BTreeMap::new(),
+            forbidden: BTreeSet::new(),
+            jobs: Vec::new(),
+            serial: 0,
+        };
+        things.into_iter().for_each(|(kind, it)| cloud.all(kind).push(it));
+        cloud
+    }
+
+    pub(crate) fn all(&mut self, kind: &'static str) -> &mut Vec<Value> {
+        self.things.entry(kind).or_default()
+    }
+
+    fn route(&mut self, request: &Request) -> Answer {
+        let Some(command) = request.get("command") else { return self.take_upload(request) };
+        let mut signed = Vec::from_iter(request.fields.iter().filter(|it| it.0 != "signature"));
+        signed.sort();
+        let encode = |value: &str| {
+            String::from_iter(form_urlencoded::byte_serialize(value.as_bytes())).replace('+', "%20")
+        };
+        let text =
+            Vec::from_iter(signed.iter().map(|(name, value)| format!("{name}={}", encode(value))))
+                .join("&")
+                .to_lowercase();
+        let (key, signature) = (
+            hmac::Key::new(hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY, SECRET.as_bytes()),
+            request.get("signature").unwrap_or_default(),
+        );
+        let expires = jiff::Timestamp::strptime(
+            "%Y-%m-%dT%H:%M:%S%z",
+            request.get("expires").unwrap_or_default(),
+        );
+        if hmac::verify(&key, text.as_bytes(), &BASE64_STANDARD.decode(signature).unwrap()).is_err()
+            || !expires.is_ok_and(|it| it > jiff::Timestamp::now())
+        {
+            return Err((401, "unable to verify user credentials and/or request signature".into()));
+        }
+        if self.forbidden.contains(command) {
+            return Err((
+                432,
+                format!("The API [{command}] does not exist or is not available for the account"),
+            ));
+        }
+        if let Some(plural) = command.strip_prefix("list") {
+            return self.list(&plural.to_lowercase(), request);
+        }
+        match command {
+            "queryAsyncJobResult" => {
+                let (error, is_known) =
+                    &mut self.jobs[request.get("jobid").unwrap().parse::<usize>().unwrap()];
+                let status = if std::mem::replace(is_known, true) {
+                    1 + u8::from(error.is_some())
+                } else {
+                    0
+                };
+                Ok(json!({"jobstatus": status, "jobresult": {"errortext": error}}))
+            }
+            "createSecurityGroup"
+            | "deleteSecurityGroup"
+            | "deleteVolume"
+            | "getUploadParamsForTemplate"
+            | "updateVirtualMachine" => self.act(command, request),
+            _ => {
+                // A deployment that fails leaves its VM behind.
+                let mut answer = if request.task_fails && command != "deployVirtualMachine" {
+                    json!({})
+                } else {
+                    self.act(command, request)?
+                };
+                answer["jobid"] = json!(self.jobs.len().to_string());
+                self.jobs.push((request.task_fails.then(|| "insufficient capacity".into()), false));
+                Ok(answer)
+            }
+        }
+    }
+
+    fn list(&mut self, plural: &str, request: &Request) -> Answer {
+        let kind = plural
+            .strip_suffix("sses")
+            .map_or(plural.trim_end_matches('s').to_owned(), |it| format!("{it}ss"));
+        let mut items = self.things.get(&*kind).cloned().unwrap_or_default();
+        if kind == "loadbalancerruleinstance" {
+            items = Vec::from_iter(
+                self.find("loadbalancerrule", request.get("id"))?["members"]
+                    .as_array()
+                    .unwrap()
+                    .iter()
+                    .map(|it| json!({"id": it})),
+            );
+        }
+        let has = |it: &Value, word: &str| {
+            ["name", "displayname"]
+                .iter()
+                .any(|key| it[key].as_str().is_some_and(|it| it.contains(word)))
+        };
+        items.retain(|it| request.get("keyword").is_none_or(|word| has(it, word)));
+        items.retain(|it| {
+            ["ipaddress", "ipaddressid"]
+                .iter()
+                .all(|key| request.get(key).is_none_or(|value| it[key] == value))
+        });
+        let Some((page, _)) = request.get("page").zip(request.get("pagesize")) else {
+            return refuse("page and pagesize go together");
+        };
+        let shown = Vec::from_iter(
+            items.iter().skip((page.parse::<usize>().unwrap() - 1) * PAGE).take(PAGE),
+        );
+        Ok(if items.is_empty() { json!({}) } else { json!({"count": items.len(), kind: shown}) })
+    }
+
+    fn act(&mut self, command: &str, request: &Request) -> Answer {
+        let (field, id) = (|name: &str| request.get(name), request.get("id"));
+        let number = |name| field(name).map(|it| it.parse::<u16>().unwrap());
+        match command {
+            "getUploadParamsForTemplate" => {
+                let made = self.add("template", json!({"name": field("name"), "checksum": field("checksum"), "isready": false, "status": "NotUploaded"}), &[])?;
+                let url = format!(
+                    "http://{}/upload/{}",
+                    request.header("host"),
+                    made["id"].as_str().unwrap()
+                );
+                return Ok(
+                    json!({"getuploadparams": {"id": made["id"], "postURL": url, "signature": "s", "metadata": "m", "expires": "e"}}),
+                );
+            }
+            "deployVirtualMachine" => {
+                if self.find("template", field("templateid"))?["isready"] != true
+                    || field("userdata").unwrap().len() > 32768
+                {
+                    return refuse("the template is not ready, or the user data too long");
+                }
+                if self.find("serviceoffering", field("serviceofferingid"))?["iscustomized"] == true
+                    && ["cpuNumber", "cpuSpeed", "memory"]
+                        .iter()
+                        .any(|it| field(&format!("details[0].{it}")).is_none())
+                {
+                    return refuse("a custom offering needs its sizes");
+                }
+                let vm = json!({
+                    "name": field("name"), "displayname": field("displayname"), "ipaddress": field("iptonetworklist[0].ip"), "userdata": field("userdata"),
+                    "state": if request.task_fails { "Error" } else { "Stopped" }, "template": self.find("template", field("templateid"))?["checksum"],
+                    "groups": field("securitygroupids").map(|it| it.split(',').count()), "has_affinity": field("affinitygroupids").is_some(),
+                });
+                return self.add("virtualmachine", vm, &["name", "ipaddress"]);
+            }
+            "updateVirtualMachine" => {
+                self.find("virtualmachine", id)?["displayname"] = json!(field("displayname"))
+            }
+            "startVirtualMachine" | "stopVirtualMachine" => {
+                let (from, to) = if command == "stopVirtualMachine" {
+                    ("Running", "Stopped")
+                } else {
+                    ("Stopped", "Running")
+                };
+                let state = &mut self.find("virtualmachine", id)?["state"];
+                *state = json!(
+                    Some(to).filter(|_| state == from).ok_or((431, format!("it is not {from}")))?
+                );
+            }
+            "destroyVirtualMachine" if field("expunge") != Some("true") => {
+                self.find("virtualmachine", id)?["state"] = json!("Destroyed")
+            }
+            "destroyVirtualMachine" => {
+                self.all("volume").retain(|it| it["virtualmachineid"].as_str() != id);
+                self.all("loadbalancerrule").iter_mut().for_each(|it| {
+                    it["members"].as_array_mut().unwrap().retain(|it| it.as_str() != id)
+                });
+                self.remove("virtualmachine", id)?;
+            }
+            "createVolume" => {
+                return self.add(
+                    "volume",
+                    json!({"name": field("name"), "size": number("size").unwrap()}),
+                    &[],
+                );
+            }
+            "attachVolume" | "deleteVolume"
+                if self.find("volume", id)?["virtualmachineid"].is_string() =>
+            {
+                return refuse("the volume is attached");
+            }
+            "attachVolume" | "detachVolume" => {
+                self.find("volume", id)?["virtualmachineid"] = json!(field("virtualmachineid"))
+            }
+            "createAffinityGroup" => {
+                return self.add(
+                    "affinitygroup",
+                    json!({"name": field("name"), "type": field("type")}),
+                    &["name"],
+                );
+            }
+            "createSecurityGroup" => {
+                return self.add(
+                    "securitygroup",
+                    json!({"name": field("name"), "account": "ci", "ingressrule": []}),
+                    &["name"],
+                );
+            }
+            "authorizeSecurityGroupIngress" => {
+                self.serial += 1;
+                let mut rule = json!({
+                    "ruleid": self.serial.to_string(), "protocol": field("protocol"), "startport": number("startport"), "endport": number("endport"),
+                    "cidr": field("cidrlist"), "securitygroupname": field("usersecuritygrouplist[0].group"),
+                });
+                rule.as_object_mut().unwrap().retain(|_, it| !it.is_null());
+                self.find("securitygroup", field("securitygroupid"))?["ingressrule"]
+                    .as_array_mut()
+                    .unwrap()
+                    .push(rule);
+            }
+            "revokeSecurityGroupIngress" => {
+                self.all("securitygroup").iter_mut().for_each(|it| {
+                    it["ingressrule"]
+                        .as_array_mut()
+                        .unwrap()
+                        .retain(|it| it["ruleid"].as_str() != id)
+                });
+            }
+            "deleteSecurityGroup" => {
+                let name = self.find("securitygroup", id)?["name"].clone();
+                let is_named = self
+                    .all("securitygroup")
+                    .iter()
+                    .flat_map(|it| it["ingressrule"].as_array().unwrap())
+                    .any(|it| it["securitygroupname"] == name);
+                if is_named || self.all("virtualmachine").iter().any(|it| it["groups"].is_number())
+                {
+                    return refuse("the group is in use");
+                }
+                self.remove("securitygroup", id)?;
+            }
+            "createLoadBalancerRule" => {
+                return self.add(
+                    "loadbalancerrule",
+                    json!({"name": field("name"), "port": number("publicport"), "members": []}),
+                    &["port"],
+                );
+            }
+            "assignToLoadBalancerRule" => {
+                let members = self.find("loadbalancerrule", id)?["members"].as_array_mut().unwrap();
+                for vm in field("virtualmachineids").unwrap().split(',').map(Value::from) {
+                    if members.contains(&vm) {
+                        return refuse("the VM is already mapped to the rule");
+                    }
+                    members.push(vm);
+                }
+            }
+            "createFirewallRule" => {
+                let rule = json!({
+                    "ipaddressid": field("ipaddressid"), "protocol": field("protocol"), "startport": number("startport"), "endport": number("endport"),
+                    "cidrlist": field("cidrlist"), "key": [field("startport"), field("cidrlist")], "tags": [],
+                });
+                return self.add("firewallrule", rule, &["key"]);
+            }
+            "createTags" => {
+                self.find("firewallrule", field("resourceids"))?["tags"] =
+                    json!([{"key": field("tags[0].key"), "value": field("tags[0].value")}])
+            }
+            _ => self.remove(&command.strip_prefix("delete").unwrap().to_lowercase(), id)?,
+        }
+        Ok(json!({}))
+    }
+
+    fn take_upload(&mut self, request: &Request) -> Answer {
+        if ["x-signature", "x-metadata", "x-expires"].map(|it| request.header(it))
+            != ["s", "m", "e"]
+        {
+            return Err((400, "signature validation failed".into()));
+        }
+        let template = self.find("template", request.path.strip_prefix("/upload/"))?;
+        let is_sound = !request.task_fails
+            && template["checksum"] == format!("{{SHA-256}}{}", Sha256Digest::of(&request.bytes));
+        (template["isready"], template["status"]) =
+            (json!(is_sound), json!(if is_sound { "Download Complete" } else { "UploadError" }));
+        Ok(json!({}))
+    }
+
+    fn add(&mut self, kind: &'static str, mut thing: Value, unique: &[&str]) -> Answer {
+        if let Some(key) =
+            unique.iter().find(|key| self.all(kind).iter().any(|it| it[**key] == thing[**key]))
+        {
+            return refuse(format!("a {kind} of that {key} exists"));
+        }
+        self.serial += 1;
+        thing["id"] = json!(format!("id-{}", self.serial));
+        self.all(kind).push(thing.clone());
+        Ok(json!({"id": thing["id"]}))
+    }
+
+    fn find(&mut self, kind: &str, id: Option<&str>) -> Result<&mut Value, (u16, String)> {
+        self.things
+            .get_mut(kind)
+            .into_iter()
+            .flatten()
+            .find(|it| it["id"].as_str() == id)
+            .ok_or((431, format!("no {kind} {id:?}")))
+    }
+
+    fn remove(&mut self, kind: &str, id: Option<&str>) -> Result<(), (u16, String)> {
+        self.find(kind, id)?;
+        self.things.get_mut(kind).unwrap().retain(|it| it["id"].as_str() != id);
+        Ok(())
+    }
+}

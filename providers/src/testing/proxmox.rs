@@ -1,0 +1,372 @@
+//! Proxmox VE's API, as far as nodekiln calls it, with the refusals of the real one.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use nodekiln_profiles::Sha256Digest;
+use percent_encoding::percent_decode_str;
+use serde_json::{Value, json};
+
+use super::server::{Handler, Request};
+
+pub(crate) const TOKEN: &str = "ci@pve!kiln=0a1b";
+const HOSTS: [&str; 3] = ["pve1", "pve2", "pve3"];
+const PRIVILEGES: &str = "Datastore.Allocate Datastore.AllocateSpace Datastore.AllocateTemplate Datastore.Audit Mapping.Use SDN.Use VM.Allocate VM.Audit \
+    VM.Config.CDROM VM.Config.CPU VM.Config.Disk VM.Config.HWType VM.Config.Memory VM.Config.Network VM.Config.Options VM.PowerMgmt";
+
+type Answer = Result<Value, (u16, String)>;
+
+#[derive(Clone, Default)]
+pub(crate) struct Pve {
+    pub(crate) vms: BTreeMap<u32, Vm>,
+    /// Uploads, by host and id. No storage is shared.
+    pub(crate) files: BTreeMap<(String, String), Sha256Digest>,
+    /// What each VM's disks hold. They go with the VM in their id.
+    pub(crate) disks: BTreeMap<String, String>,
+    pub(crate) withheld: BTreeSet<&'static str>,
+    /// Somebody else takes the next id, just after it is told.
+    pub(crate) has_rival: bool,
+    pub(crate) uploads_of_images: usize,
+    /// Each with its host and outcome, and whether it has been asked about.
+    tasks: BTreeMap<String, (String, bool)>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(crate) struct Vm {
+    pub(crate) host: String,
+    pub(crate) config: BTreeMap<String, String>,
+    pub(crate) is_running: bool,
+    /// It is locked for this many more looks at its settings.
+    pub(crate) locked: u8,
+}
+
+fn refuse<T>(status: u16, words: impl ToString) -> Result<T, (u16, String)> {
+    Err((status, words.to_string()))
+}
+
+impl Handler for Pve {
+    fn writes(request: &Request) -> bool {
+        request.method != "GET"
+    }
+
+    fn answer(&mut self, request: &Request) -> (u16, Value) {
+        match self.route(request) {
+            Ok(data) => (200, json!({"data": data})),
+            Err((status, message)) => (status, json!({"data": null, "message": message})),
+        }
+    }
+}
+
+impl Pve {
+    fn route(&mut self, request: &Request) -> Answer {
+        if request.header("authorization") != format!("PVEAPIToken={TOKEN}") {
+            return refuse(401, "invalid token value");
+        }
+        if request.headers.contains_key("transfer-encoding")
+            || ["GET", "DELETE"].contains(&&*request.method) && !request.bytes.is_empty()
+        {
+            return refuse(501, "unexpected content");
+        }
+        let path = request.path.strip_prefix("/api2/json/").unwrap().split('/');
+        let path = Vec::from_iter(
+            path.map(|it| percent_decode_str(it).decode_utf8().unwrap().into_owned()),
+        );
+        let field = |name| request.get(name).unwrap_or_default();
+        match (&*request.method, &*Vec::from_iter(path.iter().map(String::as_str))) {
+            ("GET", ["access", "permissions"]) => {
+                let held = PRIVILEGES.split(' ').filter(|it| !self.withheld.contains(it));
+                Ok(json!({field("path"): BTreeMap::from_iter(held.map(|it| (it, 1)))}))
+            }
+            ("GET", ["cluster", "resources"]) if field("type") == "storage" => Ok(HOSTS
+                .iter()
+                .map(|it| json!({"node": it, "storage": "local", "status": "available"}))
+                .collect()),
+            ("GET", ["cluster", "resources"]) => {
+                let row = |(id, vm): (&u32, &Vm)| {
+                    let mut row = json!({"vmid": id, "node": vm.host, "name": vm.config["name"], "status": if vm.is_running { "running" } else { "stopped" }});
+                    vm.config.get("tags").into_iter().for_each(|it| row["tags"] = json!(it));
+                    row
+                };
+                Ok(self
+                    .vms
+                    .iter()
+                    .filter(|_| !self.withheld.contains("VM.Audit"))
+                    .map(row)
+                    .collect())
+            }
+            ("GET", ["cluster", "nextid"]) => match field("vmid").parse() {
+                Ok(id) if self.vms.contains_key(&id) => {
+                    refuse(400, format!("VM {id} already exists"))
+                }
+                Ok(id) => Ok(json!(u32::to_string(&id))),
+                Err(_) => {
+                    let id = (100..).find(|it| !self.vms.contains_key(it)).unwrap();
+                    if std::mem::take(&mut self.has_rival) {
+                        self.vms.insert(
+                            id,
+                            Vm {
+                                host: "pve3".into(),
+                                config: [("name".into(), "theirs".into())].into(),
+                                ..Vm::default()
+                            },
+                        );
+                    }
+                    Ok(json!(id.to_string()))
+                }
+            },
+            ("GET", ["cluster", "mapping", "pci"]) => Ok(
+                json!([{"id": "l4", "map": ["id=10de:27b8,node=pve2,path=0000:41:00.0", "node=pve3,path=0000:41:00.0"]}]),
+            ),
+            ("GET", ["nodes"]) => Ok(HOSTS
+                .iter()
+                .map(|it| json!({"node": it, "status": "online"}))
+                .chain([json!({"node": "pve0", "status": "offline"})])
+                .collect()),
+            ("GET", ["nodes", host, "tasks", id, "status"]) => {
+                let (outcome, is_known) = self
+                    .tasks
+                    .get_mut(*id)
+                    .filter(|_| id.starts_with(&format!("UPID:{host}:")))
+                    .ok_or((400, "no such task".to_owned()))?;
+                Ok(if std::mem::replace(is_known, true) {
+                    json!({"status": "stopped", "exitstatus": outcome})
+                } else {
+                    json!({"status": "running"})
+                })
+            }
+            (_, ["nodes", host, "storage", "local", rest @ ..]) => {
+                self.storage(request, host, rest)
+            }
+            ("POST", ["nodes", host, "qemu"]) => {
+                self.need("VM.Allocate")?;
+                let id = field("vmid").parse().unwrap();
+                if self.vms.contains_key(&id) {
+                    return refuse(
+                        500,
+                        format!("unable to create VM {id} - VM {id} already exists"),
+                    );
+                }
+                self.task(request, host, |pve| {
+                    pve.vms.insert(id, Vm { host: host.to_string(), ..Vm::default() });
+                    pve.configure(id, request)
+                })
+            }
+            (_, ["nodes", host, "qemu", id, rest @ ..]) => match id
+                .parse()
+                .ok()
+                .filter(|id| self.vms.get(id).is_some_and(|it| it.host == *host))
+            {
+                Some(id) => self.guest(request, id, rest),
+                None => refuse(
+                    500,
+                    format!(
+                        "Configuration file 'nodes/{host}/qemu-server/{id}.conf' does not exist"
+                    ),
+                ),
+            },
+            _ => refuse(501, "not implemented"),
+        }
+    }
+
+    fn storage(&mut self, request: &Request, host: &str, path: &[&str]) -> Answer {
+        match (&*request.method, path) {
+            ("GET", ["content"]) => Ok(self
+                .files
+                .keys()
+                .filter(|it| it.0 == host)
+                .map(|it| json!({"volid": it.1}))
+                .collect()),
+            ("DELETE", ["content", id]) => {
+                self.need("Datastore.Allocate")?;
+                self.task(request, host, |pve| {
+                    pve.files
+                        .remove(&(host.into(), id.to_string()))
+                        .map(drop)
+                        .ok_or((500, "no such volume".into()))
+                })
+            }
+            ("POST", ["upload"]) => {
+                self.need("Datastore.AllocateTemplate")?;
+                let (names, values): (Vec<_>, Vec<_>) =
+                    request.fields.iter().map(|it| (&*it.0, &*it.1)).unzip();
+                let (
+                    ["content", "checksum-algorithm", "checksum", "filename"],
+                    [kind, "sha256", sum, name],
+                ) = (&*names, &*values)
+                else {
+                    return refuse(400, "the parts are in another order");
+                };
+                if !matches!(
+                    (*kind, name.rsplit('.').next()),
+                    ("iso", Some("iso")) | ("import", Some("qcow2"))
+                ) {
+                    return refuse(400, "wrong file extension");
+                }
+                assert!(
+                    *kind != "iso"
+                        || request.bytes[32768..].starts_with(b"\x01CD001")
+                            && request.bytes[32808..].starts_with(b"cidata ")
+                );
+                // The host that was asked copies it over.
+                self.task(request, HOSTS[0], |pve| {
+                    pve.uploads_of_images += usize::from(*kind == "import");
+                    let digest = Some(Sha256Digest::of(&request.bytes))
+                        .filter(|it| it.to_string() == *sum)
+                        .ok_or((500, "checksum mismatch".to_owned()))?;
+                    pve.files.insert((host.into(), format!("local:{kind}/{name}")), digest);
+                    Ok(())
+                })
+            }
+            _ => refuse(501, "not implemented"),
+        }
+    }
+
+    fn guest(&mut self, request: &Request, id: u32, path: &[&str]) -> Answer {
+        let vm = self.vms.get_mut(&id).unwrap();
+        let (host, is_running) = (&vm.host.clone(), vm.is_running);
+        match (&*request.method, path) {
+            ("GET", ["status", "current"]) => {
+                Ok(json!({"status": if is_running { "running" } else { "stopped" }}))
+            }
+            ("GET", ["config"]) if vm.locked > 0 => {
+                vm.locked -= 1;
+                Ok(json!({"lock": "create"}))
+            }
+            ("GET", ["config"]) => Ok(json!(vm.config)),
+            _ if vm.locked > 0 => refuse(500, "VM is locked (create)"),
+            ("PUT", ["config"]) => self.configure(id, request).map(|()| Value::Null),
+            ("POST", ["config"]) => self.task(request, host, |pve| pve.configure(id, request)),
+            ("PUT", ["resize"]) if vm.config.contains_key(request.get("disk").unwrap()) => {
+                self.task(request, host, |_| Ok(()))
+            }
+            ("POST", ["status", action @ ("start" | "shutdown")]) => {
+                self.need("VM.PowerMgmt")?;
+                self.task(request, host, |pve| {
+                    let vm = pve.vms.get_mut(&id).unwrap();
+                    let seed = vm
+                        .config
+                        .get("ide2")
+                        .map(|it| (host.clone(), it.split(',').next().unwrap().to_owned()));
+                    if *action == "start"
+                        && (is_running || seed.is_some_and(|it| !pve.files.contains_key(&it)))
+                    {
+                        return refuse(500, "it runs already, or its CD does not exist");
+                    }
+                    vm.is_running = *action == "start";
+                    Ok(())
+                })
+            }
+            ("DELETE", []) if is_running => {
+                refuse(500, format!("VM {id} is running - destroy failed"))
+            }
+            ("DELETE", []) => self.task(request, host, |pve| {
+                pve.disks.retain(|volume, _| !volume.contains(&format!(":vm-{id}-")));
+                pve.vms.remove(&id);
+                Ok(())
+            }),
+            _ => refuse(501, "not implemented"),
+        }
+    }
+
+    fn configure(&mut self, id: u32, request: &Request) -> Result<(), (u16, String)> {
+        let mut vm = self.vms[&id].clone();
+        for (key, value) in
+            request.fields.iter().filter(|it| !["vmid", "pool", "force"].contains(&&*it.0))
+        {
+            let mut value = value.clone();
+            match key.trim_end_matches(|c: char| c.is_ascii_digit()) {
+                "delete" => {
+                    for old in
+                        value.split(',').filter_map(|it| vm.config.remove(it)).collect::<Vec<_>>()
+                    {
+                        let volume = old.split(',').next().unwrap();
+                        match request.get("force") {
+                            Some("1") => drop(self.disks.remove(volume)),
+                            _ => vm.config.extend(
+                                self.disks
+                                    .contains_key(volume)
+                                    .then(|| ("unused0".into(), volume.into())),
+                            ),
+                        }
+                    }
+                    continue;
+                }
+                "scsi" | "virtio" => {
+                    self.need("Datastore.AllocateSpace")?;
+                    let (storage, rest) = value.split_once(':').unwrap();
+                    let source = rest.split(',').find_map(|it| it.strip_prefix("import-from="));
+                    let content = source
+                        .map(|it| {
+                            self.files
+                                .get(&(vm.host.clone(), it.into()))
+                                .ok_or((500, format!("{it} does not exist")))
+                        })
+                        .transpose()?;
+                    let volume = (0..)
+                        .map(|it| format!("{storage}:vm-{id}-disk-{it}"))
+                        .find(|it| !self.disks.contains_key(it))
+                        .unwrap();
+                    self.disks.insert(
+                        volume.clone(),
+                        content.map_or("blank".into(), ToString::to_string),
+                    );
+                    let old = vm.config.get(key).cloned();
+                    vm.config.extend(old.map(|it| ("unused0".into(), it)));
+                    value = [&*volume]
+                        .into_iter()
+                        .chain(rest.split(',').skip(1).filter(|it| !it.starts_with("import-from=")))
+                        .collect::<Vec<_>>()
+                        .join(",");
+                }
+                "hostpci" if !value.starts_with("mapping=") => {
+                    return refuse(
+                        500,
+                        "only root can set 'hostpci' config for non-mapped devices",
+                    );
+                }
+                "hostpci" => self.need("Mapping.Use")?,
+                "net" => self.need("SDN.Use")?,
+                "tags"
+                    if value
+                        .contains(|c: char| !c.is_ascii_alphanumeric() && !"_+.-;".contains(c)) =>
+                {
+                    return refuse(400, "invalid characters in tag");
+                }
+                "boot" | "cores" | "cpu" | "ide" | "machine" | "memory" | "name" | "onboot"
+                | "ostype" | "scsihw" | "serial" | "tags" => {}
+                _ => return refuse(400, format!("{key}: property is not defined in schema")),
+            }
+            vm.config.insert(key.clone(), value);
+        }
+        self.vms.insert(id, vm);
+        Ok(())
+    }
+
+    fn need(&self, privilege: &str) -> Result<(), (u16, String)> {
+        if self.withheld.contains(privilege) {
+            refuse(403, format!("Permission check failed ({privilege})"))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Every other one ends with a warning.
+    fn task(
+        &mut self,
+        request: &Request,
+        host: &str,
+        work: impl FnOnce(&mut Self) -> Result<(), (u16, String)>,
+    ) -> Answer {
+        let outcome = match if request.task_fails {
+            refuse(500, "no space left on device")
+        } else {
+            work(self)
+        } {
+            Err(refusal @ (400 | 403, _)) => return Err(refusal),
+            Err((_, words)) => words,
+            Ok(()) => ["OK", "WARNINGS: 1"][self.tasks.len() % 2].to_owned(),
+        };
+        let id = format!("UPID:{host}:{:08X}:0:0:task::ci@pve!kiln:", self.tasks.len());
+        self.tasks.insert(id.clone(), (outcome, false));
+        Ok(id.into())
+    }
+}

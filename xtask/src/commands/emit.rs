@@ -1,0 +1,40 @@
+//! `emit`: hands a cluster to another system.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use nodekiln_project::{NeedsSecrets, System};
+use serde_json::json;
+
+use crate::{
+    inputs::{FileArgs, LockArgs},
+    output::Output,
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  nodekiln emit terraform edge.toml --env prod --out infra
+  nodekiln emit cluster-api edge.toml --out clusters
+  nodekiln emit fleet edge.toml --out bundles")]
+pub(crate) struct Args {
+    /// `terraform` for a module, `cluster-api` for objects, or `fleet` for the add-ons as bundles
+    system: System,
+    #[command(flatten)]
+    file: FileArgs,
+    /// Gets the files, none of which holds a secret
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    #[command(flatten)]
+    lock: LockArgs,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub(crate) fn run(Args { system, file, out, lock, output }: Args) -> Result<()> {
+    let project = file.load(NeedsSecrets::No)?;
+    let handoff = project.hand_off(system, &lock.workshop()?, crate::settings())?;
+    let files = project.write_handoff(system, &handoff, &out)?;
+    handoff.warnings.iter().for_each(|warning| say!("warning: {warning}"));
+    let text = String::from_iter(files.iter().map(|it| format!("{}\n", it.display())));
+    output.print(text, &json!({"files": files, "warnings": handoff.warnings}))
+}
