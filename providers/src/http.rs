@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Error, Result, anyhow, bail};
 use nodekiln_host::{MIB, Progress, with_hint};
-use nodekiln_profiles::Sha256Digest;
+use nodekiln_profiles::{ClusterFile, Sha256Digest, Spanned};
 use serde_json::Value;
 use ureq::{
     Agent, SendBody,
@@ -62,6 +62,16 @@ pub(crate) struct Reply {
 pub(crate) struct Passing {
     cause: String,
     wait: Option<u64>,
+}
+
+impl Trust {
+    pub(crate) fn of(file: &ClusterFile, ca: &Option<Spanned<String>>) -> Result<Self> {
+        Ok(ca
+            .as_ref()
+            .map(|it| file.authority(it))
+            .transpose()?
+            .map_or(Self::ThisMachine, Self::Authorities))
+    }
 }
 
 impl Passing {

@@ -301,12 +301,13 @@ fn interfaces(hosts: &Hosts) -> ByNetwork<String> {
 }
 
 /// A host whose install has failed counts as having no machine, and so is installed anew. Until the
-/// cluster is founded, a server's failure is that of all.
+/// cluster is founded, a server's failure is that of all but the agents that outlast a recovery.
 fn machines(hosts: &Hosts, record: &Record) -> std::collections::BTreeMap<Name, Power> {
     let is_void = !record.plan.founded
         && hosts.surveyed().any(|(host, facts)| host.node.role == Role::Server && facts.has_failed);
     let planned = BTreeSet::from_iter(record.plan.nodes().iter().map(|it| &it.name));
     let power = |(name, host): (&Name, &crate::ssh::Host)| {
+        let is_spared = record.state.recovering.as_ref().is_some_and(|kept| kept.contains(name));
         let power = match &host.facts {
             _ if hosts
                 .vms
@@ -318,7 +319,9 @@ fn machines(hosts: &Hosts, record: &Record) -> std::collections::BTreeMap<Name, 
             Ok(_) if hosts.vms.is_some() => Power::On,
             Err(_) => planned.contains(name).then_some(Power::Off)?,
             Ok(_) if record.state.foreign.contains(name) => Power::On,
-            Ok(facts) if facts.has_failed || is_void || !host.is_ours() => return None,
+            Ok(facts) if facts.has_failed || is_void && !is_spared || !host.is_ours() => {
+                return None;
+            }
             Ok(facts) => (planned.contains(name) || facts.mark.is_none()).then_some(Power::On)?,
         };
         Some((name.clone(), power))

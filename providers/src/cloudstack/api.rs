@@ -71,14 +71,9 @@ impl Api {
             needed(file, &stated.api_key, "api_key")?,
             needed(file, &stated.secret_key, "secret_key")?,
         );
-        let trust = stated
-            .ca
-            .as_ref()
-            .map(|it| file.authority(it))
-            .transpose()?
-            .map_or(Trust::ThisMachine, Trust::Authorities);
+
         Ok(Self {
-            client: Client::new("CloudStack", trust)?,
+            client: Client::new("CloudStack", Trust::of(file, &stated.ca)?)?,
             url: needed(file, &stated.url, "url")?.to_string(),
             key: match key.get_ref() {
                 MaybeSecret::Plain(text) => text.trim().to_owned(),

@@ -21,14 +21,9 @@ pub(super) struct Api {
 impl Api {
     pub(super) fn new(file: &ClusterFile, stated: &NetBox, settings: &Settings) -> Result<Self> {
         let token = file.login(stated.token.get_ref(), stated.token.span(), settings)?;
-        let trust = stated
-            .ca
-            .as_ref()
-            .map(|it| file.authority(it))
-            .transpose()?
-            .map_or(Trust::ThisMachine, Trust::Authorities);
+
         Ok(Self {
-            client: Client::new("NetBox", trust)?,
+            client: Client::new("NetBox", Trust::of(file, &stated.ca)?)?,
             base: stated.url.as_str().trim_end_matches('/').trim_end_matches("/api").to_owned(),
             login: format!(
                 "{} {token}",

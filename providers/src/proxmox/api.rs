@@ -47,10 +47,9 @@ impl Api {
                     .with_hint("give it as `USER@REALM!ID=SECRET`")
             );
         }
-        let trust = match (&stated.fingerprint, &stated.ca) {
-            (Some(pin), _) => Trust::Pin(pin.get_ref().0),
-            (_, Some(path)) => Trust::Authorities(file.authority(path)?),
-            _ => Trust::ThisMachine,
+        let trust = match &stated.fingerprint {
+            Some(pin) => Trust::Pin(pin.get_ref().0),
+            None => Trust::of(file, &stated.ca)?,
         };
         Ok(Self {
             client: Client::new("Proxmox", trust)?,
