@@ -51,7 +51,7 @@ impl Aid {
         Self::ALL.iter().copied().filter(applies).collect()
     }
 
-    pub(super) fn kernel_arguments(self, accelerator: Accelerator) -> Option<String> {
+    pub fn kernel_arguments(self, accelerator: Accelerator) -> Option<String> {
         let fixed = match self {
             Self::DirectKernel
             | Self::ControlNetwork

@@ -209,6 +209,7 @@ impl Cloud {
                 let vm = json!({
                     "name": field("name"), "displayname": field("displayname"), "ipaddress": field("iptonetworklist[0].ip"), "userdata": field("userdata"),
                     "state": if request.task_fails { "Error" } else { "Stopped" }, "template": self.find("template", field("templateid"))?["checksum"],
+                    "cpunumber": field("details[0].cpuNumber"), "memory": field("details[0].memory"), "rootdisksize": field("rootdisksize"),
                     "groups": field("securitygroupids").map(|it| it.split(',').count()), "has_affinity": field("affinitygroupids").is_some(),
                 });
                 return self.add("virtualmachine", vm, &["name", "ipaddress"]);

@@ -236,7 +236,12 @@ impl Pve {
             ("PUT", ["config"]) => self.configure(id, request).map(|()| Value::Null),
             ("POST", ["config"]) => self.task(request, host, |pve| pve.configure(id, request)),
             ("PUT", ["resize"]) if vm.config.contains_key(request.get("disk").unwrap()) => {
-                self.task(request, host, |_| Ok(()))
+                self.task(request, host, |pve| {
+                    let [key, size] = ["disk", "size"].map(|it| request.get(it).unwrap());
+                    let disk = pve.vms.get_mut(&id).unwrap().config.get_mut(key).unwrap();
+                    *disk = format!("{},size={size}", disk.split(",size=").next().unwrap());
+                    Ok(())
+                })
             }
             ("POST", ["status", action @ ("start" | "shutdown")]) => {
                 self.need("VM.PowerMgmt")?;
@@ -316,6 +321,7 @@ impl Pve {
                         .chain(rest.split(',').skip(1).filter(|it| !it.starts_with("import-from=")))
                         .collect::<Vec<_>>()
                         .join(",");
+                    value.extend(source.is_none().then(|| format!(",size={}G", rest.split(',').next().unwrap())));
                 }
                 "hostpci" if !value.starts_with("mapping=") => {
                     return refuse(

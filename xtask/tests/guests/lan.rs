@@ -1,0 +1,121 @@
+//! The guests' network: a switch on Unix sockets, with a DHCP server.
+//!
+//! Each guest has a sealed user network of QEMU's as its gateway, which carries SSH in from loopback
+//! and its requests to the router.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    net::Ipv4Addr,
+    os::unix::net::UnixDatagram,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+    thread,
+    time::Duration,
+};
+
+pub(crate) const CIDR: &str = "10.20.0.0/24";
+pub(crate) const GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 20, 0, 1);
+pub(crate) const ROUTER: Ipv4Addr = Ipv4Addr::new(10, 20, 0, 2);
+
+/// How the MACs of QEMU's user network start.
+const USER_NETWORK: [u8; 2] = [0x52, 0x55];
+/// Where a DHCP message starts in its frame, and where its options do in it.
+const DHCP: usize = 42;
+const OPTIONS: usize = 240;
+
+/// Enough for the test's nodes and their spares.
+pub(crate) fn node_addresses() -> impl Iterator<Item = Ipv4Addr> {
+    (10..18).map(|last| Ipv4Addr::new(10, 20, 0, last))
+}
+
+pub(crate) struct Lan {
+    folder: PathBuf,
+    ports: Arc<Mutex<BTreeMap<String, Port>>>,
+}
+
+struct Port {
+    mac: Vec<u8>,
+    lease: Option<Ipv4Addr>,
+}
+
+impl Lan {
+    pub(crate) fn new(folder: &Path) -> Self {
+        let lan = Self { folder: folder.into(), ports: Arc::default() };
+        let (socket, folder, ports) =
+            (UnixDatagram::bind(folder.join("switch")).unwrap(), lan.folder.clone(), lan.ports.clone());
+        // A guest that has stopped reading must not hold the others up.
+        socket.set_write_timeout(Some(Duration::from_millis(20))).unwrap();
+        thread::spawn(move || {
+            let mut buffer = vec![0; 1 << 16];
+            while let Ok((size, sender)) = socket.recv_from(&mut buffer) {
+                let sender = sender.as_pathname().unwrap();
+                let id = sender.parent().unwrap().to_str().unwrap();
+                let send = |id: &str, end: &str, frame: &[u8]| {
+                    socket.send_to(frame, folder.join(id).join(end)).ok();
+                };
+                let (frame, ports) = (&buffer[..size], ports.lock().unwrap());
+                if sender.ends_with("gateway") {
+                    send(id, "nic", frame);
+                } else if size > DHCP + OPTIONS && frame[12..14] == [8, 0] && frame[23] == 17 && frame[36..38] == [0, 67] {
+                    let lease = ports.get(id).and_then(|it| it.lease);
+                    lease.into_iter().for_each(|it| send(id, "nic", &dhcp_reply(frame, it)));
+                } else {
+                    let is_for_all = frame[0] & 1 == 1;
+                    if is_for_all || frame.starts_with(&USER_NETWORK) {
+                        send(id, "gateway", frame);
+                    }
+                    let others = ports.iter().filter(|(other, port)| {
+                        *other != id && (is_for_all || frame.starts_with(&port.mac))
+                    });
+                    others.for_each(|(other, _)| send(other, "nic", frame));
+                }
+            }
+        });
+        lan
+    }
+
+    /// Returns the options for a QEMU that runs in the switch's folder.
+    pub(crate) fn plug(&self, id: &str, mac: &str, lease: Option<Ipv4Addr>, forwards: &str) -> String {
+        let bytes = mac.split(':').map(|it| u8::from_str_radix(it, 16).unwrap());
+        self.ports.lock().unwrap().insert(id.into(), Port { mac: bytes.collect(), lease });
+        let cable = |end| {
+            format!("-netdev dgram,id={end},local.type=unix,local.path={id}/{end},remote.type=unix,remote.path=switch")
+        };
+        format!(
+            " {} -device virtio-net-pci,netdev=nic,mac={mac},romfile= {} \
+             -netdev user,id=user,restrict=on,ipv6=off,net={CIDR},host={GATEWAY},dns=10.20.0.3,dhcpstart=10.20.0.200{forwards} \
+             -netdev hubport,id=a,hubid=0,netdev=user -netdev hubport,id=b,hubid=0,netdev=gateway",
+            cable("nic"),
+            cable("gateway"),
+        )
+    }
+
+    pub(crate) fn unplug(&self, id: &str) {
+        self.ports.lock().unwrap().remove(id);
+        for end in ["nic", "gateway"] {
+            fs::remove_file(self.folder.join(id).join(end)).ok();
+        }
+    }
+}
+
+/// An offer for a discovery, and else an acknowledgement. Clients state the message's type first.
+fn dhcp_reply(request: &[u8], address: Ipv4Addr) -> Vec<u8> {
+    let kind = if request[DHCP + OPTIONS..].starts_with(&[53, 1, 1]) { 2 } else { 5 };
+    let mut message = request[DHCP..][..OPTIONS].to_vec();
+    message[0] = 2;
+    message[16..20].copy_from_slice(&address.octets());
+    message.extend([53, 1, kind]);
+    let (mask, week) = ([255, 255, 255, 0], 604_800_u32.to_be_bytes());
+    for (option, value) in [(54, ROUTER.octets()), (51, week), (1, mask), (3, GATEWAY.octets())] {
+        message.extend([option, 4].into_iter().chain(value));
+    }
+    message.push(255);
+
+    let length = |more: usize| u16::try_from(message.len() + more).unwrap().to_be_bytes();
+    let mut ip = [&[0x45, 0][..], &length(28), &[0, 0, 0, 0, 64, 17, 0, 0], &ROUTER.octets(), &[255; 4]].concat();
+    let sum: u32 = ip.chunks(2).map(|it| u32::from(it[0]) << 8 | u32::from(it[1])).sum();
+    ip[10..12].copy_from_slice(&(!(sum + (sum >> 16))).to_be_bytes()[2..]);
+    let (from, udp) = ([&USER_NETWORK[..], &ROUTER.octets()].concat(), [[0, 67], [0, 68], length(8), [0, 0]]);
+    [&[255; 6][..], &from, &[8, 0], &ip, udp.as_flattened(), &message].concat()
+}
