@@ -41,6 +41,9 @@ const FIXED: [(&str, &str); 7] = [
     ("service-cidr", "10.43.0.0/16"),
 ];
 
+const LISTS: [&str; 6] =
+    ["disable", "node-external-ip", "node-ip", "node-label", "node-taint", "tls-san"];
+
 /// Each key's values, as words.
 type Found = BTreeMap<String, Vec<String>>;
 
@@ -106,7 +109,7 @@ impl Adoption for Rancher {
         for key in BTreeSet::from_iter(found.keys().chain(wanted.keys())) {
             let usual = FIXED.iter().find(|it| it.0 == key).map(|it| it.1);
             let [was, is] = [&found, &wanted]
-                .map(|it| it.get(key).map(|it| it.join(",")).or(usual.map(str::to_owned)));
+                .map(|it| it.get(key).map(|it| listed(key, it)).or(usual.map(str::to_owned)));
             if was == is || NOT_COMPARED.contains(&key.as_str()) {
                 continue;
             }
@@ -210,8 +213,25 @@ impl Rancher {
             };
             flags.entry(key.to_owned()).or_default().push(value);
         }
-        found.extend(flags);
+        for (key, values) in flags {
+            // The files' values are put before the arguments, so a list has both.
+            let is_list = key.ends_with("-arg") || LISTS.contains(&key.as_str());
+            let own = found.entry(key).or_default();
+            own.retain(|_| is_list);
+            own.extend(values);
+        }
         Ok(found)
+    }
+}
+
+/// What is disabled has no order.
+fn listed(key: &str, values: &[String]) -> String {
+    match key {
+        "disable" => {
+            Vec::from_iter(BTreeSet::from_iter(values.iter().flat_map(|it| it.split(','))))
+                .join(",")
+        }
+        _ => values.join(","),
     }
 }
 

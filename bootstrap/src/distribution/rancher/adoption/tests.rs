@@ -35,6 +35,7 @@ fn settings_from_the_environment_files_and_arguments_are_all_shown() {
             ),
             ("/etc/rancher/k3s/config.yaml.d/1.yaml", "tls-san+: [b]"),
             ("/etc/rancher/k3s/config.yaml.d/2.yaml", ""),
+            ("/etc/rancher/k3s/config.yaml.d/3.yaml", "disable: [servicelb]"),
             (
                 ARGUMENTS,
                 "/usr/local/bin/k3s server --disable traefik --debug -t hidden --flannel-iface=eth0\n",
@@ -46,6 +47,7 @@ fn settings_from_the_environment_files_and_arguments_are_all_shown() {
         [
             "HTTP_PROXY (a secret, perhaps): [secret] to unset",
             "debug: true to unset",
+            "disable: servicelb,traefik to traefik",
             "etcd-s3-secret-key: [secret] to unset",
             "flannel-iface: eth0 to cluster0",
             "tls-san: a,b to unset",
