@@ -57,7 +57,7 @@ fn servers_are_spread_and_a_gpu_node_goes_where_a_device_is_free() {
             "virtio=4e:4b:0a:14:00:0d,bridge=lan,tag=20,mtu=9000",
             "mapping=l4,pcie=1",
             "q35",
-            "fast:vm-103-disk-0,discard=on",
+            "fast:vm-103-disk-0,discard=on,size=16384M",
             "1"
         ]
     );

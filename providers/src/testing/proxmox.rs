@@ -235,14 +235,13 @@ impl Pve {
             _ if vm.locked > 0 => refuse(500, "VM is locked (create)"),
             ("PUT", ["config"]) => self.configure(id, request).map(|()| Value::Null),
             ("POST", ["config"]) => self.task(request, host, |pve| pve.configure(id, request)),
-            ("PUT", ["resize"]) if vm.config.contains_key(request.get("disk").unwrap()) => {
-                self.task(request, host, |pve| {
+            ("PUT", ["resize"]) if vm.config.contains_key(request.get("disk").unwrap()) => self
+                .task(request, host, |pve| {
                     let [key, size] = ["disk", "size"].map(|it| request.get(it).unwrap());
                     let disk = pve.vms.get_mut(&id).unwrap().config.get_mut(key).unwrap();
                     *disk = format!("{},size={size}", disk.split(",size=").next().unwrap());
                     Ok(())
-                })
-            }
+                }),
             ("POST", ["status", action @ ("start" | "shutdown")]) => {
                 self.need("VM.PowerMgmt")?;
                 self.task(request, host, |pve| {
@@ -314,6 +313,9 @@ impl Pve {
                         volume.clone(),
                         content.map_or("blank".into(), ToString::to_string),
                     );
+                    let size = source
+                        .is_none()
+                        .then(|| format!(",size={}G", rest.split(',').next().unwrap()));
                     let old = vm.config.get(key).cloned();
                     vm.config.extend(old.map(|it| ("unused0".into(), it)));
                     value = [&*volume]
@@ -321,7 +323,7 @@ impl Pve {
                         .chain(rest.split(',').skip(1).filter(|it| !it.starts_with("import-from=")))
                         .collect::<Vec<_>>()
                         .join(",");
-                    value.extend(source.is_none().then(|| format!(",size={}G", rest.split(',').next().unwrap())));
+                    value.extend(size);
                 }
                 "hostpci" if !value.starts_with("mapping=") => {
                     return refuse(
