@@ -25,6 +25,7 @@ pub const SEED_CD: [&str; 7] = ["-quiet", "-iso-level", "3", "-R", "-V", "cidata
 
 pub const HELM: HostNeed = HostNeed::new("helm", ["helm"; 2], "renders and installs charts");
 pub const APT_GET: HostNeed = HostNeed::new("apt-get", ["apt"; 2], "resolves packages");
+pub const APT_CACHE: HostNeed = HostNeed::new("apt-cache", ["apt"; 2], "describes packages");
 pub const APT_CONFIG: HostNeed = HostNeed::new("apt-config", ["apt"; 2], "reads apt's settings");
 pub const UNSHARE: HostNeed = HostNeed::new("unshare", ["util-linux"; 2], "makes the sandbox");
 pub const SETPRIV: HostNeed =

@@ -9,6 +9,7 @@
 //! Each stage's module has `entry`, which names its output from the lock alone, and `bake`, which
 //! makes it and whatever it needs. So a finished image is found without touching the other stages.
 
+mod accounts;
 mod bolt;
 mod bundle;
 mod compare;
@@ -41,13 +42,18 @@ use crate::{
     stage::{entry, entry_of, script, unpacked_size},
 };
 
-pub(crate) use self::{compare::compare, custom::additions, disk::uuid, image::Installed};
+pub(crate) use self::{
+    compare::compare,
+    custom::{additions, digest_of},
+    disk::uuid,
+    image::Installed,
+};
 pub use self::{
     explain::StageRun,
     image::{DiskFormat, Image},
 };
 use nodekiln_host::{Progress, parallel};
-use nodekiln_store::{Entry, Inputs, Store, Work, fetch, registry};
+use nodekiln_store::{Entry, Inputs, Store, Work, registry};
 
 use crate::{Locked, check_sandbox, lock::kubernetes::Release, os::Family, sandbox};
 
@@ -170,25 +176,16 @@ impl<'a> Kiln<'a> {
     }
 
     fn fetch(&self, sets: &[&PackageSet]) -> Result<()> {
-        let missing = fetch::missing(sets, self.store);
-        if missing.is_empty() {
-            return Ok(());
-        }
-        let profile = self.locked.reference();
-        fetch::fetch(
-            &missing,
-            profile,
-            &repositories::mirrors(self.locked.profile(), self.store.settings())?,
-            self.store,
-            self.progress,
-        )
+        self.locked.fetch_packages(sets, self.store, self.progress)
     }
 
-    /// Fetches the release's files and the extra OCI images.
+    /// Fetches the release's files, the profile's downloads and the extra OCI images.
     fn fetch_kubernetes(&self) -> Result<()> {
         for role in self.locked.pins().kubernetes.iter().flat_map(|pins| pins.assets.keys()) {
             self.asset(*role)?;
         }
+        self.locked.fetch_downloads(self.store, self.progress)?;
+        self.locked.take_archives(self.store)?;
         let pull = |image| registry::pull(image, self.store, self.progress).map(drop);
         self.recipe.pulled_images.iter().try_for_each(pull)
     }

@@ -3,6 +3,7 @@
 //! [`lock`] and [`open`] give a [`Locked`] profile, which [`build`] and [`bundle`] take. Only
 //! locking looks anything up. Everything else fetches by digest and works in the store.
 
+mod audit;
 mod bake;
 mod gpu;
 mod lock;
@@ -13,10 +14,13 @@ mod stage;
 #[cfg(test)]
 mod testing;
 
+pub use audit::{Audit, Excuses, Severity, audit};
 pub use bake::{DiskFormat, Image, StageRun, build, build_all, bundle, check_payloads, programs};
 pub use gpu::{caveat, proof::GpuProof};
 pub use lock::{
-    LockMode, Locked, lock, open, relock_scratch,
+    LockMode, Locked, Relocked, lock,
+    moves::{Listing, Moves},
+    open, relock_scratch,
     resolve::{Pending, Update, check_profile},
 };
 pub use os::{

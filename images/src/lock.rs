@@ -3,6 +3,8 @@
 pub(crate) mod conda;
 mod hold;
 pub(crate) mod kubernetes;
+pub(crate) mod moves;
+pub(crate) mod own;
 pub(crate) mod resolve;
 mod system;
 
@@ -19,7 +21,10 @@ use nodekiln_profiles::{
 use nodekiln_store::{Owner, Store, locks, mirrors::Mirrors};
 
 use crate::{
-    lock::resolve::{Pending, Request, Update},
+    lock::{
+        moves::Moves,
+        resolve::{Pending, Request, Update},
+    },
     os::{deb, repositories},
 };
 
@@ -50,11 +55,13 @@ pub fn open(
     mode: LockMode,
     progress: &dyn Progress,
 ) -> Result<Locked> {
-    let profile = source.load()?;
+    let profile = load(source)?;
     crate::check_profile(&profile)?;
     let Some(text) = locks::read(source, store)? else {
         return match mode {
-            LockMode::CreateMissing => Ok(lock(source, store, &Update::Nothing, progress)?.0),
+            LockMode::CreateMissing => {
+                Ok(lock(source, store, &Update::Nothing, false, progress)?.locked)
+            }
             LockMode::Locked => {
                 bail!("{source} has no lock\nhint: run `nodekiln lock {}`", reference(source))
             }
@@ -75,18 +82,31 @@ pub fn open(
     })
 }
 
-/// Brings the profile's lock up to date and says where it is.
+/// What [`lock`] has done, or would do.
+#[derive(Debug)]
+pub struct Relocked {
+    pub locked: Locked,
+    pub path: PathBuf,
+    /// From the lock that there was. A first one has none.
+    pub moves: Moves,
+    /// Whether the file is written.
+    pub is_changed: bool,
+}
+
+/// Brings the profile's lock up to date. A `dry_run` writes none.
 pub fn lock(
     source: &ProfileSource,
     store: &Store,
     update: &Update,
+    dry_run: bool,
     progress: &dyn Progress,
-) -> Result<(Locked, PathBuf)> {
+) -> Result<Relocked> {
     lock_from(
         &repositories::mirrors(&source.load()?, store.settings())?,
         source,
         store,
         update,
+        dry_run,
         progress,
     )
 }
@@ -195,25 +215,65 @@ fn lock_from(
     source: &ProfileSource,
     store: &Store,
     update: &Update,
+    dry_run: bool,
     progress: &dyn Progress,
-) -> Result<(Locked, PathBuf)> {
-    let (old_text, freed) = match update {
-        Update::Nothing => (locks::read(source, store)?, BTreeSet::new()),
-        Update::Only(names) => (locks::read(source, store)?, names.clone()),
-        Update::Everything => (None, BTreeSet::new()),
+) -> Result<Relocked> {
+    let read = || {
+        locks::read(source, store)?
+            .map(|text| anyhow::Ok((parse(&text, source)?, text)))
+            .transpose()
     };
-    let old = old_text.as_ref().map(|text| parse(text, source)).transpose()?;
-    let (edition, freed) = scope(&source.load()?, old.as_ref(), freed)?;
-    let mut locked = resolve(mirrors, source, edition, old.as_ref(), &freed, store, progress)?;
+    let (own, freed) = match update {
+        Update::Nothing => (read()?, BTreeSet::new()),
+        Update::Only(names) => (read()?, names.clone()),
+        // These mend a lock that cannot be read.
+        Update::Everything | Update::FromParent => (read().ok().flatten(), BTreeSet::new()),
+    };
+    let start = match (update, &own) {
+        (Update::Everything, _) => None,
+        (Update::FromParent, _) => {
+            Some(inherited(source, store, progress)?.with_context(|| {
+                format!("{source} extends no profile that has a lock\nhint: lock its parent first")
+            })?)
+        }
+        (_, Some((pins, _))) => Some(pins.clone()),
+        (_, None) => inherited(source, store, progress)?,
+    };
+    let (edition, freed) = scope(&source.load()?, start.as_ref(), freed)?;
+    let mut locked = resolve(mirrors, source, edition, start.as_ref(), &freed, store, progress)?;
     let path = locks::lock_path(source, store);
-    match old_text.filter(|_| path.exists() && old.as_ref() == Some(&locked.pins)) {
-        Some(text) => locked.text = text.as_str().to_owned(),
-        None => {
-            files::write(&path, &locked.text)?;
-            progress.note(&format!("locked {source} in {}", path.display()));
+    let moves = own.as_ref().map(|(old, _)| Moves::between(old, &locked.pins)).unwrap_or_default();
+    let kept = own.filter(|(old, _)| moves::is_same(old, &locked.pins));
+    let is_changed = kept.is_none();
+    if let Some((pins, text)) = kept {
+        (locked.pins, locked.text) = (pins, text.as_str().to_owned());
+    }
+    if !dry_run && (is_changed || !path.exists()) {
+        files::write(&path, &locked.text)?;
+        progress.note(&format!("locked {source} in {}", path.display()));
+    }
+    Ok(Relocked { locked, path, moves, is_changed })
+}
+
+/// The pins of the nearest profile that `source` extends and that has a lock.
+fn inherited(
+    source: &ProfileSource,
+    store: &Store,
+    progress: &dyn Progress,
+) -> Result<Option<Pins>> {
+    for parent in source.ancestors()? {
+        if let Some(text) = locks::read(&parent, store)? {
+            progress.note(&format!("starting from the lock of {parent}"));
+            return parse(&text, &parent).map(Some);
         }
     }
-    Ok((locked, path))
+    Ok(None)
+}
+
+/// Fails also on what only locking and baking need.
+fn load(source: &ProfileSource) -> Result<Profile> {
+    let profile = source.load()?;
+    profile.images.unread.first().cloned().map_or(Ok(profile), |error| Err(error.into()))
 }
 
 fn resolve(
@@ -225,7 +285,7 @@ fn resolve(
     store: &Store,
     progress: &dyn Progress,
 ) -> Result<Locked> {
-    let profile = source.load()?;
+    let profile = load(source)?;
     let request = Request::of(&profile, edition)?;
     let is_kept = |old| {
         freed.is_empty()

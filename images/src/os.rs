@@ -8,17 +8,17 @@ pub(crate) mod repositories;
 mod rpm;
 pub(crate) mod tools;
 
-use std::{collections::BTreeSet, path::Path};
+use std::{cmp::Ordering, collections::BTreeSet, path::Path};
 
 use anyhow::Result;
 use jiff::Timestamp;
 use nodekiln_bootstrap::recipe::NodeComponent;
 use nodekiln_host::Progress;
 use nodekiln_profiles::{
-    FileError, Os, Profile,
-    lock::{Edition, Package, PackageSet},
+    FileError, Os, Packages, Profile,
+    lock::{Edition, Package, PackageSet, PackageVersion, Repository, SourcePackage},
 };
-use nodekiln_store::{Store, mirrors::Mirrors};
+use nodekiln_store::{Store, digest::sha256_of_file, mirrors::Mirrors};
 
 pub(crate) use self::driver::driver;
 use crate::{
@@ -82,6 +82,12 @@ pub(crate) trait Family: Sync {
 
     /// The type and namespace of a package URL: `deb/debian`.
     fn purl_prefix(&self, os: Os) -> &'static str;
+
+    /// What its package files end in, after the dot.
+    fn extension(&self) -> &'static str;
+
+    /// Orders two versions as its package manager does.
+    fn compare(&self, a: &str, b: &str) -> Ordering;
 }
 
 pub(crate) trait Resolver {
@@ -95,6 +101,9 @@ pub(crate) trait Index: Resolver {
     /// Applies to the questions that follow. What `apart` provides counts as installed.
     fn steer(&mut self, preferences: Vec<Preference>, apart: Option<Package>);
 
+    /// Likewise: these versions must be taken, and these files installed too.
+    fn insist(&mut self, packages: Packages);
+
     /// One package, without what it depends on.
     fn newest(&self, name: &str) -> Result<Package>;
 }
@@ -106,6 +115,37 @@ pub(crate) struct Lookup<'a> {
     pub(crate) now: Timestamp,
     pub(crate) store: &'a Store,
     pub(crate) progress: &'a dyn Progress,
+}
+
+/// The pin of a file that the profile names. `file` is its name in [`Packages::files`].
+fn local_package(
+    name: String,
+    version: PackageVersion,
+    source: SourcePackage,
+    (file, path): (&str, &Path),
+) -> Result<Package> {
+    Ok(Package {
+        name,
+        version,
+        source: Some(source),
+        repository: Repository::Local,
+        path: file.parse()?,
+        size: fs_err::metadata(path)?.len(),
+        sha256: sha256_of_file(path)?,
+        bootstrap: false,
+    })
+}
+
+/// As `/etc/os-release` has them: `debian` and `13`, or `ubuntu` and `24.04`.
+pub(crate) fn vendor_and_release(os: Os) -> (&'static str, &'static str) {
+    match os {
+        Os::Debian12 => ("debian", "12"),
+        Os::Debian13 => ("debian", "13"),
+        Os::Rocky9 => ("rocky", "9"),
+        Os::Rocky10 => ("rocky", "10"),
+        Os::Ubuntu2204 => ("ubuntu", "22.04"),
+        Os::Ubuntu2404 => ("ubuntu", "24.04"),
+    }
 }
 
 pub(crate) fn family(os: Os) -> &'static dyn Family {

@@ -1,4 +1,7 @@
-//! What a profile adds to an image beside packages: files, units, settings and scripts.
+//! What a profile adds to an image beside packages: files, accounts, units, settings and scripts.
+
+mod accounts;
+mod files;
 
 use std::{
     collections::BTreeMap,
@@ -7,33 +10,25 @@ use std::{
     str::FromStr,
 };
 
-use schemars::JsonSchema;
-use serde::Deserialize;
 use toml::Value;
 
+pub(crate) use self::files::FileLayer;
+pub use self::{
+    accounts::{Account, Group, Owner, UserName},
+    files::{CustomFile, FileContent},
+};
 use crate::{FileError, InvalidValue, Spanned, checked_string, keyword_enum, read::Text};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Custom {
     pub files: BTreeMap<NodePath, CustomFile>,
+    pub users: BTreeMap<UserName, Account>,
+    pub groups: BTreeMap<UserName, Group>,
     pub units: BTreeMap<UnitName, UnitState>,
     pub sysctls: BTreeMap<String, String>,
     pub kernel_arguments: Vec<KernelArgument>,
     /// In the order that they run.
     pub scripts: Vec<Script>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct CustomFile {
-    pub mode: Mode,
-    pub content: FileContent,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum FileContent {
-    Text(String),
-    /// A file on this machine, taken byte for byte.
-    Source(PathBuf),
 }
 
 /// A script or a patch.
@@ -81,22 +76,13 @@ pub struct Mode(pub u32);
 
 /// The keys of one profile file that make up a [`Custom`].
 pub(crate) struct CustomLayer {
-    pub(crate) files: BTreeMap<NodePath, FileLayer>,
+    pub(crate) files: BTreeMap<Spanned<NodePath>, FileLayer>,
+    pub(crate) users: BTreeMap<UserName, Account>,
+    pub(crate) groups: BTreeMap<UserName, Group>,
     pub(crate) units: BTreeMap<UnitName, UnitState>,
     pub(crate) sysctls: BTreeMap<Spanned<String>, Value>,
     pub(crate) kernel_arguments: Vec<KernelArgument>,
     pub(crate) scripts: Vec<Spanned<String>>,
-}
-
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct FileLayer {
-    /// What it holds.
-    pub(crate) text: Option<Spanned<String>>,
-    /// A file to copy byte for byte, in place of `text`.
-    pub(crate) source: Option<Spanned<String>>,
-    /// In octal, by default `"0644"`.
-    pub(crate) mode: Option<Mode>,
 }
 
 impl Custom {
@@ -108,20 +94,10 @@ impl Custom {
         folder: &Path,
     ) -> Result<(), FileError> {
         for (path, file) in layer.files {
-            let content = match (file.text, file.source) {
-                (Some(content), None) => FileContent::Text(content.into_inner()),
-                (None, Some(source)) => FileContent::Source(existing(&source, text, folder)?),
-                (content, _) => {
-                    let cause = format!("the file {path} needs one of `text` and `source`");
-                    let error = match content {
-                        Some(content) => text.error_at(content.span(), cause),
-                        None => text.error(cause),
-                    };
-                    return Err(error.with_hint("give its text, or the path of a file to copy"));
-                }
-            };
-            self.files.insert(path, CustomFile { mode: file.mode.unwrap_or(Mode(0o644)), content });
+            self.files.extend(file.read(path, text, folder)?);
         }
+        self.users.extend(layer.users);
+        self.groups.extend(layer.groups);
         self.units.extend(layer.units);
         for (key, value) in layer.sysctls {
             self.add_sysctl(key.get_ref().trim().to_owned(), value).map_err(|name| {
@@ -205,7 +181,12 @@ impl fmt::Display for Mode {
 crate::serde_as_string!(Mode);
 
 pub(crate) fn is_package_name(name: &str) -> bool {
-    name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && !name.ends_with('-')
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || "+-._".contains(c))
+    is_made_of(name, "+-._")
+}
+
+/// Whether it has only letters, digits and, within it, these `signs`.
+pub(crate) fn is_made_of(word: &str, signs: &str) -> bool {
+    word.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && !word.ends_with('-')
+        && word.chars().all(|c| c.is_ascii_alphanumeric() || signs.contains(c))
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use toml::{Table, Value};
 
 use crate::{
-    Kubernetes, Profile,
+    Images, Initramfs, Kubernetes, Profile,
     custom::{Custom, FileContent},
     gpu::Gpu,
     profile::FORMAT,
@@ -40,13 +40,15 @@ impl Profile {
             platform,
             selinux,
             kernel,
+            initramfs,
             kubernetes: Kubernetes { distribution, version, cni, cis },
             gpu: own_gpu,
             packages,
-            images,
+            images: Images { named: images, archives, unread: _ },
             release: ReleaseSource { mirror, assets, ingress },
             repositories,
-            custom: Custom { files: node_files, units, sysctls, kernel_arguments, scripts },
+            custom:
+                Custom { files: node_files, users, groups, units, sysctls, kernel_arguments, scripts },
         } = self;
         let assets = assets.iter().map(|(role, asset)| {
             // The lock holds the file's name, whose ending says how it is compressed.
@@ -82,8 +84,29 @@ impl Profile {
                     "source",
                     Some(attach(format!("files{path}"), Attachment::Copy(source.clone()))),
                 ),
+                FileContent::Download { url, .. } => ("url", Some(public(url))),
+                FileContent::Link(target) => ("link", Some(word(target))),
+                FileContent::Folder => ("folder", Some(true.into())),
             };
-            (path, table([content, ("mode", Some(word(file.mode)))]))
+            let (digest, owner) =
+                (file.content.download().map(|it| word(it.1)), file.owner.as_ref().map(word));
+            (
+                path,
+                table([
+                    content,
+                    ("sha256", digest),
+                    ("mode", Some(word(file.mode))),
+                    ("owner", owner),
+                ]),
+            )
+        }));
+        let local = packages
+            .files
+            .iter()
+            .map(|(name, path)| attach(format!("packages/{name}"), Attachment::Copy(path.clone())));
+        let packages = list(packages.entries().map(word).chain(local));
+        let archives = map((1..).zip(archives).map(|(number, (image, path))| {
+            (image, attach(format!("images/{number}.tar"), Attachment::Copy(path.clone())))
         }));
         let scripts = list((1..).zip(scripts).map(|(number, script)| {
             attach(
@@ -98,7 +121,9 @@ impl Profile {
             ("platform", Some(word(platform))),
             ("selinux", Some((*selinux).into())),
             ("kernel", kernel.as_ref().map(word)),
-            ("packages", list(packages.iter().map(word))),
+            ("initramfs", (*initramfs != Initramfs::Ours).then(|| word(initramfs))),
+            ("packages", packages),
+            ("image_archives", archives),
             ("images", list(images.iter().map(word))),
             ("kernel_arguments", list(kernel_arguments.iter().map(word))),
             ("scripts", scripts),
@@ -106,6 +131,8 @@ impl Profile {
             ("gpu", gpu),
             ("repositories", repositories),
             ("files", node_files),
+            ("users", (!users.is_empty()).then(|| Value::try_from(users)).transpose()?),
+            ("groups", (!groups.is_empty()).then(|| Value::try_from(groups)).transpose()?),
             ("units", map(units.iter().map(|(unit, state)| (unit, word(state))))),
             ("sysctls", map(sysctls.iter().map(|(name, value)| (name, word(value))))),
         ]);

@@ -3,6 +3,7 @@
 //! This crate checks form: syntax, key names and the shape of each value. What a cluster file
 //! means is checked by `nodekiln-bootstrap`, which uses the spans kept here to name lines.
 
+mod additions;
 pub mod addon;
 mod builtin;
 pub mod cluster;
@@ -29,13 +30,14 @@ mod spanned;
 pub mod url;
 mod version;
 
+pub use additions::{Images, Packages};
 pub use builtin::Builtin;
 pub use cluster::{ClusterFile, ClusterSpec, Role};
 pub use digest::Sha256Digest;
 pub use minor::Minor;
 pub use name::Name;
 pub use oci_reference::OciReference;
-pub use profile::{Cni, KernelVersion, Kubernetes, Os, Platform, Profile};
+pub use profile::{Cni, Initramfs, KernelVersion, Kubernetes, Os, Platform, Profile};
 pub use read::{FileError, FileErrors};
 #[doc(hidden)]
 pub use schemars;

@@ -11,13 +11,14 @@ use std::{
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-pub use crate::repository::Repository;
 use crate::{
     FileError, InvalidValue, KubernetesVersion, OciReference, Os, Sha256Digest, VersionRequest,
+    custom::NodePath,
     keyword_enum,
     read::{self, Text},
     release::AssetRole,
 };
+pub use crate::{repository::Repository, version::PackageVersion};
 
 const FORMAT: u32 = 1;
 const HEADER: &str = "# Written by `nodekiln lock`. Commit this file, and don't edit it.\n";
@@ -64,6 +65,9 @@ pub struct Pins {
     /// The digest of each extra OCI image, by the name that the profile gives it.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub images: BTreeMap<OciReference, Sha256Digest>,
+    /// The digest of each of the profile's files that is a download.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub downloads: BTreeMap<NodePath, Sha256Digest>,
 }
 
 /// Which of nodekiln's own lists of packages and repositories a lock answers.
@@ -112,6 +116,9 @@ pub struct PackageSet {
 pub struct Package {
     pub name: String,
     pub version: PackageVersion,
+    /// What advisories know it by. Only the OS's packages have one, and not in the earliest locks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<SourcePackage>,
     pub repository: Repository,
     pub path: RepositoryPath,
     pub size: u64,
@@ -121,9 +128,12 @@ pub struct Package {
     pub bootstrap: bool,
 }
 
-/// A version as its repository spells it.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PackageVersion(pub String);
+/// Written `NAME VERSION`.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SourcePackage {
+    pub name: String,
+    pub version: PackageVersion,
+}
 
 /// A relative path that stays inside its repository.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -157,6 +167,7 @@ impl Pins {
             repositories: _,
             kubernetes: _,
             images: _,
+            downloads: _,
         } = self;
         [conda, os, tools].into_iter().chain(modules).collect()
     }
@@ -223,10 +234,21 @@ impl fmt::Display for RepositoryPath {
     }
 }
 
-impl fmt::Display for PackageVersion {
+impl FromStr for SourcePackage {
+    type Err = InvalidValue;
+
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        let (name, version) =
+            text.split_once(' ').ok_or_else(|| InvalidValue::new(text, "a name and a version"))?;
+        Ok(Self { name: name.into(), version: PackageVersion(version.into()) })
+    }
+}
+
+impl fmt::Display for SourcePackage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0)
+        write!(f, "{} {}", self.name, self.version)
     }
 }
 
 crate::serde_as_string!(RepositoryPath);
+crate::serde_as_string!(SourcePackage);

@@ -9,10 +9,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Distribution, FileError, OciReference, Spanned, VersionRequest, checked_string,
+    Distribution, FileError, Images, OciReference, Packages, Spanned, VersionRequest,
+    checked_string,
     custom::{
-        Custom, CustomLayer, FileLayer, KernelArgument, NodePath, UnitName, UnitState,
-        is_package_name,
+        Account, Custom, CustomLayer, FileLayer, Group, KernelArgument, NodePath, UnitName,
+        UnitState, UserName, existing,
     },
     gpu::{Gpu, GpuLayer},
     keyword_enum,
@@ -33,12 +34,13 @@ pub struct Profile {
     /// Whether files are labelled, and the policy enforced.
     pub selinux: bool,
     pub kernel: Option<KernelVersion>,
+    pub initramfs: Initramfs,
     pub kubernetes: Kubernetes,
     pub gpu: Option<Gpu>,
     /// OS packages beyond those that every node needs.
-    pub packages: BTreeSet<String>,
+    pub packages: Packages,
     /// As the profile lists them. See [`Self::baked_images`].
-    pub images: BTreeSet<OciReference>,
+    pub images: Images,
     pub release: ReleaseSource,
     pub repositories: BTreeMap<Repository, RepositorySpec>,
     pub custom: Custom,
@@ -90,6 +92,13 @@ keyword_enum! {
 }
 
 keyword_enum! {
+    pub enum Initramfs {
+        Ours = "nodekiln",
+        Tools = "initramfs-tools",
+    }
+}
+
+keyword_enum! {
     pub enum Cni {
         Bridge = "bridge",
         Calico = "calico",
@@ -107,8 +116,9 @@ pub(crate) struct Layer {
     /// The version of this file's format, which is 1.
     #[serde(rename = "format")]
     _format: Option<u32>,
-    /// A built-in name or a path. Values replace, and lists and tables add up.
-    pub(crate) extends: Option<Spanned<String>>,
+    /// A built-in name or a path, or a list of them, in which later ones win. Values replace, and
+    /// lists and tables add up.
+    extends: Option<Spanned<Parents>>,
     /// The operating system.
     os: Option<Os>,
     /// By default `virtual`. `metal` adds the full kernel, firmware, early microcode, and RAID and
@@ -119,25 +129,42 @@ pub(crate) struct Layer {
     /// The start of the kernel package's version, such as `"6.1.176"`. The repositories must still
     /// list it.
     kernel: Option<KernelVersion>,
+    /// What makes the initramfs. `initramfs-tools`, on Debian and Ubuntu, runs after the scripts,
+    /// with the hooks of your packages and files.
+    initramfs: Option<Initramfs>,
     /// Bakes in NVIDIA's driver.
     gpu: Option<Spanned<GpuLayer>>,
     /// What the node runs.
     #[serde(default)]
     kubernetes: KubernetesLayer,
-    /// More OS packages, installed without their recommendations.
+    /// More OS packages, installed without their recommendations: `NAME`, `NAME=VERSION`, or the
+    /// path of a `.deb` or `.rpm` file.
     #[serde(default)]
     packages: Vec<Spanned<String>>,
     /// More OCI images to bake in. The lock holds each one's digest.
     #[serde(default)]
     images: Vec<OciReference>,
+    /// More, from OCI archives on this machine: the path of each, by the name that it is to have.
+    #[serde(default)]
+    image_archives: BTreeMap<OciReference, Spanned<String>>,
+    /// The paths of clusters' add-on locks, whose images are baked in too.
+    #[serde(default)]
+    images_from: Vec<Spanned<String>>,
     /// More package repositories. One named `debian`, `debian-security`, `ubuntu` or `rocky` is a
     /// copy of that one, such as a mirror that signs its indexes again. The tools always need
     /// Debian's own signature.
     #[serde(default)]
     repositories: BTreeMap<Repository, RepositoryLayer>,
-    /// Files to add, by their absolute path. Root owns them.
+    /// Files to add, by their absolute path.
     #[serde(default)]
-    files: BTreeMap<NodePath, FileLayer>,
+    #[schemars(with = "BTreeMap<String, FileLayer>")]
+    files: BTreeMap<Spanned<NodePath>, FileLayer>,
+    /// Accounts to add. They have no password and no key: a cluster file gives those.
+    #[serde(default)]
+    users: BTreeMap<UserName, Account>,
+    /// Groups to add, before the accounts.
+    #[serde(default)]
+    groups: BTreeMap<UserName, Group>,
     /// What to make of systemd units, after the scripts. Add a unit's file through `files`.
     #[serde(default)]
     units: BTreeMap<UnitName, UnitState>,
@@ -153,6 +180,15 @@ pub(crate) struct Layer {
     #[serde(default)]
     scripts: Vec<Spanned<String>>,
 }
+
+#[derive(Debug, Deserialize)]
+#[serde(untagged, expecting = "a profile's name or path, or a list of them")]
+enum Parents {
+    One(String),
+    Several(Vec<String>),
+}
+
+crate::given_schema!(Parents, {"type": ["string", "array"], "items": {"type": "string"}});
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -185,6 +221,15 @@ impl Layer {
         read::parse(text, FORMAT)
     }
 
+    pub(crate) fn parents(&self) -> Vec<Spanned<String>> {
+        let Some(extends) = &self.extends else { return Vec::new() };
+        let names = match extends.get_ref() {
+            Parents::One(name) => std::slice::from_ref(name),
+            Parents::Several(names) => names,
+        };
+        names.iter().map(|name| Spanned::new(extends.span(), name.clone())).collect()
+    }
+
     /// Lays this file over the profile that it extends: values replace, and lists add up.
     /// Paths in it start from `folder`.
     pub(crate) fn over(
@@ -214,6 +259,8 @@ impl Layer {
         let selinux =
             self.selinux.or(same_os.map(|base| base.selinux)).unwrap_or(os.ships_selinux());
         let kernel = self.kernel.or(same_os.and_then(|base| base.kernel.clone()));
+        let initramfs =
+            self.initramfs.or(same_os.map(|base| base.initramfs)).unwrap_or(Initramfs::Ours);
         let gpu = match (self.gpu, base.as_ref().and_then(|base| base.gpu.clone())) {
             (Some(layer), inherited) => Some(GpuLayer::over(layer, inherited, text, folder)?),
             (None, inherited) => inherited,
@@ -224,13 +271,18 @@ impl Layer {
         for (name, repository) in self.repositories {
             repositories.insert(name, repository.read(text, folder)?);
         }
-        let Self { files, units, sysctls, kernel_arguments, scripts, .. } = self;
+        let Self { files, users, groups, units, sysctls, kernel_arguments, scripts, .. } = self;
         custom.extend(
-            CustomLayer { files, units, sysctls, kernel_arguments, scripts },
+            CustomLayer { files, users, groups, units, sysctls, kernel_arguments, scripts },
             text,
             folder,
         )?;
-        images.extend(self.images);
+        images.named.extend(self.images);
+        for (image, path) in self.image_archives {
+            images.named.insert(image.clone());
+            images.archives.insert(image, existing(&path, text, folder)?);
+        }
+        self.images_from.iter().for_each(|path| images.add_locked(path, text, folder));
         // A digest is true of one release only.
         let which = |k: Kubernetes| (k.distribution, k.version);
         if inherited.map(which) != Some(which(kubernetes)) {
@@ -241,22 +293,14 @@ impl Layer {
         }
         release.ingress = self.kubernetes.ingress_images.or(release.ingress);
         release.extend(self.kubernetes.mirror, self.kubernetes.assets, text, folder)?;
-        for package in self.packages {
-            let name = package.get_ref().trim();
-            if !is_package_name(name) {
-                let cause = format!("`{name}` is not a package name");
-                return Err(text
-                    .error_at(package.span(), cause)
-                    .with_hint("give one name per list entry, without a version"));
-            }
-            packages.insert(name.to_owned());
-        }
+        self.packages.iter().try_for_each(|it| packages.add(it, text, folder))?;
         Ok(Profile {
             name,
             os,
             platform,
             selinux,
             kernel,
+            initramfs,
             kubernetes,
             gpu,
             packages,
@@ -272,7 +316,7 @@ impl Profile {
     /// The OCI images to bake in, beyond the distribution's own.
     pub fn baked_images(&self) -> BTreeSet<OciReference> {
         let plugin = self.gpu.as_ref().and_then(|gpu| gpu.setup().device_plugin);
-        self.images.iter().cloned().chain(plugin).collect()
+        self.images.named.iter().cloned().chain(plugin).collect()
     }
 }
 

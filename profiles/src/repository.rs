@@ -22,6 +22,8 @@ pub enum Repository {
     Ubuntu,
     /// One that the profile names and locates.
     Extra(Name),
+    /// None: the package is a file that the profile names.
+    Local,
 }
 
 /// A `[repositories.NAME]` table. Under a stock repository's name, it describes a copy of that one.
@@ -157,6 +159,7 @@ impl fmt::Display for Repository {
             Self::Rocky => "rocky",
             Self::Ubuntu => "ubuntu",
             Self::Extra(name) => name.as_str(),
+            Self::Local => "(file)",
         })
     }
 }
@@ -165,7 +168,8 @@ impl FromStr for Repository {
     type Err = InvalidValue;
 
     fn from_str(text: &str) -> Result<Self, InvalidValue> {
-        let stock = Self::STOCK.into_iter().find(|stock| stock.to_string() == text);
+        let stock =
+            Self::STOCK.into_iter().chain([Self::Local]).find(|stock| stock.to_string() == text);
         stock.map_or_else(|| text.parse().map(Self::Extra), Ok)
     }
 }

@@ -25,6 +25,8 @@ pub struct UnknownProfile {
     hint: String,
 }
 
+type Ancestor = (ProfileSource, Text, Layer);
+
 impl ProfileSource {
     /// Takes a built-in name, or a path relative to `folder`.
     pub fn find(reference: &str, folder: &Path) -> Result<Self, UnknownProfile> {
@@ -63,7 +65,25 @@ impl ProfileSource {
     }
 
     pub fn load(&self) -> Result<Profile, FileError> {
-        self.load_beneath(&mut Vec::new())
+        let (ancestors, own) = self.lineage()?;
+        let lay = |base, (source, text, layer): Ancestor| {
+            let name = match &source {
+                Self::Builtin(builtin) => builtin.name.to_owned(),
+                Self::File(path) => path.file_stem().unwrap_or_default().display().to_string(),
+            };
+            layer.over(
+                base,
+                name,
+                &text,
+                source.path().and_then(Path::parent).unwrap_or(Path::new("")),
+            )
+        };
+        lay(ancestors.into_iter().try_fold(None, |base, it| lay(base, it).map(Some))?, own)
+    }
+
+    /// All that it extends, starting from the one that has the last word.
+    pub fn ancestors(&self) -> Result<Vec<Self>, FileError> {
+        Ok(self.lineage()?.0.into_iter().rev().map(|it| it.0).collect())
     }
 
     /// The path of a profile that is a file.
@@ -86,29 +106,45 @@ impl ProfileSource {
         Builtin::named(&builtin_name(profile, minor)).filter(|_| is_plain).map(Self::Builtin)
     }
 
-    /// `children` are the files that led here, by canonical path.
-    fn load_beneath(&self, children: &mut Vec<PathBuf>) -> Result<Profile, FileError> {
-        let (name, text) = match self {
-            Self::Builtin(builtin) => {
-                (builtin.name.to_owned(), Text::new(builtin.name, builtin.profile))
-            }
-            Self::File(path) => {
-                (path.file_stem().unwrap_or_default().display().to_string(), Text::load(path)?)
-            }
-        };
-        let layer = Layer::parse(&text)?;
-        let folder = self.path().and_then(Path::parent).unwrap_or(Path::new(""));
-        let Some(extends) = &layer.extends else { return layer.over(None, name, &text, folder) };
+    /// All that it extends, each once and after its own parents; and itself.
+    fn lineage(&self) -> Result<(Vec<Ancestor>, Ancestor), FileError> {
+        let mut ancestors = Vec::new();
+        let own = self.read_beneath(&mut Vec::new(), &mut ancestors)?;
+        Ok((ancestors, own))
+    }
 
+    /// `children` are the files that led here, by canonical path.
+    fn read_beneath(
+        &self,
+        children: &mut Vec<PathBuf>,
+        ancestors: &mut Vec<Ancestor>,
+    ) -> Result<Ancestor, FileError> {
+        let text = match self {
+            Self::Builtin(builtin) => Text::new(builtin.name, builtin.profile),
+            Self::File(path) => Text::load(path)?,
+        };
+        let (layer, depth) = (Layer::parse(&text)?, children.len());
         children.extend(self.canonical_path());
-        let base = Self::find_in_file(extends, &text, self.path())?;
-        if base.canonical_path().is_some_and(|path| children.contains(&path)) {
-            return Err(text
-                .error_at(extends.span(), format!("extending {base} makes a cycle"))
-                .with_hint("end the chain at a built-in profile, or at one without `extends`"));
+        for reference in layer.parents() {
+            let parent = Self::find_in_file(&reference, &text, self.path())?;
+            let path = parent.canonical_path();
+            if path.as_ref().is_some_and(|path| children.contains(path)) {
+                return Err(text
+                    .error_at(reference.span(), format!("extending {parent} makes a cycle"))
+                    .with_hint(
+                        "end the chain at a built-in profile, or at one without `extends`",
+                    ));
+            }
+            let is_known = |(known, ..): &Ancestor| {
+                *known == parent || path.is_some() && known.canonical_path() == path
+            };
+            if !ancestors.iter().any(is_known) {
+                let parent = parent.read_beneath(children, ancestors)?;
+                ancestors.push(parent);
+            }
         }
-        let base = base.load_beneath(children)?;
-        layer.over(Some(base), name, &text, folder)
+        children.truncate(depth);
+        Ok((self.clone(), text, layer))
     }
 
     fn canonical_path(&self) -> Option<PathBuf> {
@@ -172,7 +208,37 @@ mod tests {
         .unwrap();
         assert_eq!(profile.name, "a");
         assert_eq!(profile.kubernetes.version.to_string(), "1.33");
-        assert_eq!(Vec::from_iter(profile.packages), ["jq", "nfs-common"]);
+        assert_eq!(Vec::from_iter(profile.packages.entries()), ["jq", "nfs-common"]);
+    }
+
+    #[test]
+    fn later_parents_win_and_one_that_they_share_counts_once() {
+        let profile = load(&[
+            ("a.toml", "extends = ['b.toml', 'c.toml', 'part.toml']\npackages = ['jq']"),
+            ("b.toml", "extends = 'base.toml'\nplatform = 'metal'\npackages = ['jq = 1']"),
+            ("c.toml", "extends = './base.toml'\nsysctls.a = 2"),
+            ("part.toml", "kernel_arguments = ['last']"),
+            ("base.toml", "extends = 'debian13-k3s-1.36'\nplatform = 'virtual'\nkernel_arguments = ['first']\nsysctls.a = 1"),
+        ])
+        .unwrap();
+        assert_eq!(
+            profile.custom.kernel_arguments.iter().map(|it| it.as_str()).collect::<Vec<_>>(),
+            ["first", "last"]
+        );
+        assert_eq!(
+            (profile.platform, &*profile.custom.sysctls["a"]),
+            (crate::Platform::Metal, "2")
+        );
+        assert_eq!(Vec::from_iter(profile.packages.entries()), ["jq=1"]);
+    }
+
+    #[test]
+    fn an_add_on_lock_gives_its_images_and_the_lack_of_one_stops_no_loading() {
+        let lock = "format = 1\naddons.a.images = ['nginx:1', 'localhost/nodekiln/toolbox:1']";
+        let profile = "extends = 'debian13-k3s-1.36'\nimages_from = ['edge.lock', 'other.lock']";
+        let images = load(&[("a.toml", profile), ("edge.lock", lock)]).unwrap().images;
+        assert_eq!(images.named, ["nginx:1".parse().unwrap()].into());
+        assert_eq!(Vec::from_iter(images.unread.iter().map(|it| it.line)), [Some(2)]);
     }
 
     const KEY: &str = "-----BEGIN PGP PUBLIC KEY BLOCK-----\n\nAAAA\n";
@@ -183,6 +249,13 @@ mod tests {
         gpu = { model = 'H100', pci_id = ['20b0'], branch = 595, patches = ['set-up.sh'], toolkit = false }
         kernel_arguments = ['iommu=pt']
         scripts = ['set-up.sh']
+        initramfs = 'initramfs-tools'
+        packages = ['jq=1:1.7~rc1-2']
+        users.app = { uid = 900, groups = ['web'], system = true }
+        groups.web = {}
+        files.'/srv' = { folder = true, owner = 'app:web' }
+        files.'/srv/now' = { link = '../a b' }
+        files.'/srv/tool' = { url = 'https://corp.test/tool', sha256 = '0000000000000000000000000000000000000000000000000000000000000000' }
         units.'iscsid.service' = 'enabled'
         files.'/etc/motd' = { text = 'a \"b\" $c', mode = '600' }
         repositories.corp = { url = 'http://me:secret@corp.test/apt', key = 'corp.asc', suite = 'stable' }
@@ -226,6 +299,10 @@ mod tests {
             "files.'/x' = { text = '', source = 'a.toml' }",
             "files.'/x' = { source = 'absent' }",
             "files.'/x' = { text = '', mode = 'rwx' }",
+            "files.'/x' = { url = 'https://corp.test/x' }",
+            "files.'/x' = { text = '', owner = 'a b' }",
+            "packages = ['absent.deb']",
+            "users.app.uid = 70000",
             "units.iscsid = 'enabled'",
             "sysctls.'vm.x' = [1]",
             "kernel_arguments = ['a b']",
@@ -266,7 +343,7 @@ mod tests {
         hint: set it, or take it from another profile with `extends`
         a.toml:1: `plan9` is not one of: `debian12` `debian13` `rocky9` `rocky10` `ubuntu2204` `ubuntu2404`
         a.toml:2: `jq curl` is not a package name
-        hint: give one name per list entry, without a version
+        hint: give one per list entry: NAME, NAME=VERSION, or the path of a .deb or .rpm file
         ");
     }
 }

@@ -138,6 +138,16 @@ impl fmt::Display for VersionRequest {
 crate::serde_as_string!(KubernetesVersion);
 crate::serde_as_string!(VersionRequest);
 
+/// A package's version as its repository spells it. Its order is only that of text.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+pub struct PackageVersion(pub String);
+
+impl fmt::Display for PackageVersion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

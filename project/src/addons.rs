@@ -1,5 +1,6 @@
 //! Locks a cluster's add-ons, and reads them back with their content.
 
+mod carried;
 mod chart;
 mod cni;
 mod folder;
@@ -28,16 +29,19 @@ use nodekiln_bootstrap::{
     text::quote,
 };
 use nodekiln_host::{Progress, programs::HELM};
-use nodekiln_images::LockMode;
+use nodekiln_images::{Listing, LockMode, Moves};
 use nodekiln_profiles::{
     ClusterFile, FileError, Name, OciReference, Sha256Digest,
     addon::{
         AddonSpec, Source,
         template::{self, Piece, Variable},
     },
-    read::Text,
+    read::{Kind, Text},
 };
-use nodekiln_store::{Owner, Store};
+use nodekiln_store::{
+    Owner, Store,
+    export::{self, Exported, Subject},
+};
 use payload::Payload;
 
 /// The add-ons as the lock pins them. A stale lock is an error in either mode.
@@ -67,6 +71,60 @@ pub fn lock(
     let mut locker = Locker::new(&context, file, store, progress)?;
     let wanted = locker.wanted(plan, update)?;
     locker.lock(&wanted, update)
+}
+
+/// What [`lock`] would move, and whether it would write.
+pub fn due(
+    plan: &Plan,
+    file: &ClusterFile,
+    store: &Store,
+    update: bool,
+    progress: &dyn Progress,
+) -> Result<(Moves, bool)> {
+    let context = plan.addon_context();
+    let mut locker = Locker::new(&context, file, store, progress)?;
+    let wanted = locker.wanted(plan, update)?;
+    let old = lock_file::read(&locker.lock_path, &locker.command()?);
+    let old = if update { old.ok().flatten() } else { old? };
+    let new = locker.pin(&wanted, old.as_ref().filter(|_| !update))?.1;
+    let list = |pins: &Pins| {
+        Listing::from_iter(pins.iter().map(|(name, pin)| (name.to_string(), pin.to_string())))
+    };
+    let moves = old.as_ref().map(|old| Moves::of("addons", [list(old), list(&new)]));
+    Ok((moves.unwrap_or_default(), old != Some(new)))
+}
+
+/// Writes the add-ons' lock, with all their content that is not beside the cluster file.
+pub fn export(
+    plan: &Plan,
+    file: &ClusterFile,
+    workshop: &crate::Workshop,
+    out: &Path,
+) -> Result<Exported> {
+    let (context, progress) = (plan.addon_context(), &*workshop.progress);
+    let mut locker = Locker::new(&context, file, &workshop.store, progress)?;
+    let wanted = locker.wanted(plan, false)?;
+    locker.open(&wanted, workshop.mode)?;
+    let gather = || {
+        let mut files = BTreeSet::new();
+        for (name, pin) in
+            lock_file::read(&locker.lock_path, &locker.command()?)?.unwrap_or_default()
+        {
+            let source = wanted.get(&name).map(source).transpose()?;
+            if let Some(source) = source.filter(|it| !matches!(it, Source::Local(_))) {
+                files.extend(carried::keep(
+                    &locker.fetch(source, Some(pin.sha256))?,
+                    &locker.store,
+                )?);
+            }
+        }
+        Ok(files)
+    };
+    let (name, lock) = (
+        locker.lock_path.file_stem().unwrap_or_default().to_string_lossy(),
+        Text::load_as(&locker.lock_path, Kind::Generated)?,
+    );
+    export::export((Subject::Addons, &name), lock.as_str(), gather, &locker.store, out, progress)
 }
 
 /// What Fleet is given of an add-on. No lock pins it, since Fleet reads none.
@@ -166,18 +224,27 @@ impl<'a> Locker<'a> {
             return Ok(Vec::new());
         }
         let old = if update { None } else { lock_file::read(&self.lock_path, &self.command()?)? };
-        let (mut addons, mut pins) = (Vec::new(), Pins::new());
-        for (name, spec) in wanted {
-            let old = old.as_ref().and_then(|old| old.get(name));
-            let (addon, pin) = self.relock(name, spec, old).with_context(|| self.place(name))?;
-            addons.push(addon);
-            pins.insert(name.clone(), pin);
-        }
+        let (addons, pins) = self.pin(wanted, old.as_ref())?;
         if old.as_ref() != Some(&pins) {
             lock_file::write(&self.lock_path, pins)?;
             self.progress.note(&format!("locked the add-ons in {}", self.lock_path.display()));
         }
         Ok(addons)
+    }
+
+    fn pin(
+        &self,
+        wanted: &BTreeMap<Name, AddonSpec>,
+        old: Option<&Pins>,
+    ) -> Result<(Vec<Addon>, Pins)> {
+        let (mut addons, mut pins) = (Vec::new(), Pins::new());
+        for (name, spec) in wanted {
+            let old = old.and_then(|old| old.get(name));
+            let (addon, pin) = self.relock(name, spec, old).with_context(|| self.place(name))?;
+            addons.push(addon);
+            pins.insert(name.clone(), pin);
+        }
+        Ok((addons, pins))
     }
 
     /// The add-on, or why the pin does not fit it.
@@ -244,7 +311,11 @@ impl<'a> Locker<'a> {
                 (Payload::packed_chart(&file, &what)?, what)
             }
             Source::Git { url, commit, path } => {
-                let copy = git::fetch(url, commit, path, base, &self.store, self.progress)?;
+                let copy =
+                    match pinned.and_then(|digest| carried::restore(digest, path, &self.store)) {
+                        Some(copy) => copy,
+                        None => git::fetch(url, commit, path, base, &self.store, self.progress)?,
+                    };
                 (Payload::load(&copy, path)?, format!("the content of commit {commit}"))
             }
         };

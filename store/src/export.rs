@@ -13,7 +13,7 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use fs_err as fs;
-use nodekiln_profiles::{Profile, ProfileSource, Sha256Digest, lock::Pins};
+use nodekiln_profiles::{Sha256Digest, lock::Pins};
 use serde::{Deserialize, Serialize};
 
 pub use self::import::{Imported, import};
@@ -31,9 +31,20 @@ struct Manifest {
     format: u32,
     profile: String,
     builtin: bool,
+    /// Whether the lock is that of a cluster's add-ons, whose name `profile` then is.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    addons: bool,
     lock: Sha256Digest,
     /// The size of each.
     files: BTreeMap<Sha256Digest, u64>,
+}
+
+/// What a lock is of.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Subject {
+    Builtin,
+    Profile,
+    Addons,
 }
 
 #[derive(Debug, Serialize)]
@@ -44,7 +55,7 @@ pub struct Exported {
 
 /// Writes the archive whole or not at all. `gather` brings the lock's files into the store.
 pub fn export(
-    (source, profile): (&ProfileSource, &Profile),
+    (subject, name): (Subject, &str),
     lock: &str,
     gather: impl FnOnce() -> Result<BTreeSet<Sha256Digest>>,
     store: &Store,
@@ -61,8 +72,9 @@ pub fn export(
     let size = |digest| Ok((digest, fs::metadata(store.file(digest))?.len()));
     let manifest = Manifest {
         format: FORMAT,
-        profile: profile.name.clone(),
-        builtin: matches!(source, ProfileSource::Builtin(_)),
+        profile: name.to_owned(),
+        builtin: subject == Subject::Builtin,
+        addons: subject == Subject::Addons,
         lock: Sha256Digest::of(lock),
         files: gather()?.into_iter().map(size).collect::<Result<_>>()?,
     };
@@ -80,7 +92,7 @@ pub fn pinned_files(pins: &Pins) -> BTreeSet<Sha256Digest> {
     let assets = pins.kubernetes.iter().flat_map(|release| release.assets.values());
     (packages.map(|package| package.sha256))
         .chain(assets.map(|asset| asset.sha256))
-        .chain(pins.images.values().copied())
+        .chain(pins.images.values().chain(pins.downloads.values()).copied())
         .collect()
 }
 

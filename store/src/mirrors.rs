@@ -89,7 +89,7 @@ impl Mirrors {
             }
             Repository::Rocky => Some(Url::new(ROCKY)),
             Repository::Ubuntu => Some(Url::new(UBUNTU)),
-            Repository::Extra(_) => None,
+            Repository::Extra(_) | Repository::Local => None,
         };
         self.chosen.get(repository).cloned().or_else(default).with_context(|| {
             format!(

@@ -1,6 +1,7 @@
 //! Pulls OCI images from registries, into archives that K3s and RKE2 import.
 
 mod endpoint;
+mod local;
 mod manifest;
 mod session;
 #[cfg(test)]
@@ -17,6 +18,7 @@ use nodekiln_profiles::{OciReference, Sha256Digest};
 use serde_json::json;
 use session::{LARGEST_MANIFEST, Session};
 
+pub use self::local::{archived, take_archive};
 use crate::{
     Entry, Store,
     archive::{Archive, Data},

@@ -119,6 +119,7 @@ pub(crate) fn package(path: &str, bytes: &[u8]) -> Package {
     Package {
         name: path.to_owned(),
         version: PackageVersion("1.0".into()),
+        source: None,
         repository: Repository::Debian,
         path: path.parse().unwrap(),
         size: bytes.len() as u64,

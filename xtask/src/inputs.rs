@@ -2,12 +2,12 @@
 
 use std::{path::PathBuf, rc::Rc, sync::Arc};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use nodekiln_apicheck::Ignores;
 use nodekiln_cluster::Allowances;
 use nodekiln_host::{Home, Progress, programs::HostNeed};
 use nodekiln_images::{LockMode, Locked};
-use nodekiln_profiles::{ClusterFile, ProfileSource};
+use nodekiln_profiles::{ClusterFile, ProfileSource, read::Text};
 use nodekiln_project::{NeedsSecrets, Project, Workshop, workshop};
 use nodekiln_store::Store;
 
@@ -64,6 +64,27 @@ impl UpgradeArgs {
     pub(crate) fn allowances(&self) -> Result<Rc<Allowances>> {
         let ignores = self.ignore.as_deref().map(Ignores::load).transpose()?.unwrap_or_default();
         Ok(Allowances { ignores, force: self.force.force }.into())
+    }
+}
+
+impl EnvArgs {
+    /// `None` unless `source` is a cluster file, which must have add-ons for `command`.
+    pub(crate) fn with_addons(
+        self,
+        source: &ProfileSource,
+        command: &str,
+    ) -> Result<Option<Project>> {
+        let Some(file) = source.path() else { return Ok(None) };
+        if !ClusterFile::is_one(&Text::load(file)?) {
+            return Ok(None);
+        }
+        let project = FileArgs { file: file.to_owned(), env: self }.load(NeedsSecrets::No)?;
+        ensure!(
+            !project.plan.addons().is_empty(),
+            "{source} has no add-ons to {command}\nhint: for its image, run `nodekiln {command} {}`",
+            project.profile
+        );
+        Ok(Some(project))
     }
 }
 

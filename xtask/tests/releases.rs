@@ -73,7 +73,7 @@ fn bake_and_boot(distribution: &str, settings: &str, url: &str) -> Result<String
     );
     let project = Project::with_kept_store(&[("node.toml", &profile), ("cluster.toml", CLUSTER)]);
     let command = |line: &str| project.online_command(line);
-    let locked = project.transcript(&mut command("lock node.toml"));
+    let locked = project.transcript(&mut command("lock node.toml --update"));
     assert!(locked.starts_with("exit 0"), "{locked}");
     assert!(!project.read("node.lock").contains("127.0.0.1"), "a lock names no mirror");
 

@@ -182,6 +182,7 @@ fn an_export_serves_an_empty_store_offline() -> Result<()> {
 fn offline_no_lock_is_made() -> Result<()> {
     let site = Site::new()?;
     fs::remove_file(site.project.path("edge.lock"))?;
+    site.project.write("edge.toml", &format!("extends = '{BASE}'\npackages = ['jq']"));
     let said = site.project.transcript(site.command(EXPORT).env("NODEKILN_OFFLINE", "1"));
     assert!(said.contains("offline, and edge.toml needs a new lock\nhint: run"), "{said}");
     assert_eq!(site.requests(), [""; 0]);

@@ -15,7 +15,7 @@ use nodekiln_store::{
     digest::sha256_of_file,
 };
 
-use super::Kiln;
+use super::{Kiln, accounts};
 use crate::sandbox::Sandbox;
 
 /// Sorts after the distribution's own settings, and so wins.
@@ -28,11 +28,7 @@ const LARGE: u64 = 64 << 20;
 pub(crate) fn additions(profile: &Profile) -> Result<Inputs> {
     let (custom, mut inputs) = (&profile.custom, Inputs::default());
     for (path, file) in &custom.files {
-        let digest = match &file.content {
-            FileContent::Text(text) => Sha256Digest::of(text),
-            FileContent::Source(source) => sha256_of_file(source)?,
-        };
-        inputs = with_file(inputs, path, file, digest)?;
+        inputs = with_file(inputs, path, file, digest_of(&file.content)?)?;
     }
     // A stage in the store counts as proven, so what the proof asks is part of its name.
     let asked = |gpu: &Gpu| {
@@ -46,10 +42,21 @@ pub(crate) fn additions(profile: &Profile) -> Result<Inputs> {
     inputs
         .with("the GPUs", profile.gpu.as_ref().map(asked))?
         .with("SELinux", profile.selinux)?
+        .with("the initramfs", profile.initramfs)?
+        .with("the profile's users and groups", (&custom.users, &custom.groups))?
         .with("the profile's units", &custom.units)?
         .with("the profile's sysctls", &custom.sysctls)?
         .with("the kernel arguments", &custom.kernel_arguments)?
         .with("the profile's scripts", Vec::from_iter(custom.scripts.iter().map(|it| &it.text)))
+}
+
+pub(crate) fn digest_of(content: &FileContent) -> Result<Sha256Digest> {
+    Ok(match content {
+        FileContent::Text(text) | FileContent::Link(text) => Sha256Digest::of(text),
+        FileContent::Source(source) => sha256_of_file(source)?,
+        FileContent::Download { sha256, .. } => *sha256,
+        FileContent::Folder => Sha256Digest::of(""),
+    })
 }
 
 fn with_file(
@@ -58,7 +65,8 @@ fn with_file(
     file: &CustomFile,
     digest: Sha256Digest,
 ) -> Result<Inputs> {
-    inputs.with(format!("the file {path}"), (file.mode, digest))
+    let kind = [matches!(file.content, FileContent::Link(_)), file.content == FileContent::Folder];
+    inputs.with(format!("the file {path}"), (file.mode, &file.owner, kind, digest))
 }
 
 /// A stage is named before it reads the user's files, so it is the copy that must be as it was.
@@ -88,27 +96,36 @@ pub(super) fn lay_out(kiln: &Kiln, sandbox: &Sandbox, large: &Path) -> Result<()
     fs::create_dir(large)?;
     let small = tempfile::tempdir_in(sandbox.input("")?)?;
     for (path, file) in &custom.files {
+        let stage = |source: &Path| {
+            let size = fs::metadata(source)?.len();
+            // A script could neither move nor delete a file that is mounted.
+            let is_mounted = custom.scripts.is_empty() && size > LARGE;
+            let folder = if is_mounted { large } else { small.path() };
+            let copy = folder.join(path.as_str().trim_start_matches('/'));
+            kiln.store.require_space(2 * size, path.as_str())?;
+            copy_unchanged(source, &copy, |found| {
+                let Inputs(found) = with_file(Inputs::default(), path, file, found)?;
+                Ok(found.iter().all(|(name, it)| kiln.additions.0.get(name) == Some(it)))
+            })?;
+            anyhow::Ok(if is_mounted { Data::Bytes(Vec::new()) } else { Data::File(copy) })
+        };
         let data = match &file.content {
             FileContent::Text(text) => Data::Bytes(text.clone().into()),
-            FileContent::Source(source) => {
-                let size = fs::metadata(source)?.len();
-                // A script could neither move nor delete a file that is mounted.
-                let is_mounted = custom.scripts.is_empty() && size > LARGE;
-                let folder = if is_mounted { large } else { small.path() };
-                let copy = folder.join(path.as_str().trim_start_matches('/'));
-                kiln.store.require_space(2 * size, path.as_str())?;
-                copy_unchanged(source, &copy, |found| {
-                    let Inputs(found) = with_file(Inputs::default(), path, file, found)?;
-                    Ok(found.iter().all(|(name, it)| kiln.additions.0.get(name) == Some(it)))
-                })?;
-                if is_mounted { Data::Bytes(Vec::new()) } else { Data::File(copy) }
+            FileContent::Source(source) => stage(source)?,
+            FileContent::Download { sha256, .. } => stage(&kiln.store.file(*sha256))?,
+            FileContent::Link(target) => {
+                layer.add(path.as_str(), Member::Link { target: target.into() })?;
+                continue;
             }
+            FileContent::Folder => continue,
         };
         layer.add(path.as_str(), Member::File { mode: file.mode.0, data })?;
         writeln!(paths, "{}", path.as_str().trim_start_matches('/'))?;
     }
     layer.write(&sandbox.input("custom.tar")?)?;
     fs::write(sandbox.input("custom-paths")?, paths)?;
+    fs::write(sandbox.input("before-files")?, accounts::before_files(custom)?)?;
+    fs::write(sandbox.input("after-files")?, accounts::after_files(custom)?)?;
 
     let mut units =
         String::from_iter(kiln.recipe.enabled_units.iter().map(|unit| format!("enable {unit}\n")));

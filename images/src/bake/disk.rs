@@ -63,6 +63,7 @@ pub(super) fn bake(kiln: &Kiln) -> Result<PathBuf> {
         let arguments = profile.custom.kernel_arguments.iter().map(|word| format!(" {word}"));
         sandbox
             .set("KERNEL_ARGUMENTS", format!("{KERNEL_ARGUMENTS}{}", String::from_iter(arguments)));
+        sandbox.set("INITRAMFS", profile.initramfs);
         sandbox.set("SELINUX", profile.selinux);
         sandbox.set("USERS", kiln.recipe.users.join(" "));
         sandbox.run(&script(kiln), &kiln.store.log(&entry))?;

@@ -1,9 +1,13 @@
 # Joins the layers, applies the profile's additions, and writes /out/disk.raw, with a copy of its
 # kernel and initramfs and a list of its packages.
 
-for layer in os modules containerd containerd-metadata files custom; do
+for layer in os modules containerd containerd-metadata files; do
     [ ! -e "/in/$layer.tar" ] || unpack "/in/$layer.tar"
 done
+mount_system
+in_root sh -e </in/before-files || { echo "the profile's users, groups or folders cannot be made" && exit 1; }
+unmount_system
+unpack /in/custom.tar
 find /out/large -type f -printf '%P\n' | while IFS= read -r path; do
     place=$root$(in_root realpath "/$path")
     setfattr --remove system.posix_acl_access "/out/large/$path" 2>/dev/null || true
@@ -17,6 +21,7 @@ mount_system
 for user in $USERS; do
     in_root useradd --system --user-group --no-create-home --shell /usr/sbin/nologin "$user"
 done
+in_root sh -e </in/after-files || { echo "a file's owner is neither the OS's nor in the profile's \`users\`" && exit 1; }
 cat >"$root/etc/fstab" <<END
 UUID=$ROOT_UUID / ext4 defaults,errors=remount-ro 0 1
 PARTUUID=$ESP_ID /boot/efi vfat umask=0077,nofail 0 0
@@ -50,6 +55,11 @@ if [ "${GPU_RUNTIME+set}" ]; then
     rm -f "$root/var/cache/ldconfig/aux-cache"
     hold_kernel_and_driver
     survey_gpu "$version"
+fi
+if [ "$INITRAMFS" = initramfs-tools ]; then
+    # It would look for these on the machine that bakes.
+    printf 'FSTYPE=ext4\nRESUME=none\n' >"$root/etc/initramfs-tools/conf.d/00-nodekiln"
+    in_root mkinitramfs -d /etc/initramfs-tools -o "$(initrd_of "$version")" "$version"
 fi
 cp "$kernel" /out/vmlinuz
 cp "$root$(initrd_of "$version")" /out/initrd.img

@@ -28,6 +28,7 @@ pub(super) fn bake_all(kiln: &Kiln) -> Result<Vec<(String, PathBuf)>> {
             .with_context(|| format!("cannot assemble the OCI image {}", image.reference))?;
         Ok((format!("{}.tar", image.id), archive))
     })?;
+    kiln.locked.take_archives(kiln.store)?;
     for image in &kiln.recipe.pulled_images {
         images.push((
             format!("{}.tar", pulled_id(image)),

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use fs_err as fs;
-use nodekiln_profiles::lock::{Package, PackageSet};
+use nodekiln_profiles::lock::{Package, PackageSet, Repository};
 use nodekiln_store::{Entry, Inputs, Work};
 
 use super::{Kiln, tools, unpacked_size};
@@ -40,7 +40,11 @@ pub(super) fn bake(kiln: &Kiln) -> Result<System> {
     let folder = kiln.stage(&entry, "the operating system", |work| {
         kiln.store.require_space(unpacked_size(os), "it")?;
         let mut sandbox = Sandbox::new(&tools, work)?;
-        let folder = |package: &Package| if package.bootstrap { "bootstrap" } else { "packages" };
+        let folder = |package: &Package| match package.repository {
+            _ if package.bootstrap => "bootstrap",
+            Repository::Local => "local",
+            _ => "packages",
+        };
         let epoch = link_packages(kiln, os, &sandbox, folder)?;
         fs::write(work.out().join(EPOCH_FILE), epoch.to_string())?;
         fs::write(sandbox.input("init")?, INIT)?;

@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use nodekiln_bootstrap::recipe::CondaRequest;
 use nodekiln_profiles::{
     OciReference, Profile, Sha256Digest,
+    custom::NodePath,
     lock::{Edition, Package, PackageSet, Pins, Repository},
     read,
 };
@@ -39,6 +40,8 @@ pub enum Update {
     /// Packages and images by name, and `kubernetes`.
     Only(BTreeSet<String>),
     Everything,
+    /// None moves further than in the lock of the profile that it extends.
+    FromParent,
 }
 
 /// All that a profile asks of the resolvers, with one edition of our own lists.
@@ -105,6 +108,9 @@ impl<'a> Request<'a> {
             .map(|it| it.clone().with_settings(store.settings()).resolve(old_release, work.path()))
             .transpose()?;
         let digest = |image: &OciReference| {
+            if let Some(archive) = profile.images.archives.get(image) {
+                return Ok((image.clone(), registry::archived(image, archive)?));
+            }
             let locked = old.and_then(|old| old.images.get(image).copied());
             match image.digest().or(locked.filter(|_| !freed.contains(&image.to_string()))) {
                 Some(digest) => Ok((image.clone(), digest)),
@@ -142,6 +148,7 @@ impl<'a> Request<'a> {
             repositories,
             kubernetes,
             images,
+            downloads: self.downloads(),
         })
     }
 
@@ -152,6 +159,11 @@ impl<'a> Request<'a> {
             || package.repository == Repository::CondaForge
                 && kubernetes().any(|name| name == package.name)
                 && kubernetes().chain([KUBERNETES]).any(|name| freed.contains(name))
+    }
+
+    fn downloads(&self) -> BTreeMap<NodePath, Sha256Digest> {
+        let files = self.profile.custom.files.iter();
+        files.filter_map(|(path, file)| Some((path.clone(), file.content.download()?.1))).collect()
     }
 
     fn conda_specs(&self) -> BTreeSet<String> {

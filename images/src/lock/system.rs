@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, ensure};
 use nodekiln_bootstrap::recipe::NodeComponent;
 use nodekiln_profiles::{
-    Profile,
+    Packages, Profile,
     lock::{Edition, Package, Pins},
 };
+use nodekiln_store::digest::sha256_of_file;
 
 use crate::{
     gpu::{self, Driver},
@@ -26,6 +27,8 @@ pub(crate) struct System<'a> {
     /// Those of `names` that the profile and its GPU driver bring.
     added: BTreeSet<String>,
     driver: Option<Driver>,
+    /// The profile's package files, each with its digest.
+    files: Vec<String>,
 }
 
 pub(crate) struct Answer {
@@ -43,9 +46,27 @@ impl<'a> System<'a> {
         let (family, driver) = (os::family(profile.os), os::driver(profile)?);
         let own =
             family.node_packages(profile, components, edition)?.into_iter().map(str::to_owned);
-        let added = profile.packages.iter().chain(driver.iter().flat_map(|it| &it.packages));
+        let added = profile.packages.named.keys().chain(driver.iter().flat_map(|it| &it.packages));
         let added = BTreeSet::from_iter(added.cloned());
-        Ok(Self { profile, family, names: own.chain(added.clone()).collect(), added, driver })
+        let describe = |(name, path): (&String, &std::path::PathBuf)| {
+            let (os, ending) = (profile.os, family.extension());
+            ensure!(
+                name.ends_with(ending),
+                "profile {}: {os} cannot install {}\nhint: give its .{ending} file",
+                profile.name,
+                path.display()
+            );
+            Ok(format!("{name} {}", sha256_of_file(path)?))
+        };
+        let files = profile.packages.files.iter().map(describe).collect::<Result<_>>()?;
+        Ok(Self {
+            profile,
+            family,
+            names: own.chain(added.clone()).collect(),
+            added,
+            driver,
+            files,
+        })
     }
 
     /// The packages' names, and whatever else decides the answer.
@@ -56,7 +77,8 @@ impl<'a> System<'a> {
             driver.and_then(|it| it.branch).map(|branch| format!("driver branch {branch}")),
             driver.and_then(|it| it.sources.as_ref()).map(|name| format!("modules from {name}")),
         ];
-        self.names.iter().cloned().chain(others.into_iter().flatten()).collect()
+        let own = self.profile.packages.entries().chain(self.files.clone());
+        self.names.iter().cloned().chain(own).chain(others.into_iter().flatten()).collect()
     }
 
     /// Those that are known to be packages' own names. One of the user's may be only provided by
@@ -80,9 +102,22 @@ impl<'a> System<'a> {
         let driver = sources.as_ref().map(|it| driver_at(upstream_version(&it.version)));
         let preferences = Vec::from_iter(kernel.iter().cloned().chain(driver));
         index.steer(preferences.clone(), sources.clone());
+        index.insist(self.profile.packages.clone());
         let old_os = old.map_or(&[][..], |old| &old.os.packages);
         let kept = unopposed(index, &self.names, old_os, &preferences)?;
         let installed = hold::resolve(index, &self.names, &kept, freed)?;
+        index.insist(Packages::default());
+        for found in &installed {
+            if let Some(Some(wanted)) = self.profile.packages.named.get(&found.name) {
+                ensure!(
+                    *wanted == found.version,
+                    "the repositories have no {} {wanted}, and their newest is {}\n\
+                     hint: give the whole version, or use a mirror that still has it",
+                    found.name,
+                    found.version,
+                );
+            }
+        }
 
         let found = installed.iter().find(|it| self.family.is_kernel(&it.name));
         if let Some((wanted, found)) = kernel.zip(found) {

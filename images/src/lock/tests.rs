@@ -50,8 +50,8 @@ fn an_earlier_nodekilns_lock_is_fresh_and_kept_and_says_what_an_update_adds() {
         fs::write(&path, format!("extends = '{name}'")).unwrap();
         fs::write(path.with_extension("lock"), text).unwrap();
         let opened = open(&source, &store, LockMode::Locked, &Quiet).unwrap();
-        let (relocked, lock) =
-            lock_from(&mirror.mirrors(), &source, &store, &Update::Nothing, &Quiet).unwrap();
+        let Relocked { locked: relocked, path: lock, .. } =
+            lock_from(&mirror.mirrors(), &source, &store, &Update::Nothing, false, &Quiet).unwrap();
         assert_eq!(
             (&relocked.pins, fs::read_to_string(lock).unwrap().as_str()),
             (&opened.pins, text)
@@ -138,7 +138,15 @@ fn locking_moves_only_what_is_stale() {
     let index = zstd::encode_all(repodata_of(&files).as_bytes(), 1).unwrap();
     let mirror = Mirror::serve([("linux-64/repodata.json.zst", vec![Reply::Body(index)])]);
     let lock = |lines| {
-        lock_from(&mirror.mirrors(), &extend(&folder, lines), &store, &Update::Nothing, &Quiet)
+        lock_from(
+            &mirror.mirrors(),
+            &extend(&folder, lines),
+            &store,
+            &Update::Nothing,
+            false,
+            &Quiet,
+        )
+        .map(|it| (it.locked, it.path))
     };
 
     let (fresh, path) = lock("").unwrap();
@@ -149,6 +157,17 @@ fn locking_moves_only_what_is_stale() {
     assert_eq!(fs::read_to_string(&path).unwrap(), moved.lock_text());
     assert_eq!(moved.versions().unwrap().packages["kubernetes-node"], "1.33.2");
     assert_eq!((moved.pins.os, moved.pins.tools), (fresh.pins.os, fresh.pins.tools));
+
+    let source = extend(&folder, "kubernetes.version = '1.33'");
+    let due =
+        lock_from(&mirror.mirrors(), &source, &store, &Update::Nothing, true, &Quiet).unwrap();
+    assert!(
+        due.is_changed
+            && due.moves.to_string().contains("conda: kubernetes-node: 1.31.4 → 1.33.2\n"),
+        "{}",
+        due.moves
+    );
+    assert_eq!(fs::read_to_string(&path).unwrap(), base_lock());
 
     lock("kubernetes.version = '1.34'").unwrap_err();
     assert_eq!(fs::read_to_string(&path).unwrap(), base_lock());
@@ -163,4 +182,55 @@ fn naming_an_added_package_takes_the_new_edition_and_frees_no_other_pin() {
     assert_eq!(scope(&["apparmor"]), (Edition::NEWEST, set(&[])));
     assert_eq!(scope(&["apparmor", "openssl"]), (Edition::NEWEST, set(&["openssl"])));
     assert_eq!(scope(&["openssl"]), (Edition::First, set(&["openssl"])));
+}
+
+#[test]
+fn a_child_starts_from_its_parents_lock_and_asks_nobody() {
+    let ((folder, store), mirror) = (store(), Mirror::serve([]));
+    let parent = open(&extend(&folder, ""), &store, LockMode::Locked, &Quiet).unwrap();
+    let path = folder.path().join("child.toml");
+    fs::write(&path, "extends = 'edge.toml'\nfiles.'/etc/motd'.text = 'hello'").unwrap();
+    let lock = |update| {
+        lock_from(
+            &mirror.mirrors(),
+            &ProfileSource::File(path.clone()),
+            &store,
+            &update,
+            false,
+            &Quiet,
+        )
+        .unwrap()
+    };
+    assert_eq!(lock(Update::Nothing).locked.pins, parent.pins);
+
+    let version = &parent.pins.os.package("bash").unwrap().version;
+    fs::write(
+        folder.path().join("edge.lock"),
+        base_lock().replace(&format!("\"{version}\""), "\"9-1\""),
+    )
+    .unwrap();
+    assert!(!lock(Update::Nothing).is_changed);
+    assert_eq!(lock(Update::FromParent).moves.to_string(), format!("os: bash: {version} → 9-1\n"));
+    assert_eq!(mirror.requests(), [""; 0]);
+}
+
+#[test]
+fn a_profiles_own_packages_and_downloads_are_part_of_its_question() {
+    let (folder, store) = store();
+    ["a.deb", "a.rpm"].iter().for_each(|name| fs::write(folder.path().join(name), "").unwrap());
+    let empty = Sha256Digest::of("");
+    for (lines, cause) in [
+        ("packages = ['sudo=1']".to_owned(), "`sudo=1` is not locked".to_owned()),
+        ("packages = ['a.deb']".into(), format!("`a.deb {empty}` is not locked")),
+        ("packages = ['a.rpm']".into(), "hint: give its .deb file".into()),
+        ("initramfs = 'initramfs-tools'".into(), "`tiny-initramfs` is no longer wanted".into()),
+        ("images_from = ['absent.lock']".into(), "absent.lock is no lock of add-ons".into()),
+        (
+            format!("files.'/a' = {{ url = 'http://127.0.0.1:9', sha256 = '{empty}' }}"),
+            "downloads have changed".into(),
+        ),
+    ] {
+        let error = open(&extend(&folder, &lines), &store, LockMode::Locked, &Quiet).unwrap_err();
+        assert!(error.to_string().contains(&cause), "{error}");
+    }
 }

@@ -108,6 +108,14 @@ impl Family for Deb {
     fn purl_prefix(&self, os: Os) -> &'static str {
         if archive::is_ubuntu(os) { "deb/ubuntu" } else { "deb/debian" }
     }
+
+    fn extension(&self) -> &'static str {
+        "deb"
+    }
+
+    fn compare(&self, a: &str, b: &str) -> std::cmp::Ordering {
+        deb_version::compare_versions(a, b)
+    }
 }
 
 /// Only Debian's own keys count here, whatever the profile says of its repositories.

@@ -43,7 +43,7 @@ impl Prerequisites {
             let probe = "! grep -qs Y /sys/module/apparmor/parameters/enabled || command -v apparmor_parser";
             all.push(package("apparmor", probe.into())?);
         }
-        for name in &profile.packages {
+        for name in profile.packages.named.keys() {
             let word = quote(name)?;
             all.push(package(name, match is_rpm {
                 true => format!("rpm -q --whatprovides {word}"),

@@ -130,4 +130,12 @@ impl Family for Rpm {
     fn purl_prefix(&self, _: Os) -> &'static str {
         "rpm/rocky"
     }
+
+    fn extension(&self) -> &'static str {
+        "rpm"
+    }
+
+    fn compare(&self, a: &str, b: &str) -> std::cmp::Ordering {
+        rpm_version::rpm_evr_compare(a, b)
+    }
 }

@@ -7,11 +7,11 @@ use nodekiln_host::Progress;
 use nodekiln_profiles::Sha256Digest;
 use nodekiln_store::{
     Store,
-    export::{Exported, pinned_files},
-    fetch, registry,
+    export::{Exported, Subject, pinned_files},
+    registry,
 };
 
-use crate::{Locked, lock::kubernetes::Release, os::repositories};
+use crate::{Locked, lock::kubernetes::Release};
 
 /// Fetches what the store lacks, and writes the archive whole or not at all.
 pub fn export(
@@ -21,8 +21,9 @@ pub fn export(
     progress: &dyn Progress,
 ) -> Result<Exported> {
     let store = &locked.in_store(store);
-    let (profile, files) =
-        ((locked.source(), locked.profile()), || gather(locked, store, progress));
+    let subject =
+        if locked.source().path().is_some() { Subject::Profile } else { Subject::Builtin };
+    let (profile, files) = ((subject, &*locked.profile().name), || gather(locked, store, progress));
     nodekiln_store::export::export(profile, locked.lock_text(), files, store, out, progress)
 }
 
@@ -33,16 +34,9 @@ fn gather(
     progress: &dyn Progress,
 ) -> Result<BTreeSet<Sha256Digest>> {
     let (pins, profile) = (locked.pins(), locked.profile());
-    let missing = fetch::missing(&pins.sets(), store);
-    if !missing.is_empty() {
-        fetch::fetch(
-            &missing,
-            locked.reference(),
-            &repositories::mirrors(profile, store.settings())?,
-            store,
-            progress,
-        )?;
-    }
+    locked.fetch_packages(&pins.sets(), store, progress)?;
+    locked.fetch_downloads(store, progress)?;
+    locked.take_archives(store)?;
     if let Some(pinned) = &pins.kubernetes {
         let wanted = nodekiln_bootstrap::requirements(profile)?.release;
         let release = Release::new(profile, wanted.context("the profile has no release")?)

@@ -1,16 +1,20 @@
 //! What changed between two locks, as release notes.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fmt,
-};
+use std::{collections::BTreeMap, fmt};
 
 use anyhow::Result;
 use nodekiln_host::MIB;
-use nodekiln_profiles::lock::PackageSet;
+use nodekiln_profiles::{Profile, Sha256Digest, custom::FileContent};
 use serde::Serialize;
+use serde_json::json;
 
-use crate::{Locked, Manifest, os};
+use crate::{
+    Locked, Manifest,
+    audit::Progression,
+    bake::digest_of,
+    lock::moves::{self, Change, Listing, differences, versions},
+    os,
+};
 
 /// Displays as Markdown.
 #[derive(Debug, Serialize)]
@@ -26,16 +30,16 @@ pub struct Notes {
     tools: BTreeMap<String, Change<Option<String>>>,
     /// Whether the profiles' own files, units, settings or scripts differ.
     additions_differ: bool,
-}
-
-#[derive(Debug, Serialize)]
-struct Change<T> {
-    from: T,
-    to: T,
+    additions: BTreeMap<String, Change<Option<String>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    vulnerabilities: Option<Progression>,
 }
 
 /// Each side is a locked profile, with its release if it comes from one.
-pub fn notes(sides: [(&Locked, Option<&Manifest>); 2]) -> Result<Notes> {
+pub fn notes(
+    sides: [(&Locked, Option<&Manifest>); 2],
+    database: Option<&std::path::Path>,
+) -> Result<Notes> {
     let locks = sides.map(|(locked, _)| locked);
     let kubernetes = |locked: &Locked| {
         let version = nodekiln_bootstrap::recipe(locked.profile(), &locked.versions()?)?.kubernetes;
@@ -69,39 +73,64 @@ pub fn notes(sides: [(&Locked, Option<&Manifest>); 2]) -> Result<Notes> {
         kubernetes: [kubernetes(locks[0])?, kubernetes(locks[1])?].into(),
         kernel: locks.map(kernel).into(),
         sizes,
-        packages: differences(locks.map(|it| versions(&[&it.pins().os, &it.pins().conda]))),
-        images: differences(locks.map(|locked| {
-            locked
-                .pins()
-                .images
-                .iter()
-                .map(|(image, digest)| (image.to_string(), format!("sha256:{digest}")))
-                .collect()
-        })),
-        tools: differences(locks.map(|it| versions(&[&it.pins().tools]))),
+        packages: differences(locks.map(|it| versions([&it.pins().os, &it.pins().conda]))),
+        images: differences(locks.map(|it| moves::images(it.pins()))),
+        tools: differences(locks.map(|it| versions([&it.pins().tools]))),
         additions_differ: from? != to?,
+        additions: differences([additions(locks[0].profile())?, additions(locks[1].profile())?]),
+        vulnerabilities: database.map(|it| Progression::between(locks, it)).transpose()?,
     })
 }
 
-fn versions(sets: &[&PackageSet]) -> BTreeMap<String, String> {
-    sets.iter()
-        .flat_map(|set| &set.packages)
-        .map(|it| (it.name.clone(), it.version.to_string()))
-        .collect()
-}
-
-fn differences(sides: [BTreeMap<String, String>; 2]) -> BTreeMap<String, Change<Option<String>>> {
-    let names: BTreeSet<&String> = sides.iter().flat_map(BTreeMap::keys).collect();
-    let changes = names.into_iter().map(|name| {
-        (name.clone(), Change::from(sides.each_ref().map(|side| side.get(name).cloned())))
-    });
-    changes.filter(|(_, change)| change.from != change.to).collect()
-}
-
-impl<T> From<[T; 2]> for Change<T> {
-    fn from([from, to]: [T; 2]) -> Self {
-        Self { from, to }
+/// All of the profile that no lock shows, each thing by its kind and name.
+fn additions(profile: &Profile) -> Result<Listing> {
+    let (custom, mut all) = (&profile.custom, Listing::new());
+    let mut add = |kind: &str, name: &dyn fmt::Display, value: String| {
+        all.insert(format!("{kind} `{name}`"), value)
+    };
+    for (path, file) in &custom.files {
+        let (kind, what) = match &file.content {
+            FileContent::Link(target) => ("link", format!("to {target}")),
+            FileContent::Folder => ("folder", file.mode.to_string()),
+            content => {
+                ("file", format!("{} sha256:{:.12}", file.mode, digest_of(content)?.to_string()))
+            }
+        };
+        add(
+            kind,
+            path,
+            file.owner.as_ref().map_or(what.clone(), |owner| format!("{what} of {owner}")),
+        );
     }
+    let keys = |mut table: serde_json::Value| {
+        table.as_object_mut().into_iter().for_each(|it| it.retain(|_, value| !value.is_null()));
+        table.to_string()
+    };
+    custom.users.iter().for_each(|(name, it)| drop(add("user", name, keys(json!(it)))));
+    custom.groups.iter().for_each(|(name, it)| drop(add("group", name, keys(json!(it)))));
+    custom.units.iter().for_each(|(name, it)| drop(add("unit", name, it.to_string())));
+    custom.sysctls.iter().for_each(|(name, it)| drop(add("sysctl", name, it.clone())));
+    custom.kernel_arguments.iter().for_each(|it| drop(add("kernel argument", it, String::new())));
+    let patches = profile.gpu.iter().flat_map(|gpu| &gpu.patches);
+    for (kind, scripts) in
+        [("script", Vec::from_iter(&custom.scripts)), ("patch", patches.collect())]
+    {
+        for script in &scripts {
+            let namesakes = (1..).zip(&scripts).filter(|(_, it)| it.name == script.name);
+            let runs = namesakes.map(|(place, it)| {
+                format!("no. {place}, sha256:{:.12}", Sha256Digest::of(&it.text).to_string())
+            });
+            add(kind, &script.name, Vec::from_iter(runs).join("; "));
+        }
+    }
+    for (name, value) in [
+        ("platform", profile.platform.to_string()),
+        ("selinux", profile.selinux.to_string()),
+        ("initramfs", profile.initramfs.to_string()),
+    ] {
+        add("key", &name, value);
+    }
+    Ok(all)
 }
 
 impl fmt::Display for Notes {
@@ -116,21 +145,24 @@ impl fmt::Display for Notes {
             let [from, to] = [from, to].map(|bytes| *bytes as f64 / MIB as f64);
             writeln!(f, "| Size of {name} | {from:.1} MiB | {to:.1} MiB |")?;
         }
-        if self.additions_differ {
-            writeln!(f, "\nThe profile's own files, units, settings or scripts differ.")?;
+        if self.additions_differ && self.additions.is_empty() {
+            writeln!(
+                f,
+                "\nThe profile's GPU settings, or the order of its kernel arguments, differ."
+            )?;
         }
-        for (title, changes) in
-            [("Packages", &self.packages), ("OCI images", &self.images), ("Tools", &self.tools)]
-        {
+        self.vulnerabilities.iter().try_for_each(|it| write!(f, "\n{it}"))?;
+        for (title, changes) in [
+            ("Profile", &self.additions),
+            ("Packages", &self.packages),
+            ("OCI images", &self.images),
+            ("Tools", &self.tools),
+        ] {
             if !changes.is_empty() {
                 writeln!(f, "\n## {title}\n")?;
             }
             for (name, change) in changes {
-                match (&change.from, &change.to) {
-                    (Some(from), Some(to)) => writeln!(f, "- {name}: {from} → {to}")?,
-                    (None, Some(to)) => writeln!(f, "- {name}: added, {to}")?,
-                    (_, None) => writeln!(f, "- {name}: removed")?,
-                }
+                writeln!(f, "- {name}: {change}")?;
             }
         }
         Ok(())

@@ -1,7 +1,12 @@
 //! The software bill of materials, in CycloneDX 1.6.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
-use nodekiln_profiles::{Sha256Digest, lock::Package};
+use nodekiln_profiles::{
+    Os, Sha256Digest,
+    lock::{Package, SourcePackage},
+};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
@@ -24,6 +29,7 @@ pub(super) struct Component {
     pub(super) purl: String,
     /// `None` for a package that one of the profile's scripts installed.
     pub(super) sha256: Option<Sha256Digest>,
+    source: Option<SourcePackage>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
@@ -31,6 +37,8 @@ pub(super) struct Component {
 enum Origin {
     /// The image's package database lists it.
     Os,
+    /// What one of those was built from.
+    OsSource,
     Kubernetes,
     OciImage,
     /// The source of the GPU modules.
@@ -46,7 +54,7 @@ enum Origin {
 /// Everything in the image, and the tools that made it.
 pub(super) fn components(locked: &Locked, installed: &[Installed]) -> Result<Vec<Component>> {
     let (pins, profile) = (locked.pins(), locked.profile());
-    let mut components = Vec::new();
+    let mut components = os_components(&pins.os.packages, installed, profile.os);
     let mut add = |origin, name: &str, version: &str, purl, sha256| {
         components.push(Component {
             origin,
@@ -54,14 +62,9 @@ pub(super) fn components(locked: &Locked, installed: &[Installed]) -> Result<Vec
             version: version.to_owned(),
             purl,
             sha256,
+            source: None,
         });
     };
-    for row in installed {
-        let is_row = |it: &&Package| it.name == row.name && it.version.0 == row.version;
-        let sha256 = pins.os.packages.iter().find(is_row).map(|it| it.sha256);
-        let prefix = os::family(profile.os).purl_prefix(profile.os);
-        add(Origin::Os, &row.name, &row.version, package_url(prefix, row, profile.os), sha256);
-    }
     for it in &pins.conda.packages {
         let url =
             purl("conda", &it.name, &it.version.0, &[("channel", &it.repository.to_string())]);
@@ -100,7 +103,7 @@ pub(super) fn components(locked: &Locked, installed: &[Installed]) -> Result<Vec
             origin,
             &it.name,
             &it.version.0,
-            package_url(prefix, &row_of(it), profile.os),
+            package_url(prefix, &row_of(it), None, profile.os),
             Some(it.sha256),
         );
     }
@@ -109,7 +112,7 @@ pub(super) fn components(locked: &Locked, installed: &[Installed]) -> Result<Vec
         // The initramfs holds BusyBox, whatever the distribution.
         let is_copied = copied.contains(&it.name.as_str()) || it.name == "busybox-static";
         let row = row_of(it);
-        let url = package_url("deb/debian", &row, deb::TOOLS_RELEASE);
+        let url = package_url("deb/debian", &row, None, deb::TOOLS_RELEASE);
         add(
             if is_copied { Origin::CopiedTool } else { Origin::Tool },
             &it.name,
@@ -119,6 +122,63 @@ pub(super) fn components(locked: &Locked, installed: &[Installed]) -> Result<Vec
         );
     }
     Ok(components)
+}
+
+/// Some scanners read a package's source from its own entry, and some need one for the source.
+fn os_components(pinned: &[Package], installed: &[Installed], os: Os) -> Vec<Component> {
+    let prefix = os::family(os).purl_prefix(os);
+    let component = |origin, row: &Installed, pin: Option<&Package>| {
+        let source = pin.and_then(|it| it.source.clone());
+        let purl = package_url(prefix, row, source.as_ref(), os);
+        Component {
+            origin,
+            name: row.name.clone(),
+            version: row.version.clone(),
+            purl,
+            sha256: pin.map(|it| it.sha256),
+            source,
+        }
+    };
+    let mut components = Vec::from_iter(installed.iter().map(|row| {
+        component(
+            Origin::Os,
+            row,
+            pinned.iter().find(|it| it.name == row.name && it.version.0 == row.version),
+        )
+    }));
+    for SourcePackage { name, version } in
+        BTreeSet::from_iter(components.iter().filter_map(|it| it.source.clone()))
+    {
+        if installed.iter().all(|it| it.name != name || it.version != version.0) {
+            let architecture = if prefix.starts_with("rpm/") { "src" } else { "source" }.into();
+            components.push(component(
+                Origin::OsSource,
+                &Installed { name, version: version.0, architecture },
+                None,
+            ));
+        }
+    }
+    components
+}
+
+impl Component {
+    fn reference(&self) -> String {
+        format!("{}:{}", json!(self.origin).as_str().unwrap_or_default(), self.purl)
+    }
+
+    /// Trivy takes a source only from properties of its own.
+    fn properties(&self) -> Vec<Value> {
+        let mut properties = vec![json!({"name": "nodekiln:origin", "value": self.origin})];
+        if let Some(SourcePackage { name, version }) = &self.source {
+            let (epoch, rest) = version.0.split_once(':').unwrap_or(("", &version.0));
+            let (version, release) = rest.rsplit_once('-').unwrap_or((rest, ""));
+            let parts =
+                [("Name", &**name), ("Epoch", epoch), ("Version", version), ("Release", release)];
+            let parts = parts.into_iter().filter(|(_, value)| !value.is_empty());
+            properties.extend(parts.map(|(part, value)| json!({"name": format!("aquasecurity:trivy:Src{part}"), "value": value})));
+        }
+        properties
+    }
 }
 
 /// It holds no date, so that one lock gives one document.
@@ -136,13 +196,18 @@ pub(super) fn document(
             .filter(move |it| matches!(it.origin, Origin::Tool | Origin::Compiler) == tools);
         chosen.map(|it| {
             json!({
-                "type": if it.origin == Origin::OciImage { "container" } else { "library" },
-                "bom-ref": format!("{}:{}", json!(it.origin).as_str().unwrap_or_default(), it.purl),
+                "type": match it.origin {
+                    Origin::OciImage => "container",
+                    // As a library, it would count as a package that is installed.
+                    Origin::OsSource => "data",
+                    _ => "library",
+                },
+                "bom-ref": it.reference(),
                 "name": it.name,
                 "version": it.version,
                 "purl": it.purl,
                 "hashes": hashes(it.sha256.as_slice()),
-                "properties": [{"name": "nodekiln:origin", "value": it.origin}],
+                "properties": it.properties(),
             })
         })
     };
@@ -150,6 +215,10 @@ pub(super) fn document(
         json!({"type": "application", "name": "nodekiln", "version": env!("CARGO_PKG_VERSION")});
     let sums = Vec::from_iter(manifest.files.iter().map(|file| file.sha256));
     let profile = locked.profile();
+    let (vendor, release) = os::vendor_and_release(profile.os);
+    let system =
+        json!({"type": "operating-system", "bom-ref": "os", "name": vendor, "version": release});
+    let packages = components.iter().filter(|it| it.origin == Origin::Os).map(Component::reference);
     Ok(json!({
         "$schema": "http://cyclonedx.org/schema/bom-1.6.schema.json",
         "bomFormat": "CycloneDX",
@@ -158,7 +227,8 @@ pub(super) fn document(
         "version": 1,
         "metadata": {
             "component": {
-                "type": "operating-system",
+                "type": "container",
+                "bom-ref": "image",
                 "name": profile.name,
                 "version": nodekiln_bootstrap::recipe(profile, &locked.versions()?)?.kubernetes,
                 "hashes": hashes(&sums),
@@ -166,7 +236,8 @@ pub(super) fn document(
             },
             "tools": {"components": Vec::from_iter([nodekiln].into_iter().chain(list(true)))},
         },
-        "components": Vec::from_iter(list(false)),
+        "components": Vec::from_iter(list(false).chain([system])),
+        "dependencies": [{"ref": "image", "dependsOn": ["os"]}, {"ref": "os", "dependsOn": Vec::from_iter(packages)}],
     }))
 }
 
@@ -199,14 +270,9 @@ fn row_of(package: &Package) -> Installed {
     }
 }
 
-fn package_url(prefix: &str, row: &Installed, os: nodekiln_profiles::Os) -> String {
-    // Scanners want `debian-13` and `ubuntu-24.04`.
-    let os = os.to_string();
-    let (vendor, release) = os.split_at(os.find(|c: char| c.is_ascii_digit()).unwrap_or(os.len()));
-    let distro = match release.split_at_checked(2).filter(|(_, month)| !month.is_empty()) {
-        Some((year, month)) => format!("{vendor}-{year}.{month}"),
-        None => format!("{vendor}-{release}"),
-    };
+fn package_url(prefix: &str, row: &Installed, source: Option<&SourcePackage>, os: Os) -> String {
+    let (vendor, release) = os::vendor_and_release(os);
+    let distro = format!("{vendor}-{release}");
     let mut qualifiers = vec![("arch", row.architecture.as_str()), ("distro", &distro)];
     let mut version = row.version.as_str();
     // The `rpm` type keeps the epoch out of the version.
@@ -214,6 +280,11 @@ fn package_url(prefix: &str, row: &Installed, os: nodekiln_profiles::Os) -> Stri
         qualifiers.push(("epoch", epoch));
         version = rest;
     }
+    let upstream = source.map(|SourcePackage { name, version }| match prefix.starts_with("rpm/") {
+        true => format!("{name}-{}.src.rpm", os::preference::without_epoch(version)),
+        false => format!("{name}@{version}"),
+    });
+    qualifiers.extend(upstream.iter().map(|it| ("upstream", it.as_str())));
     purl(prefix, &row.name, version, &qualifiers)
 }
 
@@ -231,8 +302,6 @@ fn purl(prefix: &str, name: &str, version: &str, qualifiers: &[(&str, &str)]) ->
 
 #[cfg(test)]
 mod tests {
-    use nodekiln_profiles::Os;
-
     use super::*;
 
     #[test]
@@ -243,15 +312,15 @@ mod tests {
                 version: "1:14+b1-2".into(),
                 architecture: "all".into(),
             };
-            package_url(prefix, &row, os)
+            package_url(prefix, &row, "gcc 1:14-2".parse().ok().as_ref(), os)
         };
         assert_eq!(
             url("deb/ubuntu", Os::Ubuntu2404),
-            "pkg:deb/ubuntu/libstdc%2B%2B6@1:14%2Bb1-2?arch=all&distro=ubuntu-24.04"
+            "pkg:deb/ubuntu/libstdc%2B%2B6@1:14%2Bb1-2?arch=all&distro=ubuntu-24.04&upstream=gcc%401:14-2"
         );
         assert_eq!(
             url("rpm/rocky", Os::Rocky10),
-            "pkg:rpm/rocky/libstdc%2B%2B6@14%2Bb1-2?arch=all&distro=rocky-10&epoch=1"
+            "pkg:rpm/rocky/libstdc%2B%2B6@14%2Bb1-2?arch=all&distro=rocky-10&epoch=1&upstream=gcc-14-2.src.rpm"
         );
     }
 }

@@ -6,8 +6,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{ClusterSpec, Pool, SecretSource};
+pub use crate::custom::UserName;
 use crate::{
-    Name, Spanned, checked_string,
+    Name, Spanned,
     custom::{Mode, NodePath},
 };
 
@@ -43,18 +44,6 @@ pub struct User {
     /// As `openssl passwd -6` prints it, given as `token` is. Without it, no password works.
     pub password_hash: Option<Spanned<SecretSource>>,
 }
-
-checked_string!(
-    UserName,
-    "a name for a user or group: use up to 32 lower-case letters, digits, `-` and `_`",
-    |text| {
-        text.len() <= 32
-            && text.starts_with(|c: char| c.is_ascii_lowercase() || c == '_')
-            && text
-                .chars()
-                .all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_".contains(c))
-    }
-);
 
 impl ClusterSpec {
     pub fn files_of(&self, pool: &Name) -> BTreeMap<&NodePath, &Spanned<NodeFile>> {

@@ -48,10 +48,13 @@ pub(super) fn list(
     Ok(files)
 }
 
-/// The digest of what `sha256sum` prints for the files, in order of name.
+/// What `sha256sum` prints for the files, in order of name.
+pub(super) fn listing(files: &Files) -> String {
+    files.iter().map(|(name, bytes)| format!("{}  {name}\n", Sha256Digest::of(bytes))).collect()
+}
+
 pub(super) fn digest(files: &Files) -> Sha256Digest {
-    let lines = files.iter().map(|(name, bytes)| format!("{}  {name}\n", Sha256Digest::of(bytes)));
-    Sha256Digest::of(lines.collect::<String>())
+    Sha256Digest::of(listing(files))
 }
 
 pub(super) fn has_extension(name: &str, extensions: &[&str]) -> bool {

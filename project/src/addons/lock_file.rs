@@ -56,6 +56,17 @@ keyword_enum! {
     }
 }
 
+impl std::fmt::Display for Pin {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.source {
+            Origin::Local { .. } => {}
+            Origin::Repository { version, .. } => write!(f, "{version} ")?,
+            Origin::Git { commit, .. } => write!(f, "{commit:.12} ")?,
+        }
+        write!(f, "sha256:{:.12}", self.sha256.to_string())
+    }
+}
+
 impl Origin {
     pub(super) fn of(source: Source) -> Self {
         match source {

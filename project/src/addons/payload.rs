@@ -17,7 +17,7 @@ use super::{
 
 pub(super) enum Payload {
     Chart(Chart),
-    Manifests { files: Vec<Manifest>, digest: Sha256Digest },
+    Manifests { files: Vec<Manifest>, contents: Files },
 }
 
 impl Payload {
@@ -59,7 +59,7 @@ impl Payload {
     pub(super) fn digest(&self) -> Sha256Digest {
         match self {
             Self::Chart(chart) => chart.digest,
-            Self::Manifests { digest, .. } => *digest,
+            Self::Manifests { contents, .. } => folder::digest(contents),
         }
     }
 
@@ -93,6 +93,6 @@ impl Payload {
             files.iter().any(|file| !file.text.trim().is_empty()),
             "its manifests are empty\nhint: check `path`, and whatever wrote the files"
         );
-        Ok(Self::Manifests { files, digest: folder::digest(&contents) })
+        Ok(Self::Manifests { files, contents })
     }
 }

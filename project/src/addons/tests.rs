@@ -257,6 +257,25 @@ fn a_git_commit_is_fetched_once() {
 }
 
 #[test]
+fn what_an_export_carries_of_a_commit_stands_in_for_it() {
+    for path in ["deploy", "deploy/a.yaml", "chart", "web.tgz"] {
+        let project = Project::new();
+        project.write("repo/deploy/a.yaml", POD);
+        project.write("repo/web.tgz", project.chart("repo/chart", "1"));
+        let spec = format!("git = 'repo'\ncommit = '{}'\npath = '{path}'", project.commit());
+        let before = project.run(&spec, |locker, wanted| {
+            let addons = locker.lock(wanted, false)?;
+            let payload = locker.fetch(source(wanted.values().next().unwrap())?, None)?;
+            carried::keep(&payload, &Store::open(project.path("far"))?).map(|_| addons)
+        });
+        project.empty_store();
+        fs::remove_dir_all(project.path("repo")).unwrap();
+        fs::rename(project.path("far"), project.path("store")).unwrap();
+        assert_eq!(project.open(&spec).unwrap(), before.unwrap(), "{path}");
+    }
+}
+
+#[test]
 fn nothing_reaches_outside_a_commit_or_an_archive() {
     let project = Project::new();
     project.write("private.yaml", POD);

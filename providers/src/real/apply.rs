@@ -65,9 +65,10 @@ impl RealCluster<'_> {
             .iter()
             .filter(|_| !changes.is_empty() && self.hosts().vms.is_none())
         {
-            if source.load()?.custom != Default::default() {
+            let profile = source.load()?;
+            if profile.custom != Default::default() || !profile.packages.files.is_empty() {
                 self.workshop.progress.note(&format!(
-                    "warning: existing hosts get none of the files, units, sysctls, kernel arguments or scripts of {source}\n\
+                    "warning: existing hosts get none of the files, package files, users, units, sysctls, kernel arguments or scripts of {source}\n\
                      hint: the cluster file's `files` reach them"
                 ));
             }

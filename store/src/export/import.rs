@@ -94,6 +94,9 @@ fn unpack(
         bail!("it is cut short: {FILES}{digest} is missing");
     }
     let lock = lock.context("it is cut short: the lock is missing")?;
+    if manifest.addons {
+        return Ok((manifest, lock, added));
+    }
     let mut pinned = Lock::parse(&lock)?.arch.into_values().flat_map(|pins| pinned_files(&pins));
     if let Some(digest) = pinned.find(|digest| !manifest.files.contains_key(digest)) {
         bail!("its lock pins {digest}, which it does not hold");

@@ -1,6 +1,6 @@
 //! `diff`: release notes for the step from one profile or release to another.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use nodekiln_images::Manifest;
@@ -15,6 +15,9 @@ pub(crate) struct Args {
     a: String,
     /// The newer side
     b: String,
+    /// An export of OSV, as `audit` takes it, to list what was fixed and what is still open
+    #[arg(long, value_name = "PATH")]
+    database: Option<PathBuf>,
     #[command(flatten)]
     lock: LockArgs,
     #[command(flatten)]
@@ -31,6 +34,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     drop(workshop);
     let notes = nodekiln_images::notes(
         sides.each_ref().map(|(locked, release)| (locked, release.as_ref())),
+        args.database.as_deref(),
     )?;
     args.output.print(&notes, &notes)
 }

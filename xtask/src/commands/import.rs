@@ -24,7 +24,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let Imported { profile, builtin, files, added, lock } = &imported;
     let lock = match lock {
         Some(path) if *builtin => format!("its lock is now {}", path.display()),
-        Some(path) => format!("its lock, which belongs beside the profile, is {}", path.display()),
+        Some(path) => format!("its lock, which belongs beside its file, is {}", path.display()),
         None => String::new(),
     };
     args.output.print(format!("imported {profile}: {files} files, {added} new\n{lock}"), &imported)

@@ -1,20 +1,18 @@
 //! `lock`: pins every file that a profile needs.
 
+use std::process::ExitCode;
+
 use anyhow::{Context, Result, ensure};
 use nodekiln_images::{LockMode, Update};
-use nodekiln_profiles::{ClusterFile, read::Text};
-use nodekiln_project::{NeedsSecrets, addons, workshop};
+use nodekiln_project::{Project, addons, workshop};
 use serde_json::json;
 
-use crate::{
-    host_packages,
-    inputs::{EnvArgs, FileArgs},
-    output::Output,
-    progress,
-};
+use crate::{host_packages, inputs::EnvArgs, output::Output, progress};
 
 #[derive(clap::Args)]
-#[command(after_help = "Example: nodekiln lock worker.toml --update openssl")]
+#[command(after_help = "Examples:
+  nodekiln lock worker.toml --update openssl
+  nodekiln lock worker.toml --update --dry-run")]
 pub(crate) struct Args {
     /// A built-in profile's name, or the path of a profile or of a cluster file with add-ons
     #[arg(value_name = "P")]
@@ -25,65 +23,71 @@ pub(crate) struct Args {
     /// Write nothing, and fail if the lock is missing or stale
     #[arg(long, conflicts_with = "update")]
     check: bool,
+    /// Take the versions in the lock of the profile that this one extends
+    #[arg(long, conflicts_with_all = ["update", "check"])]
+    from_parent: bool,
+    /// Write nothing, list what would move, and exit 2 if the lock would change
+    #[arg(long, conflicts_with = "check")]
+    dry_run: bool,
     #[command(flatten)]
     env: EnvArgs,
     #[command(flatten)]
     output: Output,
 }
 
-pub(crate) fn run(args: Args) -> Result<()> {
+pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let source = workshop::find(&args.profile)?;
     let progress = progress::start();
     let store = crate::inputs::store(&progress)?;
     let update = match args.update {
+        None if args.from_parent => Update::FromParent,
         None => Update::Nothing,
         Some(names) if names.is_empty() => Update::Everything,
         Some(names) => Update::Only(names.iter().map(|name| name.trim().to_owned()).collect()),
     };
-    let path = match source.path() {
-        Some(file) if ClusterFile::is_one(&Text::load(file)?) => {
-            let project =
-                FileArgs { file: file.to_owned(), env: args.env }.load(NeedsSecrets::No)?;
+    let (path, moves, is_changed) = match args.env.with_addons(&source, "lock")? {
+        Some(Project { plan, file, .. }) => {
+            let path = file.companion("lock").context("the cluster file has no path")?;
             ensure!(
-                !project.plan.addons().is_empty(),
-                "{source} has no add-ons to lock\nhint: for its image, run `nodekiln lock {}`",
-                project.profile
-            );
-            let path = project.file.companion("lock").context("the cluster file has no path")?;
-            ensure!(
-                !matches!(update, Update::Only(_)),
+                matches!(update, Update::Nothing | Update::Everything),
                 "add-ons cannot be updated by name\nhint: change that one's version in {source}, or leave the name out"
             );
-            if args.check {
-                addons::open(&project.plan, &project.file, &store, LockMode::Locked, &*progress)?;
-            } else {
-                addons::lock(
-                    &project.plan,
-                    &project.file,
-                    &store,
-                    update == Update::Everything,
-                    &*progress,
-                )?;
+            let update = update == Update::Everything;
+            let (moves, is_changed) = match args.check {
+                true => addons::open(&plan, &file, &store, LockMode::Locked, &*progress)
+                    .map(|_| Default::default())?,
+                false => addons::due(&plan, &file, &store, update, &*progress)?,
+            };
+            if is_changed && !args.dry_run {
+                addons::lock(&plan, &file, &store, update, &*progress)?;
             }
-            path
+            (path, moves, is_changed)
         }
-        _ if args.check => {
+        None if args.check => {
             let locked = nodekiln_images::open(&source, &store, LockMode::Locked, &*progress)?;
             locked.must_be_whole()?;
             workshop::remind(&locked, &*progress)?;
             drop(progress);
-            return args.output.print(
-                format!("the lock of {source} is fresh"),
-                &json!({"fresh": true, "update": locked.pending()?}),
-            );
+            let data = json!({"fresh": true, "update": locked.pending()?});
+            return args
+                .output
+                .print(format!("the lock of {source} is fresh"), &data)
+                .map(|()| ExitCode::SUCCESS);
         }
-        _ => {
+        None => {
             host_packages::ensure_installed(&nodekiln_images::host_needs())?;
-            let (locked, path) = nodekiln_images::lock(&source, &store, &update, &*progress)?;
-            workshop::remind(&locked, &*progress)?;
-            path
+            let done = nodekiln_images::lock(&source, &store, &update, args.dry_run, &*progress)?;
+            workshop::remind(&done.locked, &*progress)?;
+            (done.path, done.moves, done.is_changed)
         }
     };
     drop(progress);
-    args.output.print(path.display(), &json!({"lock": path}))
+    let data = json!({"lock": path, "changed": is_changed, "moves": moves});
+    if !args.dry_run {
+        moves.to_string().lines().for_each(|line| say!("{line}"));
+        return args.output.print(path.display(), &data).map(|()| ExitCode::SUCCESS);
+    }
+    let verdict = if is_changed { "would change" } else { "would stay as it is" };
+    args.output.print(format!("{moves}the lock of {source} {verdict}"), &data)?;
+    Ok(if is_changed { 2 } else { 0 }.into())
 }

@@ -1,6 +1,7 @@
 //! One module for each command.
 
 mod apply;
+mod audit;
 mod backup;
 mod bench;
 mod build;
@@ -71,6 +72,8 @@ pub(crate) enum Command {
     Import(import::Args),
     /// Delete cached checkpoints, and what no lock or cluster needs from the store
     Gc(gc::Args),
+    /// List the known vulnerabilities of a profile's OS packages
+    Audit(audit::Args),
     /// Print release notes for the step from one profile or release to another
     Diff(diff::Args),
     /// Write a folder of images with their checksums, SBOM and provenance
@@ -150,6 +153,7 @@ impl Command {
                 | Self::Init(_)
                 | Self::Profiles(_)
                 | Self::Diff(_)
+                | Self::Audit(_)
                 | Self::Schema(_)
                 | Self::Completions(_)
         )
@@ -165,7 +169,8 @@ impl Command {
             Self::E2e(args) => e2e::run(args).await,
             Self::Doctor(args) => doctor::run(args),
             Self::Profiles(args) => succeeded(profiles::run(args)),
-            Self::Lock(args) => succeeded(lock::run(args)),
+            Self::Lock(args) => lock::run(args),
+            Self::Audit(args) => audit::run(args),
             Self::Build(args) => succeeded(build::run(args)),
             Self::Verify(args) => verify::run(args),
             Self::Export(args) => succeeded(export::run(args)),

@@ -71,9 +71,11 @@ fn guest(cloud: &Cloud, vm: &Value) -> Guest {
         ("local-ipv4", &address),
         ("public-keys", ""),
     ];
-    let mut pages = Vec::from(keys.map(|(key, value)| (format!("/latest/meta-data/{key}"), value.into())));
+    let mut pages =
+        Vec::from(keys.map(|(key, value)| (format!("/latest/meta-data/{key}"), value.into())));
     pages.push(("/latest/meta-data/".into(), keys.map(|it| it.0).join("\n").into()));
-    pages.push(("/latest/user-data".into(), BASE64_STANDARD.decode(text(&vm["userdata"])).unwrap()));
+    pages
+        .push(("/latest/user-data".into(), BASE64_STANDARD.decode(text(&vm["userdata"])).unwrap()));
     Guest {
         cpus: text(&vm["cpunumber"]),
         mib: text(&vm["memory"]),

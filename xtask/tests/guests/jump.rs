@@ -43,7 +43,11 @@ pub(crate) fn start(project: &Project, doors: Doors, patience: u32) -> Value {
     project.write("known_hosts", &format!("[127.0.0.1]:{port} {}\n", host.public));
 
     let keys = vec![PrivateKey::from_openssh(host.private.expose()).unwrap()];
-    let config = Arc::new(server::Config { keys, auth_rejection_time: Duration::ZERO, ..Default::default() });
+    let config = Arc::new(server::Config {
+        keys,
+        auth_rejection_time: Duration::ZERO,
+        ..Default::default()
+    });
     let jump = Jump { user: user.public.parse().unwrap(), doors };
     let serve = async move {
         let listener = TcpListener::from_std(listener).unwrap();

@@ -42,8 +42,11 @@ struct Port {
 impl Lan {
     pub(crate) fn new(folder: &Path) -> Self {
         let lan = Self { folder: folder.into(), ports: Arc::default() };
-        let (socket, folder, ports) =
-            (UnixDatagram::bind(folder.join("switch")).unwrap(), lan.folder.clone(), lan.ports.clone());
+        let (socket, folder, ports) = (
+            UnixDatagram::bind(folder.join("switch")).unwrap(),
+            lan.folder.clone(),
+            lan.ports.clone(),
+        );
         // A guest that has stopped reading must not hold the others up.
         socket.set_write_timeout(Some(Duration::from_millis(20))).unwrap();
         thread::spawn(move || {
@@ -57,7 +60,11 @@ impl Lan {
                 let (frame, ports) = (&buffer[..size], ports.lock().unwrap());
                 if sender.ends_with("gateway") {
                     send(id, "nic", frame);
-                } else if size > DHCP + OPTIONS && frame[12..14] == [8, 0] && frame[23] == 17 && frame[36..38] == [0, 67] {
+                } else if size > DHCP + OPTIONS
+                    && frame[12..14] == [8, 0]
+                    && frame[23] == 17
+                    && frame[36..38] == [0, 67]
+                {
                     let lease = ports.get(id).and_then(|it| it.lease);
                     lease.into_iter().for_each(|it| send(id, "nic", &dhcp_reply(frame, it)));
                 } else {
@@ -76,11 +83,19 @@ impl Lan {
     }
 
     /// Returns the options for a QEMU that runs in the switch's folder.
-    pub(crate) fn plug(&self, id: &str, mac: &str, lease: Option<Ipv4Addr>, forwards: &str) -> String {
+    pub(crate) fn plug(
+        &self,
+        id: &str,
+        mac: &str,
+        lease: Option<Ipv4Addr>,
+        forwards: &str,
+    ) -> String {
         let bytes = mac.split(':').map(|it| u8::from_str_radix(it, 16).unwrap());
         self.ports.lock().unwrap().insert(id.into(), Port { mac: bytes.collect(), lease });
         let cable = |end| {
-            format!("-netdev dgram,id={end},local.type=unix,local.path={id}/{end},remote.type=unix,remote.path=switch")
+            format!(
+                "-netdev dgram,id={end},local.type=unix,local.path={id}/{end},remote.type=unix,remote.path=switch"
+            )
         };
         format!(
             " {} -device virtio-net-pci,netdev=nic,mac={mac},romfile= {} \
@@ -113,9 +128,12 @@ fn dhcp_reply(request: &[u8], address: Ipv4Addr) -> Vec<u8> {
     message.push(255);
 
     let length = |more: usize| u16::try_from(message.len() + more).unwrap().to_be_bytes();
-    let mut ip = [&[0x45, 0][..], &length(28), &[0, 0, 0, 0, 64, 17, 0, 0], &ROUTER.octets(), &[255; 4]].concat();
+    let mut ip =
+        [&[0x45, 0][..], &length(28), &[0, 0, 0, 0, 64, 17, 0, 0], &ROUTER.octets(), &[255; 4]]
+            .concat();
     let sum: u32 = ip.chunks(2).map(|it| u32::from(it[0]) << 8 | u32::from(it[1])).sum();
     ip[10..12].copy_from_slice(&(!(sum + (sum >> 16))).to_be_bytes()[2..]);
-    let (from, udp) = ([&USER_NETWORK[..], &ROUTER.octets()].concat(), [[0, 67], [0, 68], length(8), [0, 0]]);
+    let (from, udp) =
+        ([&USER_NETWORK[..], &ROUTER.octets()].concat(), [[0, 67], [0, 68], length(8), [0, 0]]);
     [&[255; 6][..], &from, &[8, 0], &ip, udp.as_flattened(), &message].concat()
 }

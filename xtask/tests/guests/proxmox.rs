@@ -28,7 +28,8 @@ impl Platform for Pve {
     }
 
     fn leftovers(&self) -> Value {
-        let (vms, files) = (self.vms.keys().map(|it| json!(it)), self.files.keys().map(|it| json!(it)));
+        let (vms, files) =
+            (self.vms.keys().map(|it| json!(it)), self.files.keys().map(|it| json!(it)));
         vms.chain(files).chain(self.disks.keys().map(|it| json!(it))).collect()
     }
 }
@@ -45,7 +46,10 @@ fn guest(pve: &Pve, Vm { host, config, .. }: &Vm) -> Guest {
         size: part(key, "size"),
         device,
     };
-    assert_eq!([&config["boot"], &config["machine"], &config["scsihw"]], ["order=scsi0", "pc", "virtio-scsi-single"]);
+    assert_eq!(
+        [&config["boot"], &config["machine"], &config["scsihw"]],
+        ["order=scsi0", "pc", "virtio-scsi-single"]
+    );
     Guest {
         cpus: config["cores"].clone(),
         mib: config["memory"].clone(),

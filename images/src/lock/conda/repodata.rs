@@ -115,6 +115,7 @@ impl Index<'_> {
                 package: Package {
                     name: record.name,
                     version: PackageVersion(record.version),
+                    source: None,
                     repository: Repository::CondaForge,
                     path: format!("{SUBDIR}/{file}").parse()?,
                     size: record.size,

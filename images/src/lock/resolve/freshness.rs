@@ -49,6 +49,14 @@ impl Request<'_> {
                 .difference(&wanted)
                 .map(|image| format!("the image {image} is no longer wanted")),
         );
+        for (image, archive) in &self.profile.images.archives {
+            let found = nodekiln_store::registry::archived(image, archive).ok();
+            let has_changed = pins.images.get(image).is_some_and(|it| Some(*it) != found);
+            differences.extend(has_changed.then(|| format!("{} has changed", archive.display())));
+        }
+        if pins.downloads != self.downloads() {
+            differences.push("the profile's downloads have changed".to_owned());
+        }
         differences
     }
 

@@ -1,5 +1,6 @@
 //! Resolves packages with the host's apt, in a state folder of its own.
 
+mod control;
 mod targets;
 
 use std::{
@@ -14,14 +15,17 @@ use fs_err as fs;
 use jiff::Timestamp;
 use nodekiln_host::{
     Settings, command,
-    programs::{APT_CONFIG, APT_GET},
+    programs::{APT_CACHE, APT_CONFIG, APT_GET, HostNeed},
 };
-use nodekiln_profiles::lock::{Package, PackageVersion, Repository};
+use nodekiln_profiles::{
+    Packages,
+    lock::{Package, PackageVersion, Repository},
+};
 use nodekiln_store::{mirrors::Mirrors, network, url::Url};
 use percent_encoding::percent_decode_str;
 
 use super::archive::Source;
-use crate::os::{Index, Resolver, SEQUOIA_POLICY, preference::Preference};
+use crate::os::{Index, Resolver, SEQUOIA_POLICY, local_package, preference::Preference};
 
 /// How the host reaches its mirrors, and how old an index it takes from them.
 const INHERITED_SETTINGS: [&str; 4] =
@@ -46,16 +50,40 @@ pub(super) struct Apt {
     /// Added to every question, and marked in the answer.
     bootstrap: &'static [&'static str],
     preferences: Vec<Preference>,
+    insisted: Packages,
 }
 
 impl Resolver for Apt {
     fn resolve(&self, names: &BTreeSet<String>, held: &[&Package]) -> Result<Vec<Package>> {
         self.prefer(held)?;
         let bootstrap = self.uris("install", self.bootstrap.iter().copied())?;
+        let mut words = Vec::from_iter(self.insisted.entries());
+        words.extend(names.iter().filter(|it| !self.insisted.named.contains_key(*it)).cloned());
+        let mut local = Vec::new();
+        for (name, path) in &self.insisted.files {
+            let copy = self.config.with_file_name(name).display().to_string();
+            fs::copy(path, &copy)?;
+            let found = self.describe([copy.as_str()]).ok().and_then(|it| it.into_iter().next());
+            let found = found.with_context(|| {
+                format!("{} is no Debian package\nhint: fetch or build it again", path.display())
+            })?;
+            local.push(local_package(
+                found.name,
+                found.version,
+                found.source,
+                (name, copy.as_ref()),
+            )?);
+            words.push(copy);
+        }
         let mut packages = self.uris(
             "install",
-            names.iter().map(String::as_str).chain(self.bootstrap.iter().copied()),
+            words.iter().map(String::as_str).chain(self.bootstrap.iter().copied()),
         )?;
+        packages.retain(|it| local.iter().all(|own| own.name != it.name));
+        if !self.bootstrap.is_empty() {
+            self.name_sources(&mut packages)?;
+        }
+        packages.extend(local);
         for package in &mut packages {
             package.bootstrap = bootstrap.iter().any(|first| first.name == package.name);
         }
@@ -67,6 +95,10 @@ impl Index for Apt {
     /// No Debian package of the driver depends on its modules, so nothing need stand in for them.
     fn steer(&mut self, preferences: Vec<Preference>, _: Option<Package>) {
         self.preferences = preferences;
+    }
+
+    fn insist(&mut self, packages: Packages) {
+        self.insisted = packages;
     }
 
     fn newest(&self, name: &str) -> Result<Package> {
@@ -140,6 +172,7 @@ impl Apt {
             roots,
             bootstrap: &[],
             preferences: Vec::new(),
+            insisted: Packages::default(),
         };
         fs::write(&apt.config, config + SETTINGS)?;
         apt.run(["update", "--error-on=any"]).context("cannot read the signed package indexes")?;
@@ -157,6 +190,29 @@ impl Apt {
     /// Answers will hold these too: what must be unpacked before dpkg and apt can run in a new root.
     pub(super) fn for_system(self, bootstrap: &'static [&'static str]) -> Self {
         Self { bootstrap, ..self }
+    }
+
+    fn name_sources(&self, packages: &mut [Package]) -> Result<()> {
+        let words = Vec::from_iter(packages.iter().map(|it| format!("{}={}", it.name, it.version)));
+        let controls = self.describe(words.iter().map(String::as_str))?;
+        for package in packages {
+            let found =
+                controls.iter().find(|it| it.name == package.name && it.version == package.version);
+            package.source = Some(
+                found
+                    .with_context(|| format!("apt does not describe {}", package.name))?
+                    .source
+                    .clone(),
+            );
+        }
+        Ok(())
+    }
+
+    fn describe<'a>(
+        &self,
+        packages: impl IntoIterator<Item = &'a str>,
+    ) -> Result<Vec<control::Control>> {
+        Ok(control::parse(&self.run_as(APT_CACHE, ["show"].into_iter().chain(packages))?))
     }
 
     fn prefer(&self, held: &[&Package]) -> Result<()> {
@@ -183,7 +239,8 @@ impl Apt {
         let digest = "-oAcquire::ForceHash=SHA256";
         let arguments = [action, "--print-uris", "--yes", literal_names, digest];
         let plan = self.run(arguments.into_iter().chain(names))?;
-        let downloads = plan.lines().filter(|line| line.starts_with('\''));
+        let downloads =
+            plan.lines().filter(|line| line.starts_with('\'') && !line.starts_with("'file:"));
         downloads.map(|line| self.package(line).context("cannot read apt's plan")).collect()
     }
 
@@ -206,6 +263,7 @@ impl Apt {
         Ok(Package {
             name: name.to_owned(),
             version: PackageVersion(decode(version)),
+            source: None,
             repository,
             path: path.trim_start_matches("./").parse()?,
             size: size.parse()?,
@@ -215,8 +273,16 @@ impl Apt {
     }
 
     fn run<'a>(&self, arguments: impl IntoIterator<Item = &'a str>) -> Result<String> {
+        self.run_as(APT_GET, arguments)
+    }
+
+    fn run_as<'a>(
+        &self,
+        program: HostNeed,
+        arguments: impl IntoIterator<Item = &'a str>,
+    ) -> Result<String> {
         command::output(
-            APT_GET
+            program
                 .tied_command()?
                 .envs(self.proxies.clone())
                 .env("APT_CONFIG", &self.config)

@@ -33,7 +33,7 @@ done
 
 # apt has no sources. It only puts these files in the order that their dependencies need.
 in_root sh -c 'apt-get install --yes --no-install-recommends -o APT::Sandbox::User=root \
-    -o Dpkg::Use-Pty=false /run/in/packages/*.deb'
+    -o Dpkg::Use-Pty=false /run/in/packages/*.deb $(ls -d /run/in/local/* 2>/dev/null)'
 test -z "$(in_root dpkg --audit)"
 
 rm "$root/usr/sbin/policy-rc.d"

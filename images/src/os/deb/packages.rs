@@ -1,7 +1,7 @@
 //! The packages that we ask for by name. A change to a list needs a new [`Edition`].
 
 use nodekiln_bootstrap::recipe::NodeComponent;
-use nodekiln_profiles::{Os, Platform, Profile, lock::Edition};
+use nodekiln_profiles::{Initramfs, Os, Platform, Profile, lock::Edition};
 
 use super::archive::is_ubuntu;
 
@@ -92,14 +92,15 @@ pub(super) fn for_node(
         // It depends on the firmware and the microcode.
         (true, Platform::Metal) => &["linux-image-generic"],
     };
+    let has_tools = ubuntu || profile.initramfs == Initramfs::Tools;
     let optional = [
         // Without its parser, containerd confines no container, and fails a pod that asks for it.
         ("apparmor", !profile.selinux && edition >= Edition::Second),
         // cloud-init asks it for the suite of apt's sources, and only Debian's depends on it.
         ("lsb-release", ubuntu && edition >= Edition::Second),
         // A kernel that is installed on the node needs some maker of initramfs.
-        ("initramfs-tools", ubuntu),
-        ("tiny-initramfs", !ubuntu),
+        ("initramfs-tools", has_tools),
+        ("tiny-initramfs", !has_tools),
         // As in Ubuntu's cloud images, this is what its signed GRUB is installed with.
         ("grub-pc", ubuntu),
         ("selinux-policy-default", profile.selinux),

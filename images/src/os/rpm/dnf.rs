@@ -9,8 +9,8 @@ use anyhow::{Context, Result, bail};
 use fs_err as fs;
 use nodekiln_host::parallel;
 use nodekiln_profiles::{
-    Profile,
-    lock::{Package, PackageSet, PackageVersion, Repository},
+    Packages, Profile,
+    lock::{Package, PackageSet, PackageVersion, Repository, SourcePackage},
 };
 use nodekiln_store::{Entry, Work, fetch};
 use serde::Deserialize;
@@ -23,7 +23,9 @@ use super::{
     sources::{self, Source},
 };
 use crate::{
-    os::{Index, Lookup, Resolver, preference::Preference, repositories::Specs, tools},
+    os::{
+        Index, Lookup, Resolver, local_package, preference::Preference, repositories::Specs, tools,
+    },
     sandbox::Sandbox,
 };
 
@@ -39,6 +41,7 @@ pub(super) struct Dnf<'a> {
     work: Work,
     preferences: Vec<Preference>,
     apart: Option<Package>,
+    insisted: Packages,
 }
 
 #[derive(Deserialize)]
@@ -52,11 +55,12 @@ enum Answer {
 struct Found {
     name: String,
     version: PackageVersion,
-    /// An index into the sources.
-    source: usize,
+    built_from: SourcePackage,
+    /// Or the name of a local file.
     location: String,
     size: u64,
-    checksum: Checksum,
+    /// An index into the sources, and the digest that it gives. A local file has neither.
+    served: Option<(usize, Checksum)>,
 }
 
 impl<'a> Dnf<'a> {
@@ -92,17 +96,35 @@ impl<'a> Dnf<'a> {
             work,
             preferences: Vec::new(),
             apart: None,
+            insisted: Packages::default(),
         })
     }
 
     fn package(&self, found: Found, minor: &str) -> Result<Package> {
-        let Found { name, version, source, location, size, checksum } = found;
+        let Found { name, version, built_from, location, size, served } = found;
+        let Some((source, checksum)) = served else {
+            return local_package(
+                name,
+                version,
+                built_from,
+                (&location, &self.sandbox.input(&format!("local/{location}"))?),
+            );
+        };
         let source = self.sources.get(source).context("dnf answered from an unknown source")?;
         let path = (source.lasting_path(minor, location.trim_start_matches("./")).parse())
             .with_context(|| format!("the index of `{}` misplaces {name}", source.repository))?;
         let repository = source.repository.clone();
         let sha256 = self.pinner.sha256(checksum, &repository, &path, size)?;
-        Ok(Package { name, version, repository, path, size, sha256, bootstrap: false })
+        Ok(Package {
+            name,
+            version,
+            source: Some(built_from),
+            repository,
+            path,
+            size,
+            sha256,
+            bootstrap: false,
+        })
     }
 }
 
@@ -115,6 +137,10 @@ impl Resolver for Dnf<'_> {
 impl Index for Dnf<'_> {
     fn steer(&mut self, preferences: Vec<Preference>, apart: Option<Package>) {
         (self.preferences, self.apart) = (preferences, apart);
+    }
+
+    fn insist(&mut self, packages: Packages) {
+        self.insisted = packages;
     }
 
     fn newest(&self, name: &str) -> Result<Package> {
@@ -136,14 +162,23 @@ impl Dnf<'_> {
             let label = format!("{}/{}", source.repository, source.path(""));
             json!({"label": label.trim_end_matches('/'), "is_rocky": source.repository == Repository::Rocky})
         };
+        for (name, path) in &self.insisted.files {
+            fs::copy(path, self.sandbox.input(&format!("local/{name}"))?)?;
+        }
+        let exact = self
+            .insisted
+            .named
+            .iter()
+            .filter_map(|(name, version)| Some((name, version.as_ref()?)));
         let question = json!({
+            "files": Vec::from_iter(self.insisted.files.keys()),
             "major": self.major.to_string(),
             "sources": Vec::from_iter(self.sources.iter().map(describe)),
             "names": names,
             "alone": alone,
             "preferences": Vec::from_iter(self.preferences.iter().map(|it| (it.packages, it.pattern()))),
             "apart": self.apart.as_ref().map(|it| (&it.name, &it.version)),
-            "held": BTreeMap::from_iter(held.iter().map(|it| (&it.name, &it.version))),
+            "held": BTreeMap::from_iter(held.iter().map(|it| (&it.name, &it.version)).chain(exact)),
         });
         fs::write(self.sandbox.input("question.json")?, question.to_string())?;
         let script = "exec python3 /in/solve.py </in/question.json >/out/answer.json";

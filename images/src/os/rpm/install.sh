@@ -10,7 +10,7 @@ chmod 755 "$stop"
 
 # Rocky's packages add their users in scriptlets. NVIDIA's ask for the package with the modules'
 # source, whose place the compiled modules take.
-root_rpm rpm --install --verbose --excludedocs --ignoresize --nosysusers ${MODULES_APART:+--nodeps} /in/packages/*
+root_rpm rpm --install --verbose --excludedocs --ignoresize --nosysusers ${MODULES_APART:+--nodeps} "$@"
 rm "$stop"
 
 for image in "$root"/usr/lib/modules/*/vmlinuz; do
@@ -27,7 +27,7 @@ database.executescript("PRAGMA journal_mode = DELETE; VACUUM")
 database.close()
 END
 rm -f "$root$rpm_database"/rpmdb.sqlite-*
-[ "$(list_packages | wc -l)" = "$(ls /in/packages | wc -l)" ] ||
+[ "$(list_packages | wc -l)" = $# ] ||
     { echo "the image's rpm does not find its packages in $rpm_database" && exit 1; }
 
 echo 'LANG=C.UTF-8' >"$root/etc/locale.conf"

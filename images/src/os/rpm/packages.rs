@@ -1,8 +1,8 @@
 //! The packages that we ask for by name. A change to a list needs a new `Edition`.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nodekiln_bootstrap::recipe::NodeComponent;
-use nodekiln_profiles::{Platform, Profile};
+use nodekiln_profiles::{Initramfs, Platform, Profile};
 
 use super::Rpm;
 
@@ -61,6 +61,12 @@ pub(super) fn for_node(
     profile: &Profile,
     components: &[NodeComponent],
 ) -> Result<Vec<&'static str>> {
+    ensure!(
+        profile.initramfs == Initramfs::Ours,
+        "profile {}: {} has no initramfs-tools\nhint: remove `initramfs`",
+        profile.name,
+        profile.os
+    );
     let (metal, ten) = (profile.platform == Platform::Metal, matches!(release, Rpm::Rocky10));
     let optional = [
         // Rocky 9 has it in linux-firmware.

@@ -137,6 +137,14 @@ def hold(base, held):
         keep_only(base, list(base.sack.query().filter(name=name)), lambda it: it.evr == version)
 
 
+def add_local(base, name):
+    try:
+        [package] = base.add_remote_rpms([f"/in/local/{name}"])
+    except OSError:
+        raise Refusal(f"{name} is no RPM package", "fetch or build it again")
+    base.goal.install(package=package)
+
+
 def solve(base, names, alone):
     query = base.sack.query()
     candidates = {name: query.filter(name=name) or query.filter(provides=name) for name in names}
@@ -162,24 +170,36 @@ def solve(base, names, alone):
     return packages
 
 
-def describe(package):
+def served(package):
     kind, digest = package.chksum
     if kind not in STRONG_DIGESTS:
         raise Refusal(
             f"{package} has neither a SHA-256 nor a SHA-512 digest in its index",
             "index its repository with `createrepo_c --checksum sha256`",
         )
+    return int(package.reponame.partition(":")[0]), {hawkey.chksum_name(kind): digest.hex()}
+
+
+def built_from(package):
+    """A source's file name lacks the epoch, which is that of its packages."""
+    file = package.sourcerpm or f"{package.name}-{package.version}-{package.release}.src.rpm"
+    name, version, release = file.rsplit(".", 2)[0].rsplit("-", 2)
+    return f"{name} {f'{package.epoch}:' if package.epoch else ''}{version}-{release}"
+
+
+def describe(package):
+    is_local = package.reponame == hawkey.CMDLINE_REPO_NAME
     return {
         "name": package.name,
         "version": package.evr,
-        "source": int(package.reponame.partition(":")[0]),
-        "location": package.location,
+        "built_from": built_from(package),
+        "location": Path(package.location).name if is_local else package.location,
         "size": package.downloadsize,
-        "checksum": {hawkey.chksum_name(kind): digest.hex()},
+        "served": None if is_local else served(package),
     }
 
 
-def answer(major, sources, names, alone, held, preferences, apart):
+def answer(major, sources, names, alone, held, preferences, apart, files):
     try:
         base = load(major, sources)
         minor = minor_release(base, major, sources)
@@ -187,6 +207,8 @@ def answer(major, sources, names, alone, held, preferences, apart):
             [package, *_] = (it for it in base.sack.query().filter(name=apart[0]) if it.evr == apart[1])
             base = load(major, sources, stand_in_for(package))
             names = [*names, STAND_IN]
+        for name in files:
+            add_local(base, name)
         prefer(base, preferences)
         hold(base, held)
         packages = solve(base, names, alone)

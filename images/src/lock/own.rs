@@ -1,0 +1,94 @@
+//! Brings what a lock pins into the store, where the profile says itself how to get it.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use fs_err as fs;
+use nodekiln_host::{MIB, Progress, with_hint};
+use nodekiln_profiles::{
+    Sha256Digest,
+    lock::{PackageSet, Repository},
+};
+use nodekiln_store::{
+    Store,
+    digest::sha256_of_file,
+    fetch,
+    http::{Client, Download},
+    registry,
+    url::Url,
+};
+
+use super::Locked;
+use crate::os::repositories;
+
+/// A download states no size, so this only stops a server that never ends.
+const LARGEST: u64 = 16_384 * MIB;
+
+impl Locked {
+    /// The packages of `sets`, from their mirrors or from the profile's folder.
+    pub(crate) fn fetch_packages(
+        &self,
+        sets: &[&PackageSet],
+        store: &Store,
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        let (local, served): (Vec<_>, Vec<_>) = fetch::missing(sets, store)
+            .into_iter()
+            .partition(|it| it.0.repository == Repository::Local);
+        for (package, _) in local {
+            let stale = || {
+                format!(
+                    "{} is not as the lock has it\nhint: run `nodekiln lock {}`",
+                    package.path, self.reference
+                )
+            };
+            let source =
+                self.profile.packages.files.get(package.path.as_str()).with_context(stale)?;
+            store.add_file(package.sha256, |path| {
+                fs::copy(source, path)?;
+                ensure!(sha256_of_file(path)? == package.sha256, stale());
+                Ok(())
+            })?;
+        }
+        if served.is_empty() {
+            return Ok(());
+        }
+        let mirrors = repositories::mirrors(&self.profile, store.settings())?;
+        fetch::fetch(&served, &self.reference, &mirrors, store, progress)
+    }
+
+    /// After this, a pull of an archived image asks no registry.
+    pub(crate) fn take_archives(&self, store: &Store) -> Result<()> {
+        self.profile.images.archives.values().try_for_each(|it| registry::take_archive(it, store))
+    }
+
+    pub(crate) fn fetch_downloads(&self, store: &Store, progress: &dyn Progress) -> Result<()> {
+        let mut downloads =
+            self.profile.custom.files.values().filter_map(|it| it.content.download());
+        downloads.try_for_each(|(url, sha256)| download(url, sha256, store, progress).map(drop))
+    }
+}
+
+fn download(
+    url: &str,
+    sha256: Sha256Digest,
+    store: &Store,
+    progress: &dyn Progress,
+) -> Result<PathBuf> {
+    store.resume_file(sha256, |path| {
+        let (url, hint) = (Url::new(url), "check the file's `url` and `sha256` in the profile");
+        store.require_network(&url)?;
+        let report =
+            |size, _| progress.activity(&format!("downloading {url} ({} MiB)", size / MIB));
+        match Client::new(store.settings())
+            .resume(&url, path, LARGEST, sha256, report)
+            .map_err(|it| with_hint(it, hint))?
+        {
+            Download::Saved { sha256: found, .. } if found == sha256 => Ok(()),
+            Download::Saved { sha256: found, .. } => {
+                bail!("{url} has SHA-256 {found}, but the profile says {sha256}\nhint: {hint}")
+            }
+            Download::Absent => bail!("{url} does not exist\nhint: {hint}"),
+        }
+    })
+}

@@ -1,0 +1,64 @@
+//! Reads an OCI archive on this machine, in place of a registry.
+
+use std::{io::Read, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use fs_err as fs;
+use nodekiln_profiles::{OciReference, Sha256Digest};
+
+use super::{LARGEST_MANIFEST, Manifest};
+use crate::{Store, digest::sha256_of_file};
+
+const HINT: &str = "hint: write it uncompressed, with `docker save` from Docker 25, `podman save --format oci-archive` or `skopeo copy`";
+
+/// The digest of the archive's one image. Only its index is read.
+pub fn archived(image: &OciReference, archive: &Path) -> Result<Sha256Digest> {
+    let read = || {
+        let mut tar = tar::Archive::new(fs::File::open(archive)?);
+        for member in tar.entries_with_seek()? {
+            let member = member.ok().context("it is no whole tar archive")?;
+            if member.path()?.strip_prefix(".").unwrap_or(&member.path()?)
+                == Path::new("index.json")
+            {
+                return Ok(serde_json::from_reader::<_, Manifest>(member.take(LARGEST_MANIFEST))?);
+            }
+        }
+        anyhow::bail!("it has no index.json")
+    };
+    let path = archive.display();
+    let index =
+        read().map_err(|error| anyhow::anyhow!("{path} is no OCI archive: {error:#}\n{HINT}"))?;
+    let digest = index.manifests.first().map(|it| it.digest);
+    let digest = digest.filter(|first| index.manifests.iter().all(|it| it.digest == *first));
+    let digest = digest.with_context(|| {
+        format!("{path} does not hold exactly one image\nhint: save each to an archive of its own")
+    })?;
+    ensure!(
+        image.digest().is_none_or(|it| it == digest),
+        "{path} holds sha256:{digest}, and not {image}\nhint: leave the digest out of its name"
+    );
+    Ok(digest)
+}
+
+/// Brings the archive's blobs into the store, where a pull finds them.
+pub fn take_archive(archive: &Path, store: &Store) -> Result<()> {
+    for member in tar::Archive::new(fs::File::open(archive)?).entries_with_seek()? {
+        let mut member = member?;
+        let name =
+            member.path()?.file_name().and_then(|it| it.to_str()?.parse::<Sha256Digest>().ok());
+        let Some(digest) = name.filter(|_| member.header().entry_type().is_file()) else {
+            continue;
+        };
+        store.add_file(digest, |path| {
+            store.require_space(member.size(), "the image")?;
+            std::io::copy(&mut member, &mut fs::File::create(path)?)?;
+            ensure!(
+                sha256_of_file(path)? == digest,
+                "{} is damaged at its blob {digest}\nhint: save it again",
+                archive.display()
+            );
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
