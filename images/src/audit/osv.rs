@@ -24,17 +24,17 @@ pub(super) struct Advisory {
     pub(super) id: String,
     pub(super) modified: Timestamp,
     pub(super) withdrawn: Option<Timestamp>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     pub(super) aliases: Vec<String>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     pub(super) upstream: Vec<String>,
     summary: Option<String>,
     details: Option<String>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     severity: Vec<Rating>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     pub(super) affected: Vec<Affected>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     database_specific: Words,
 }
 
@@ -44,6 +44,7 @@ pub(super) struct Affected {
     pub(super) package: Named,
     ranges: Vec<Range>,
     versions: Vec<String>,
+    #[serde(deserialize_with = "or_empty")]
     severity: Vec<Rating>,
     ecosystem_specific: Words,
 }
@@ -82,6 +83,13 @@ struct Rating {
 struct Words {
     urgency: Value,
     severity: Value,
+}
+
+/// The schema lets a list be null.
+fn or_empty<'de, D: serde::Deserializer<'de>, T: Deserialize<'de> + Default>(
+    input: D,
+) -> Result<T, D::Error> {
+    Ok(Option::deserialize(input)?.unwrap_or_default())
 }
 
 pub(super) fn read(database: &Path, take: &mut dyn FnMut(Advisory)) -> Result<()> {

@@ -22,7 +22,7 @@ fn packages(lines: &[&str]) -> Vec<Package> {
 
 fn advisory(id: &str, ecosystem: &str, name: &str, events: Value) -> Value {
     let affected = json!({"package": {"ecosystem": ecosystem, "name": name}, "ranges": [{"type": "ECOSYSTEM", "events": events}]});
-    json!({"id": id, "modified": "2026-03-04T05:06:07Z", "affected": [affected]})
+    json!({"id": id, "modified": "2026-03-04T05:06:07Z", "aliases": null, "affected": [affected]})
 }
 
 fn fixed(id: &str, name: &str, version: &str) -> Value {

@@ -179,8 +179,21 @@ fn rocky9_reproduces_and_boots() {
 #[ignore = "downloads packages"]
 fn rocky10_for_metal_reproduces() {
     let rocky = StandIn::new(10).unwrap();
-    rocky.bakes_from_the_vault(|profile| format!("platform = 'metal'\n{profile}")).unwrap();
+    let mut served =
+        glob::glob(rocky.project.path("site/www/rancher/**/unsigned-*.rpm").to_str().unwrap())
+            .unwrap();
+    fs::copy(served.next().unwrap().unwrap(), rocky.project.path("Own.rpm")).unwrap();
+    rocky.refuses("lock", ("[]", "['k3s-selinux=7-1']"), &["have no k3s-selinux 7-1"]);
+    let edit = |profile: &str| {
+        let own = profile
+            .replace("/rancher'", "/later'")
+            .replace("[]", "['Own.rpm', 'k3s-selinux=1-1.el10']");
+        format!("platform = 'metal'\n{own}")
+    };
+    rocky.bakes_from_the_vault(edit).unwrap();
     let lock = rocky.project.read("node.lock");
+    assert!(lock.contains("path = \"own.rpm\"") && lock.contains("k3s-selinux-1-1"), "{lock}");
+    assert!(lock.contains("source = \"") && !lock.contains("k3s-selinux-2-1"), "{lock}");
     assert!(
         lock.contains("/microcode_ctl-1") && lock.contains("/kernel-modules-extra-1"),
         "{lock}"
