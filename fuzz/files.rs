@@ -19,7 +19,6 @@ macro_rules! round_trip {
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let line = text.lines().next().unwrap_or_default();
     round_trip!(line, ByteSize, KubernetesVersion, OciReference, SshAddress, VersionRequest);
-    url::hide_credentials(line);
     url::without_credentials(line);
     template::pieces(text).ok();
     let text = Text::new("a.toml", text);

@@ -56,7 +56,6 @@ fn life<P: Platform>(platform: P, renewed: &str) {
         let data = json!({"size": "1GiB", "mount": "/data"});
         let mut file = json!({
             "name": "edge",
-            "profile": "old.toml",
             "provider": P::provider(&project, &server.url, &approach),
             "networks": {"cluster": {"cidr": lan::CIDR, "gateway": lan::GATEWAY}},
             "pools": {
@@ -64,7 +63,12 @@ fn life<P: Platform>(platform: P, renewed: &str) {
                 "work": {"role": "agent", "count": agents, "data_disk": data},
             },
         });
-        file["pools"][renewed]["profile"] = json!(profile);
+        let [servers, agents] =
+            ["cp", "work"].map(|it| if it == renewed { profile } else { "old.toml" });
+        file["profile"] = json!(servers);
+        if agents != servers {
+            file["pools"]["work"]["profile"] = json!(agents);
+        }
         project.write("edge.toml", &toml::to_string(&file).unwrap());
     };
     let run = |line: &str| {
