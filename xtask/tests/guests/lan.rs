@@ -47,14 +47,15 @@ impl Lan {
             lan.folder.clone(),
             lan.ports.clone(),
         );
-        // A guest that has stopped reading must not hold the others up.
-        socket.set_write_timeout(Some(Duration::from_millis(20))).unwrap();
         thread::spawn(move || {
             let mut buffer = vec![0; 1 << 16];
             while let Ok((size, sender)) = socket.recv_from(&mut buffer) {
                 let sender = sender.as_pathname().unwrap();
                 let id = sender.parent().unwrap().to_str().unwrap();
                 let send = |id: &str, end: &str, frame: &[u8]| {
+                    // A guest that reads nothing yet still gets broadcasts, and must not hold the others up.
+                    let patience = Duration::from_millis(if frame[0] & 1 == 1 { 1 } else { 100 });
+                    socket.set_write_timeout(Some(patience)).unwrap();
                     socket.send_to(frame, folder.join(id).join(end)).ok();
                 };
                 let (frame, ports) = (&buffer[..size], ports.lock().unwrap());
