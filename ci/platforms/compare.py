@@ -15,7 +15,11 @@ ENVELOPE = {"apikey", "command", "expires", "response", "signature", "signaturev
 
 
 def cloudstack(calls):
-    from cs import CloudStack
+    from cs import CloudStack, client
+
+    # The server escapes `~` as Java does, and cs does not.
+    encode = client.cs_encode
+    client.cs_encode = lambda text: encode(text).replace("~", "%7E")
 
     calls = [call["fields"] for call in calls if "command" in call["fields"]]
     signer = CloudStack("http://127.0.0.1:9", "key", "a-secret")
