@@ -98,13 +98,15 @@ pub fn due(
 pub fn export(
     plan: &Plan,
     file: &ClusterFile,
-    workshop: &crate::Workshop,
+    store: &Store,
+    mode: LockMode,
+    progress: &dyn Progress,
     out: &Path,
 ) -> Result<Exported> {
-    let (context, progress) = (plan.addon_context(), &*workshop.progress);
-    let mut locker = Locker::new(&context, file, &workshop.store, progress)?;
+    let context = plan.addon_context();
+    let mut locker = Locker::new(&context, file, store, progress)?;
     let wanted = locker.wanted(plan, false)?;
-    locker.open(&wanted, workshop.mode)?;
+    locker.open(&wanted, mode)?;
     let gather = || {
         let mut files = BTreeSet::new();
         for (name, pin) in

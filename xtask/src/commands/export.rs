@@ -32,7 +32,14 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let source = workshop::find(&args.profile)?;
     let workshop = args.lock.workshop()?;
     let done = match args.env.with_addons(&source, "export")? {
-        Some(project) => addons::export(&project.plan, &project.file, &workshop, &args.out)?,
+        Some(project) => addons::export(
+            &project.plan,
+            &project.file,
+            &workshop.store,
+            workshop.mode,
+            &*workshop.progress,
+            &args.out,
+        )?,
         None => nodekiln_images::export(
             &workshop.locked(&source)?,
             &workshop.store,
