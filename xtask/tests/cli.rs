@@ -142,3 +142,26 @@ fn commands_on_a_cluster_that_does_not_exist_say_so() {
         );
     }
 }
+
+#[test]
+fn audit_exits_3_on_a_finding_and_1_on_a_lock_of_the_first_release() {
+    let affected = r#"{"package": {"ecosystem": "Debian:13", "name": "glibc"},
+        "ranges": [{"type": "ECOSYSTEM", "events": [{"introduced": "0"}]}]}"#;
+    let advisory =
+        format!(r#"{{"id": "A-1", "modified": "2026-01-02T00:00:00Z", "affected": [{affected}]}}"#);
+    let project = Project::new(&[
+        ("db/a.json", &advisory),
+        ("old.toml", "extends = 'debian13-kubeadm-1.31'"),
+        ("old.lock", include_str!("../../images/src/lock/fixture/debian13-kubeadm-1.31.lock")),
+        ("new.toml", "extends = 'debian13-kubeadm-1.31'\nsysctls.a = 1\nfiles.'/b'.link = 'c'"),
+    ]);
+    for (line, start, words) in [
+        ("audit new.toml", "exit 3", "A-1: unrated, in glibc"),
+        ("audit new.toml --fixable", "exit 0", "is of 2026-01-02"),
+        ("audit old.toml", "exit 1", "names no source for"),
+        ("diff old.toml new.toml", "exit 0", "- link `/b`: added, to c\n- sysctl `a`: added, 1\n"),
+    ] {
+        let said = project.run(&format!("{line} --database db"));
+        assert!(said.starts_with(start) && said.contains(words), "{line}: {said}");
+    }
+}
