@@ -18,7 +18,7 @@ impl Platform for Cloud {
         project.write("secret", SECRET);
         json!({"cloudstack": {
             "url": format!("{url}/client/api"), "api_key": "key", "secret_key": {"file": "secret"},
-            "offering": "custom", "disk_offering": "any", "ssh": approach,
+            "offering": "custom", "disk_offering": "any", "clients": [crate::lan::CIDR], "ssh": approach,
         }})
     }
 

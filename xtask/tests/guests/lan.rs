@@ -126,7 +126,8 @@ fn dhcp_reply(request: &[u8], address: Ipv4Addr) -> Vec<u8> {
     for (option, value) in [(54, ROUTER.octets()), (51, week), (1, mask), (3, GATEWAY.octets())] {
         message.extend([option, 4].into_iter().chain(value));
     }
-    message.push(255);
+    // The virtual router names the network's domain, without which cloud-init 25.1 fails.
+    message.extend(b"\x0f\x11cs1cloud.internal\xff");
 
     let length = |more: usize| u16::try_from(message.len() + more).unwrap().to_be_bytes();
     let mut ip =
