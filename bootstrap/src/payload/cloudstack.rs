@@ -62,10 +62,10 @@ mod tests {
             .replace("/sys/", "sys/")
             .replace("/etc/", "etc/")
             .replace("cloud-init clean", "echo clean");
-        words[2] = format!("systemctl() {{ echo \"$2\"; exit; }}; sync() {{ :; }}\n{script}");
+        words[2] = format!("systemctl() {{ echo \"$*\"; exit; }}; sync() {{ :; }}\n{script}");
         let run =
             || Command::new("sh").args(&words[1..]).current_dir(&root).output().unwrap().stdout;
-        assert_eq!([run(), run()], [&b"clean\nreboot\n"[..], b""]);
+        assert_eq!([run(), run()], [&b"clean\n--force --force reboot\n"[..], b""]);
 
         let written =
             fs::read(root.path().join("etc/cloud/cloud.cfg.d/90-nodekiln-network.cfg")).unwrap();

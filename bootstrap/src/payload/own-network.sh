@@ -18,5 +18,5 @@ done
 printf '%s\n' "$text" >$file
 cloud-init clean
 sync
-systemctl --force reboot
-sleep 600
+# At once: any gentler way ends this script first, and cloud-init goes on to list an unformatted disk in fstab.
+systemctl --force --force reboot

@@ -29,17 +29,17 @@ const LOCK: &str = include_str!("../../../profiles/builtin/debian13-kubeadm-1.31
 #[test]
 #[ignore = "boots a cluster"]
 fn a_clusters_life_on_proxmox() {
-    life(standin::proxmox::Pve::default(), "cp");
+    life(standin::proxmox::Pve::default(), "cp", (2, "old.toml"));
 }
 
 #[test]
 #[ignore = "boots a cluster"]
 fn a_clusters_life_on_cloudstack() {
-    life(standin::cloudstack::Cloud::new(true), "work");
+    life(standin::cloudstack::Cloud::new(true), "work", (1, "new.toml"));
 }
 
-/// The pool `renewed` gets a new image.
-fn life<P: Platform>(platform: P, renewed: &str) {
+/// The pool `renewed` gets a new image, and an agent is added. `between` has made one of those changes.
+fn life<P: Platform>(platform: P, renewed: &str, between: (usize, &str)) {
     let project = Project::with_kept_store(&[("old.lock", LOCK), ("new.lock", LOCK)]);
     let hypervisor = Hypervisor::new(project.path("guests"));
     let approach = jump::start(&project, hypervisor.doors(), hypervisor.clock_factor());
@@ -90,8 +90,8 @@ fn life<P: Platform>(platform: P, renewed: &str) {
     assert!(run("apply edge.toml").contains("nothing to do"));
     assert!(!server.calls()[before..].contains(&true));
 
-    describe(2, "old.toml");
-    assert!(run("apply edge.toml --yes").contains("edge is up: 3 nodes"));
+    describe(between.0, between.1);
+    assert!(run("apply edge.toml --yes").contains(&format!("edge is up: {} nodes", between.0 + 1)));
 
     describe(2, "new.toml");
     assert!(run("apply edge.toml --yes").contains("edge is up: 3 nodes"));
