@@ -45,9 +45,16 @@ pub fn authority(url: &str) -> String {
 /// `rest` follows the scheme. A `/` ends the host, unless it can be part of a password.
 fn credentials(rest: &str) -> Option<&str> {
     let authority = rest.split('/').next().unwrap_or_default();
-    let (before, _) = rest.rsplit_once('@')?;
-    let has_port = authority.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
-    match authority.contains(':') && !(has_port && before.ends_with('/')) {
+    let (before, after) = rest.rsplit_once('@')?;
+    // `registry:8443/@scope` has no login, and `me:12/@example.com` has one.
+    let is_qualified =
+        |it: &str| it.split('/').next().is_some_and(|it| it.contains(['.', ':', '@']));
+    let is_path = authority.rsplit_once(':').is_some_and(|(host, port)| {
+        port.parse::<u16>().is_ok()
+            && before.ends_with('/')
+            && (is_qualified(host) || !is_qualified(after))
+    });
+    match authority.contains(':') && !is_path {
         true => Some(before),
         false => Some(authority.rsplit_once('@')?.0),
     }
@@ -59,11 +66,17 @@ mod tests {
 
     #[test]
     fn a_password_is_hidden_whatever_it_holds() {
-        for password in ["plain", "a/b", "12/b", "a@b", "a#b?c", "/"] {
+        for password in ["plain", "a/b", "12/b", "12/", "a@b", "a#b?c", "/"] {
             let url = format!("https://me:{password}@example.com:8443/x");
             assert_eq!(without_credentials(&url), "https://example.com:8443/x");
         }
-        for url in ["https://example.com/a@b", "https://example.com:8443/@scope", "a:b@c"] {
+        for url in [
+            "https://example.com/a@b",
+            "https://example.com:8443/@scope",
+            "https://example.com:8443/@a.b",
+            "https://registry:8443/@scope/a.tgz",
+            "a:b@c",
+        ] {
             assert_eq!(without_credentials(url), url);
         }
     }
