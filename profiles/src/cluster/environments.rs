@@ -7,8 +7,6 @@ use crate::{
     read::{self, Text},
 };
 
-/// Beneath these, `env` and `file` are keys like any other.
-pub(super) const PLAIN: [&str; 4] = ["labels", "rewrite", "selector", "values"];
 /// The keys of a node's file, of which one replaces another.
 const CONTENTS: [&str; 3] = ["secret", "source", "text"];
 /// Likewise, of `provider`.
@@ -35,7 +33,7 @@ pub(super) fn apply(
             let DeValue::Table(overrides) = overrides.into_inner() else {
                 return Err(misshapen(span));
             };
-            environments.push((name, span, overrides));
+            environments.push((name, overrides));
         }
     }
     let names = Vec::from_iter(environments.iter().map(|(name, ..)| name.clone()));
@@ -48,7 +46,7 @@ pub(super) fn apply(
         };
         return Err(text.error(format!("there is no environment `{chosen}`")).with_hint(hint));
     };
-    let (_, _, overrides) = environments.swap_remove(index);
+    let (_, overrides) = environments.swap_remove(index);
     // Secrets are kept by cluster name, so each environment must have its own.
     if !overrides.contains_key("name")
         && let Some(DeValue::String(name)) = document.get_mut("name").map(|name| name.get_mut())
@@ -61,13 +59,13 @@ pub(super) fn apply(
 
 /// Tables merge key by key. Lists and single values replace, and so does a secret's source.
 pub(super) fn merge<'a>(base: &mut DeTable<'a>, overrides: DeTable<'a>) {
-    merge_within(base, overrides, false);
+    merge_within(base, overrides, "", false);
 }
 
-fn merge_within<'a>(base: &mut DeTable<'a>, overrides: DeTable<'a>, is_plain: bool) {
+fn merge_within<'a>(base: &mut DeTable<'a>, overrides: DeTable<'a>, parent: &str, is_plain: bool) {
     for (key, value) in overrides {
         let name = key.get_ref().as_ref();
-        let is_plain = is_plain || PLAIN.contains(&name);
+        let is_plain = is_plain || holds_no_secret(parent, name);
         match (base.get_mut(name).map(|old| old.get_mut()), value.get_ref()) {
             (Some(DeValue::Table(old)), DeValue::Table(new)) if is_plain || !is_source(new) => {
                 if !is_plain
@@ -85,11 +83,19 @@ fn merge_within<'a>(base: &mut DeTable<'a>, overrides: DeTable<'a>, is_plain: bo
                         .filter(|it| !new.contains_key(**it))
                         .for_each(|it| drop(old.remove(*it)));
                 }
-                merge_within(old, new.clone(), is_plain)
+                merge_within(old, new.clone(), name, is_plain)
             }
             _ => drop(base.insert(key, value)),
         }
     }
+}
+
+/// Whether `env` and `file` are keys like any other beneath the table `name` of the table `parent`.
+pub(super) fn holds_no_secret(parent: &str, name: &str) -> bool {
+    matches!(
+        (parent, name),
+        (_, "labels" | "rewrite" | "selector" | "values") | ("cloudstack", "networks")
+    )
 }
 
 pub(super) fn is_source(table: &DeTable) -> bool {
@@ -143,6 +149,16 @@ mod tests {
         assert_eq!(source, Some(SecretSource::Command(vec!["get".into()])));
         let file = spec.files.values().next().unwrap().get_ref();
         assert!(file.text.is_none() && file.source.is_some() && file.mode.is_some());
+    }
+
+    #[test]
+    fn an_environment_or_a_network_may_be_called_like_a_secrets_source() {
+        let text = "name = 'e'\nprofile = 'p'\npools = {}
+            provider.cloudstack.networks = { cluster = 'a', file = 'b' }
+            env.file.provider.cloudstack.networks.file = 'c'";
+        let spec = ClusterFile::parse(Text::new("x", text), Some("file")).unwrap().spec;
+        let networks = spec.provider.unwrap().cloudstack.unwrap().into_inner().networks;
+        assert_eq!(Vec::from_iter(networks.values().map(|it| it.as_str())), ["a", "c"]);
     }
 
     #[test]

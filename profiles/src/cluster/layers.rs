@@ -7,7 +7,7 @@ use toml::de::{DeTable, DeValue};
 
 use super::{
     ClusterSpec, FORMAT,
-    environments::{self, PLAIN, is_source},
+    environments::{self, holds_no_secret, is_source},
 };
 use crate::{
     Builtin, FileError, Name, Spanned,
@@ -91,6 +91,7 @@ fn extends(text: &Text) -> Option<Spanned<String>> {
 /// octal. `keys` lead to `table`.
 fn settle(table: &mut DeTable, keys: &mut Vec<String>, folder: &Path) {
     let (is_secret, is_in_git) = (is_source(table), table.contains_key("git"));
+    let parent = keys.last().cloned().unwrap_or_default();
     for (key, value) in table.iter_mut() {
         keys.push(key.get_ref().to_string());
         let own = Vec::from_iter(keys.iter().map(String::as_str));
@@ -118,7 +119,7 @@ fn settle(table: &mut DeTable, keys: &mut Vec<String>, folder: &Path) {
             _ => {}
         };
         match value.get_mut() {
-            DeValue::Table(_) if PLAIN.contains(&key.get_ref().as_ref()) => {}
+            DeValue::Table(_) if holds_no_secret(&parent, key.get_ref()) => {}
             DeValue::Table(inner) => settle(inner, keys, folder),
             DeValue::Array(items) => {
                 items.iter_mut().take(most).for_each(|it| rebase(it.get_mut()))
