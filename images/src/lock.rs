@@ -101,14 +101,9 @@ pub fn lock(
     dry_run: bool,
     progress: &dyn Progress,
 ) -> Result<Relocked> {
-    lock_from(
-        &repositories::mirrors(&source.load()?, store.settings())?,
-        source,
-        store,
-        update,
-        dry_run,
-        progress,
-    )
+    let profile = load(source)?;
+    let mirrors = repositories::mirrors(&profile, store.settings())?;
+    lock_from(&mirrors, (source, profile), store, update, dry_run, progress)
 }
 
 /// Resolves the profile afresh, in the edition of its lock, and writes no lock.
@@ -117,18 +112,11 @@ pub fn relock_scratch(
     store: &Store,
     progress: &dyn Progress,
 ) -> Result<Locked> {
-    let profile = source.load()?;
+    let profile = load(source)?;
     let own = locks::read(source, store)?.map(|text| parse(&text, source)).transpose()?;
     let edition = edition(&profile, own.as_ref());
-    resolve(
-        &repositories::mirrors(&profile, store.settings())?,
-        source,
-        edition,
-        None,
-        &BTreeSet::new(),
-        store,
-        progress,
-    )
+    let mirrors = repositories::mirrors(&profile, store.settings())?;
+    resolve(&mirrors, (source, profile), edition, None, &BTreeSet::new(), store, progress)
 }
 
 impl Locked {
@@ -212,7 +200,7 @@ impl Locked {
 
 fn lock_from(
     mirrors: &Mirrors,
-    source: &ProfileSource,
+    (source, profile): (&ProfileSource, Profile),
     store: &Store,
     update: &Update,
     dry_run: bool,
@@ -239,8 +227,9 @@ fn lock_from(
         (_, Some((pins, _))) => Some(pins.clone()),
         (_, None) => inherited(source, store, progress)?,
     };
-    let (edition, freed) = scope(&source.load()?, start.as_ref(), freed)?;
-    let mut locked = resolve(mirrors, source, edition, start.as_ref(), &freed, store, progress)?;
+    let (edition, freed) = scope(&profile, start.as_ref(), freed)?;
+    let mut locked =
+        resolve(mirrors, (source, profile), edition, start.as_ref(), &freed, store, progress)?;
     let path = locks::lock_path(source, store);
     let moves = own.as_ref().map(|(old, _)| Moves::between(old, &locked.pins)).unwrap_or_default();
     let kept = own.filter(|(old, _)| moves::is_same(old, &locked.pins));
@@ -278,14 +267,13 @@ fn load(source: &ProfileSource) -> Result<Profile> {
 
 fn resolve(
     mirrors: &Mirrors,
-    source: &ProfileSource,
+    (source, profile): (&ProfileSource, Profile),
     edition: Edition,
     old: Option<&Pins>,
     freed: &BTreeSet<String>,
     store: &Store,
     progress: &dyn Progress,
 ) -> Result<Locked> {
-    let profile = load(source)?;
     let request = Request::of(&profile, edition)?;
     let is_kept = |old| {
         freed.is_empty()

@@ -7,7 +7,7 @@ use crate::testing::{Mirror, Quiet, Reply, repodata_of, store};
 
 const BASE: &str = "debian13-kubeadm-1.31";
 
-/// Built-in profiles with their locks, byte for byte as commit 41b44fd wrote them.
+/// Built-in profiles with their locks, byte for byte as they were in the first edition.
 const FIRST_EDITION: [(&str, &str); 3] = [
     (BASE, include_str!("fixture/debian13-kubeadm-1.31.lock")),
     ("debian13-rke2-1.36", include_str!("fixture/debian13-rke2-1.36.lock")),
@@ -20,6 +20,16 @@ fn extend(folder: &TempDir, lines: &str) -> ProfileSource {
     fs::write(&path, format!("extends = '{BASE}'\n{lines}")).unwrap();
     fs::write(path.with_extension("lock"), base_lock()).unwrap();
     ProfileSource::File(path)
+}
+
+fn lock_at(
+    mirror: &Mirror,
+    source: &ProfileSource,
+    store: &Store,
+    update: Update,
+    dry_run: bool,
+) -> Result<Relocked> {
+    lock_from(&mirror.mirrors(), (source, load(source)?), store, &update, dry_run, &Quiet)
 }
 
 fn base_lock() -> &'static str {
@@ -51,7 +61,7 @@ fn an_earlier_nodekilns_lock_is_fresh_and_kept_and_says_what_an_update_adds() {
         fs::write(path.with_extension("lock"), text).unwrap();
         let opened = open(&source, &store, LockMode::Locked, &Quiet).unwrap();
         let Relocked { locked: relocked, path: lock, .. } =
-            lock_from(&mirror.mirrors(), &source, &store, &Update::Nothing, false, &Quiet).unwrap();
+            lock_at(&mirror, &source, &store, Update::Nothing, false).unwrap();
         assert_eq!(
             (&relocked.pins, fs::read_to_string(lock).unwrap().as_str()),
             (&opened.pins, text)
@@ -138,15 +148,8 @@ fn locking_moves_only_what_is_stale() {
     let index = zstd::encode_all(repodata_of(&files).as_bytes(), 1).unwrap();
     let mirror = Mirror::serve([("linux-64/repodata.json.zst", vec![Reply::Body(index)])]);
     let lock = |lines| {
-        lock_from(
-            &mirror.mirrors(),
-            &extend(&folder, lines),
-            &store,
-            &Update::Nothing,
-            false,
-            &Quiet,
-        )
-        .map(|it| (it.locked, it.path))
+        lock_at(&mirror, &extend(&folder, lines), &store, Update::Nothing, false)
+            .map(|it| (it.locked, it.path))
     };
 
     let (fresh, path) = lock("").unwrap();
@@ -159,8 +162,7 @@ fn locking_moves_only_what_is_stale() {
     assert_eq!((moved.pins.os, moved.pins.tools), (fresh.pins.os, fresh.pins.tools));
 
     let source = extend(&folder, "kubernetes.version = '1.33'");
-    let due =
-        lock_from(&mirror.mirrors(), &source, &store, &Update::Nothing, true, &Quiet).unwrap();
+    let due = lock_at(&mirror, &source, &store, Update::Nothing, true).unwrap();
     assert!(
         due.is_changed
             && due.moves.to_string().contains("conda: kubernetes-node: 1.31.4 → 1.33.2\n"),
@@ -191,15 +193,7 @@ fn a_child_starts_from_its_parents_lock_and_asks_nobody() {
     let path = folder.path().join("child.toml");
     fs::write(&path, "extends = 'edge.toml'\nfiles.'/etc/motd'.text = 'hello'").unwrap();
     let lock = |update| {
-        lock_from(
-            &mirror.mirrors(),
-            &ProfileSource::File(path.clone()),
-            &store,
-            &update,
-            false,
-            &Quiet,
-        )
-        .unwrap()
+        lock_at(&mirror, &ProfileSource::File(path.clone()), &store, update, false).unwrap()
     };
     assert_eq!(lock(Update::Nothing).locked.pins, parent.pins);
 
