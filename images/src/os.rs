@@ -80,9 +80,6 @@ pub(crate) trait Family: Sync {
     /// The family's folder in the repository of NVIDIA's container toolkit.
     fn toolkit_folder(&self) -> &'static str;
 
-    /// The type and namespace of a package URL: `deb/debian`.
-    fn purl_prefix(&self, os: Os) -> &'static str;
-
     /// What its package files end in, after the dot.
     fn extension(&self) -> &'static str;
 

@@ -65,7 +65,7 @@ impl Family for Deb {
     }
 
     fn conventions(&self, os: Os) -> String {
-        let vendor = if archive::is_ubuntu(os) { "ubuntu" } else { "debian" };
+        let (vendor, _) = super::vendor_and_release(os);
         format!("efi_vendor={vendor}\n{}", include_str!("deb/conventions.sh"))
     }
 
@@ -103,10 +103,6 @@ impl Family for Deb {
 
     fn toolkit_folder(&self) -> &'static str {
         "deb/amd64"
-    }
-
-    fn purl_prefix(&self, os: Os) -> &'static str {
-        if archive::is_ubuntu(os) { "deb/ubuntu" } else { "deb/debian" }
     }
 
     fn extension(&self) -> &'static str {

@@ -4,7 +4,7 @@ use anyhow::Result;
 use nodekiln_bootstrap::{recipe::NodeComponent, text::quote};
 use nodekiln_profiles::{Os, Profile};
 
-use super::{deb, driver, rpm};
+use super::{deb, driver, rpm, vendor_and_release};
 
 pub struct Prerequisites {
     pub os: Os,
@@ -88,7 +88,7 @@ impl Prerequisites {
     pub fn accepts(&self, id: &str, version: &str) -> bool {
         let version =
             if id == "rocky" { version.split('.').next().unwrap_or_default() } else { version };
-        format!("{id}{}", version.replace('.', "")) == self.os.to_string()
+        (id, version) == vendor_and_release(self.os)
     }
 }
 

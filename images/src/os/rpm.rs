@@ -127,10 +127,6 @@ impl Family for Rpm {
         "rpm/x86_64"
     }
 
-    fn purl_prefix(&self, _: Os) -> &'static str {
-        "rpm/rocky"
-    }
-
     fn extension(&self) -> &'static str {
         "rpm"
     }

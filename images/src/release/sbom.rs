@@ -98,21 +98,15 @@ pub(super) fn components(locked: &Locked, installed: &[Installed]) -> Result<Vec
     for it in pins.modules.iter().flat_map(|set| &set.packages) {
         let origin =
             if sources.as_ref() == Some(&it.name) { Origin::GpuModules } else { Origin::Compiler };
-        let prefix = os::family(profile.os).purl_prefix(profile.os);
-        add(
-            origin,
-            &it.name,
-            &it.version.0,
-            package_url(prefix, &row_of(it), None, profile.os),
-            Some(it.sha256),
-        );
+        let url = package_url(&row_of(it), None, profile.os);
+        add(origin, &it.name, &it.version.0, url, Some(it.sha256));
     }
     let copied = nodekiln_bootstrap::requirements(profile)?.tool_packages;
     for it in &pins.tools.packages {
         // The initramfs holds BusyBox, whatever the distribution.
         let is_copied = copied.contains(&it.name.as_str()) || it.name == "busybox-static";
         let row = row_of(it);
-        let url = package_url("deb/debian", &row, None, deb::TOOLS_RELEASE);
+        let url = package_url(&row, None, deb::TOOLS_RELEASE);
         add(
             if is_copied { Origin::CopiedTool } else { Origin::Tool },
             &it.name,
@@ -126,10 +120,9 @@ pub(super) fn components(locked: &Locked, installed: &[Installed]) -> Result<Vec
 
 /// Some scanners read a package's source from its own entry, and some need one for the source.
 fn os_components(pinned: &[Package], installed: &[Installed], os: Os) -> Vec<Component> {
-    let prefix = os::family(os).purl_prefix(os);
     let component = |origin, row: &Installed, pin: Option<&Package>| {
         let source = pin.and_then(|it| it.source.clone());
-        let purl = package_url(prefix, row, source.as_ref(), os);
+        let purl = package_url(row, source.as_ref(), os);
         Component {
             origin,
             name: row.name.clone(),
@@ -150,7 +143,7 @@ fn os_components(pinned: &[Package], installed: &[Installed], os: Os) -> Vec<Com
         BTreeSet::from_iter(components.iter().filter_map(|it| it.source.clone()))
     {
         if installed.iter().all(|it| it.name != name || it.version != version.0) {
-            let architecture = if prefix.starts_with("rpm/") { "src" } else { "source" }.into();
+            let architecture = if is_rpm(os) { "src" } else { "source" }.into();
             components.push(component(
                 Origin::OsSource,
                 &Installed { name, version: version.0, architecture },
@@ -270,22 +263,26 @@ fn row_of(package: &Package) -> Installed {
     }
 }
 
-fn package_url(prefix: &str, row: &Installed, source: Option<&SourcePackage>, os: Os) -> String {
+fn is_rpm(os: Os) -> bool {
+    os::family(os).extension() == "rpm"
+}
+
+fn package_url(row: &Installed, source: Option<&SourcePackage>, os: Os) -> String {
     let (vendor, release) = os::vendor_and_release(os);
     let distro = format!("{vendor}-{release}");
     let mut qualifiers = vec![("arch", row.architecture.as_str()), ("distro", &distro)];
     let mut version = row.version.as_str();
     // The `rpm` type keeps the epoch out of the version.
-    if let Some((epoch, rest)) = version.split_once(':').filter(|_| prefix.starts_with("rpm/")) {
+    if let Some((epoch, rest)) = version.split_once(':').filter(|_| is_rpm(os)) {
         qualifiers.push(("epoch", epoch));
         version = rest;
     }
-    let upstream = source.map(|SourcePackage { name, version }| match prefix.starts_with("rpm/") {
+    let upstream = source.map(|SourcePackage { name, version }| match is_rpm(os) {
         true => format!("{name}-{}.src.rpm", os::preference::without_epoch(version)),
         false => format!("{name}@{version}"),
     });
     qualifiers.extend(upstream.iter().map(|it| ("upstream", it.as_str())));
-    purl(prefix, &row.name, version, &qualifiers)
+    purl(&format!("{}/{vendor}", os::family(os).extension()), &row.name, version, &qualifiers)
 }
 
 /// `qualifiers` are in the order of their keys.
@@ -306,20 +303,20 @@ mod tests {
 
     #[test]
     fn package_urls_follow_their_types() {
-        let url = |prefix, os| {
+        let url = |os| {
             let row = Installed {
                 name: "libstdc++6".into(),
                 version: "1:14+b1-2".into(),
                 architecture: "all".into(),
             };
-            package_url(prefix, &row, "gcc 1:14-2".parse().ok().as_ref(), os)
+            package_url(&row, "gcc 1:14-2".parse().ok().as_ref(), os)
         };
         assert_eq!(
-            url("deb/ubuntu", Os::Ubuntu2404),
+            url(Os::Ubuntu2404),
             "pkg:deb/ubuntu/libstdc%2B%2B6@1:14%2Bb1-2?arch=all&distro=ubuntu-24.04&upstream=gcc%401:14-2"
         );
         assert_eq!(
-            url("rpm/rocky", Os::Rocky10),
+            url(Os::Rocky10),
             "pkg:rpm/rocky/libstdc%2B%2B6@14%2Bb1-2?arch=all&distro=rocky-10&epoch=1&upstream=gcc-14-2.src.rpm"
         );
     }
