@@ -53,7 +53,8 @@ impl Table {
                     };
                     row.deprecated = settle(row.deprecated, source.deprecated);
                     row.removed = settle(row.removed, source.removed);
-                    row.successor = row.successor.or(source.successor.filter(|it| self.lists(it)));
+                    row.successor =
+                        row.successor.or(source.successor.filter(|it| self.get(it).is_some()));
                 }
                 None if row.role == Role::Resource && row.is_served(release) => {
                     row.removed = Some(release);
@@ -77,10 +78,6 @@ impl Table {
             rows.insert(gvk, row);
         }
         Ok((Self::new(rows.into_values(), release), changes))
-    }
-
-    fn lists(&self, gvk: &Gvk) -> bool {
-        self.find(&gvk.api_version(), &gvk.kind).is_some()
     }
 }
 

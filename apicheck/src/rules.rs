@@ -67,7 +67,7 @@ impl Table {
 
     /// Lists a custom API as served at every release, unless something else is known of it.
     pub(crate) fn ensure_listed(&mut self, gvk: &Gvk) {
-        if self.find(&gvk.api_version(), &gvk.kind).is_none() {
+        if self.get(gvk).is_none() {
             self.insert(Row::new(gvk.clone(), Role::Custom));
         }
     }

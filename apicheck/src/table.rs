@@ -136,6 +136,10 @@ impl Table {
         self.position(group, version, kind).map(|index| &self.rows[index])
     }
 
+    pub(crate) fn get(&self, gvk: &Gvk) -> Option<&Row> {
+        self.position(&gvk.group, &gvk.version, &gvk.kind).map(|index| &self.rows[index])
+    }
+
     fn position(&self, group: &str, version: &str, kind: &str) -> Option<usize> {
         let matches =
             |&index: &usize| self.rows[index].version == version && self.rows[index].group == group;
@@ -164,9 +168,7 @@ impl Table {
     pub(crate) fn successors(&self, row: &Row) -> Vec<&Row> {
         let mut chain: Vec<&Row> = Vec::new();
         let mut next = row.successor.as_ref();
-        while let Some(index) = next.and_then(|to| self.position(&to.group, &to.version, &to.kind))
-        {
-            let found = &self.rows[index];
+        while let Some(found) = next.and_then(|to| self.get(to)) {
             // Extra rules can form a loop.
             if found == row || chain.contains(&found) {
                 break;
@@ -209,7 +211,7 @@ fn parse_row(line: &str) -> Result<Row> {
         "resource" => Role::Resource,
         "body" => Role::Body,
         "configuration" => Role::Configuration,
-        other => bail!("the role is `{other}`, not `resource` or `body`"),
+        other => bail!("the role is `{other}`, not `resource`, `body` or `configuration`"),
     };
     let successor = successor.rsplit_once('/').map(|(api, kind)| Gvk::new(api, kind));
     Ok(Row {
@@ -314,8 +316,8 @@ pub enum Status {
     Removed,
 }
 
-impl std::fmt::Display for Status {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Deprecated => "deprecated",
             Self::Removed => "removed",

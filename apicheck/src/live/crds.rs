@@ -54,8 +54,7 @@ impl Crd {
             let gvk = self.gvk(&version.name);
             successor.iter().for_each(|successor| table.ensure_listed(successor));
             // An extra rule knows more than the CRD does.
-            let known = table.find(&gvk.api_version(), &gvk.kind);
-            if known.is_none_or(|row| row.source.is_empty()) {
+            if table.get(&gvk).is_none_or(|row| row.source.is_empty()) {
                 table.insert(Row {
                     always: Some(Status::Deprecated),
                     successor: successor.clone(),

@@ -49,7 +49,7 @@ impl Call {
         let known =
             discovery.resources.iter().find(|it| it.gvk.group == group && it.plural == resource);
         let gvk = Gvk { group, version, kind: known.map_or(resource, |it| it.gvk.kind.clone()) };
-        match judge.table.find(&gvk.api_version(), &gvk.kind) {
+        match judge.table.get(&gvk) {
             Some(row) => judge.row(row, Evidence::Metric),
             // The server knows of a deprecation that the table does not.
             None => {

@@ -84,7 +84,7 @@ fn resources_to_list<'a>(cluster: &'a Cluster<'_>, judge: Judge<'_>) -> Vec<&'a 
             resource.is_stored && resource.gvk.kind == kind && groups.contains(&*resource.gvk.group)
         });
         served.min_by_key(|Resource { gvk, .. }| {
-            let row = judge.table.find(&gvk.api_version(), kind);
+            let row = judge.table.get(gvk);
             [cluster.release, judge.target].map(|release| row.and_then(|row| row.status(release)))
         })
     };
