@@ -82,6 +82,10 @@ impl Os {
     pub fn needs_avx2(self) -> bool {
         self == Self::Rocky10
     }
+
+    fn ships_selinux(self) -> bool {
+        matches!(self, Self::Rocky9 | Self::Rocky10)
+    }
 }
 
 keyword_enum! {
@@ -317,11 +321,5 @@ impl Profile {
     pub fn baked_images(&self) -> BTreeSet<OciReference> {
         let plugin = self.gpu.as_ref().and_then(|gpu| gpu.setup().device_plugin);
         self.images.named.iter().cloned().chain(plugin).collect()
-    }
-}
-
-impl Os {
-    fn ships_selinux(self) -> bool {
-        matches!(self, Self::Rocky9 | Self::Rocky10)
     }
 }

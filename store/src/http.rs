@@ -17,7 +17,7 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use nodekiln_host::{Settings, with_hint};
+use nodekiln_host::{Progress, Settings, with_hint};
 use nodekiln_profiles::Sha256Digest;
 use percent_encoding::percent_decode_str;
 use ureq::{
@@ -28,14 +28,11 @@ use ureq::{
     typestate::WithoutBody,
 };
 
-use self::pacer::{Pacer, SystemClock};
+use self::pacer::{Clock, Pacer, SystemClock};
 pub use self::{
-    pacer::Clock,
     retry::Failure,
     transfer::{Download, Headers, Target},
 };
-use nodekiln_host::Progress;
-
 use crate::{network, url::Url};
 
 /// A mirror that is silent for this long has dropped the connection.

@@ -20,7 +20,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use fs_err as fs;
-use nodekiln_host::Settings;
+use nodekiln_host::{MIB, Progress, Settings};
 use nodekiln_profiles::Sha256Digest;
 
 pub use self::{
@@ -29,8 +29,6 @@ pub use self::{
     sweep::{Garbage, Sweep},
     work::Work,
 };
-use nodekiln_host::{MIB, Progress};
-
 use self::{root::Root, seal::Seal, usage::Usage};
 use crate::digest::sha256_of_file;
 

@@ -5,7 +5,10 @@ use std::{
     fmt,
 };
 
-use nodekiln_profiles::lock::{PackageSet, Pins};
+use nodekiln_profiles::{
+    Sha256Digest,
+    lock::{PackageSet, Pins},
+};
 use serde::Serialize;
 
 /// Displays as a line for each.
@@ -37,12 +40,6 @@ impl Moves {
                 pins.kubernetes.iter().map(|it| ("kubernetes".into(), it.version.to_string())),
             )
         };
-        let downloads = |pins: &Pins| {
-            pins.downloads
-                .iter()
-                .map(|(path, it)| (path.to_string(), format!("sha256:{it}")))
-                .collect()
-        };
         let sides = [old, new];
         let sets = [
             ("kubernetes", sides.map(release)),
@@ -50,7 +47,7 @@ impl Moves {
             ("os", sides.map(|it| versions([&it.os]))),
             ("modules", sides.map(|it| versions(&it.modules))),
             ("images", sides.map(images)),
-            ("downloads", sides.map(downloads)),
+            ("downloads", sides.map(|it| digests(&it.downloads))),
             ("tools", sides.map(|it| versions([&it.tools]))),
         ];
         Self(sets.into_iter().flat_map(|(set, sides)| Self::of(set, sides).0).collect())
@@ -85,10 +82,11 @@ pub(crate) fn versions<'a>(sets: impl IntoIterator<Item = &'a PackageSet>) -> Li
 }
 
 pub(crate) fn images(pins: &Pins) -> Listing {
-    pins.images
-        .iter()
-        .map(|(image, digest)| (image.to_string(), format!("sha256:{digest}")))
-        .collect()
+    digests(&pins.images)
+}
+
+fn digests(pinned: &BTreeMap<impl ToString, Sha256Digest>) -> Listing {
+    pinned.iter().map(|(name, it)| (name.to_string(), format!("sha256:{it}"))).collect()
 }
 
 pub(crate) fn differences(sides: [Listing; 2]) -> BTreeMap<String, Change<Option<String>>> {

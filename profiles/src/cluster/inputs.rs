@@ -24,6 +24,7 @@ pub struct Inputs {
     contents: BTreeMap<String, String>,
 }
 
+#[derive(Default)]
 pub struct Reading {
     pub inputs: Inputs,
     pub faults: Vec<FileError>,
@@ -76,8 +77,7 @@ impl std::fmt::Debug for Inputs {
 impl ClusterFile {
     /// Reads all that it can. A command that is not run leaves its secret unread, and is no fault.
     pub fn read_inputs(&self, settings: &Settings, runs_commands: bool) -> Reading {
-        let mut reading =
-            Reading { inputs: Inputs::default(), faults: Vec::new(), missing: Vec::new() };
+        let mut reading = Reading::default();
         self.read_files(&mut reading);
         let mut fetched = BTreeMap::new();
         for (at, source, shape) in self.spec.secret_sources() {
@@ -123,8 +123,7 @@ impl ClusterFile {
 
     /// With `mark` in place of every secret, none of which is read.
     pub fn inputs_without_secrets(&self, mark: &str) -> Inputs {
-        let mut reading =
-            Reading { inputs: Inputs::default(), faults: Vec::new(), missing: Vec::new() };
+        let mut reading = Reading::default();
         self.read_files(&mut reading);
         for (_, source, _) in self.spec.secret_sources() {
             reading.inputs.secrets.insert(source.to_string(), mark.to_owned());

@@ -11,7 +11,7 @@ use nodekiln_host::Progress;
 
 use crate::url::Url;
 
-pub trait Clock: Sync {
+pub(super) trait Clock: Sync {
     fn now(&self) -> Instant;
     fn sleep_until(&self, time: Instant);
 }
