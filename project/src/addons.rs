@@ -44,6 +44,14 @@ use nodekiln_store::{
 };
 use payload::Payload;
 
+/// What [`lock`] did, or in a dry run would do.
+#[derive(Default)]
+pub struct Locking {
+    addons: Vec<Addon>,
+    pub moves: Moves,
+    pub is_changed: bool,
+}
+
 /// The add-ons as the lock pins them. A stale lock is an error in either mode.
 pub fn open(
     plan: &Plan,
@@ -65,33 +73,13 @@ pub fn lock(
     file: &ClusterFile,
     store: &Store,
     update: bool,
+    dry_run: bool,
     progress: &dyn Progress,
-) -> Result<Vec<Addon>> {
+) -> Result<Locking> {
     let context = plan.addon_context();
     let mut locker = Locker::new(&context, file, store, progress)?;
     let wanted = locker.wanted(plan, update)?;
-    locker.lock(&wanted, update)
-}
-
-/// What [`lock`] would move, and whether it would write.
-pub fn due(
-    plan: &Plan,
-    file: &ClusterFile,
-    store: &Store,
-    update: bool,
-    progress: &dyn Progress,
-) -> Result<(Moves, bool)> {
-    let context = plan.addon_context();
-    let mut locker = Locker::new(&context, file, store, progress)?;
-    let wanted = locker.wanted(plan, update)?;
-    let old = lock_file::read(&locker.lock_path, &locker.command()?);
-    let old = if update { old.ok().flatten() } else { old? };
-    let new = locker.pin(&wanted, old.as_ref().filter(|_| !update))?.1;
-    let list = |pins: &Pins| {
-        Listing::from_iter(pins.iter().map(|(name, pin)| (name.to_string(), pin.to_string())))
-    };
-    let moves = old.as_ref().map(|old| Moves::of("addons", [list(old), list(&new)]));
-    Ok((moves.unwrap_or_default(), old != Some(new)))
+    locker.lock(&wanted, update, dry_run)
 }
 
 /// Writes the add-ons' lock, with all their content that is not beside the cluster file.
@@ -109,9 +97,7 @@ pub fn export(
     locker.open(&wanted, mode)?;
     let gather = || {
         let mut files = BTreeSet::new();
-        for (name, pin) in
-            lock_file::read(&locker.lock_path, &locker.command()?)?.unwrap_or_default()
-        {
+        for (name, pin) in locker.pins()?.unwrap_or_default() {
             let source = wanted.get(&name).map(source).transpose()?;
             if let Some(source) = source.filter(|it| !matches!(it, Source::Local(_))) {
                 files.extend(carried::keep(
@@ -198,13 +184,13 @@ impl<'a> Locker<'a> {
             return Ok(Vec::new());
         }
         let command = self.command()?;
-        let Some(pins) = lock_file::read(&self.lock_path, &command)? else {
+        let Some(pins) = self.pins()? else {
             let file = self.cluster_file.display();
             ensure!(
                 mode != LockMode::Locked,
                 "{file} has no lock for its add-ons\nhint: run `{command}`"
             );
-            return self.lock(wanted, false);
+            return Ok(self.lock(wanted, false, false)?.addons);
         };
         let (mut addons, mut stale) = (Vec::new(), Vec::new());
         for (name, spec) in wanted {
@@ -221,32 +207,40 @@ impl<'a> Locker<'a> {
         Ok(addons)
     }
 
-    fn lock(&self, wanted: &BTreeMap<Name, AddonSpec>, update: bool) -> Result<Vec<Addon>> {
-        if wanted.is_empty() && !self.lock_path.exists() {
-            return Ok(Vec::new());
-        }
-        let old = if update { None } else { lock_file::read(&self.lock_path, &self.command()?)? };
-        let (addons, pins) = self.pin(wanted, old.as_ref())?;
-        if old.as_ref() != Some(&pins) {
-            lock_file::write(&self.lock_path, pins)?;
-            self.progress.note(&format!("locked the add-ons in {}", self.lock_path.display()));
-        }
-        Ok(addons)
-    }
-
-    fn pin(
+    fn lock(
         &self,
         wanted: &BTreeMap<Name, AddonSpec>,
-        old: Option<&Pins>,
-    ) -> Result<(Vec<Addon>, Pins)> {
+        update: bool,
+        dry_run: bool,
+    ) -> Result<Locking> {
+        if wanted.is_empty() && !self.lock_path.exists() {
+            return Ok(Locking::default());
+        }
+        let old = self.pins();
+        // An update also mends a lock that cannot be read.
+        let old = if update { old.ok().flatten() } else { old? };
         let (mut addons, mut pins) = (Vec::new(), Pins::new());
         for (name, spec) in wanted {
-            let old = old.and_then(|old| old.get(name));
-            let (addon, pin) = self.relock(name, spec, old).with_context(|| self.place(name))?;
+            let kept = old.as_ref().filter(|_| !update).and_then(|old| old.get(name));
+            let (addon, pin) = self.relock(name, spec, kept).with_context(|| self.place(name))?;
             addons.push(addon);
             pins.insert(name.clone(), pin);
         }
-        Ok((addons, pins))
+        let list = |pins: &Pins| {
+            Listing::from_iter(pins.iter().map(|(name, pin)| (name.to_string(), pin.to_string())))
+        };
+        let moves = old.as_ref().map(|old| Moves::of("addons", [list(old), list(&pins)]));
+        let is_changed = old.as_ref() != Some(&pins);
+        if is_changed && !dry_run {
+            lock_file::write(&self.lock_path, pins)?;
+            self.progress.note(&format!("locked the add-ons in {}", self.lock_path.display()));
+        }
+        Ok(Locking { addons, moves: moves.unwrap_or_default(), is_changed })
+    }
+
+    /// `None` if there is no lock.
+    fn pins(&self) -> Result<Option<Pins>> {
+        lock_file::read(&self.lock_path, &self.command()?)
     }
 
     /// The add-on, or why the pin does not fit it.

@@ -9,10 +9,7 @@ use anyhow::Result;
 use nodekiln_bootstrap::{CniChart, Plan};
 use nodekiln_profiles::{Name, addon::AddonSpec};
 
-use super::{
-    Locker,
-    lock_file::{self, Origin},
-};
+use super::{Locker, lock_file::Origin};
 
 impl Locker<'_> {
     /// The plan's add-ons with the locked CNI. Says what `--update` would make of that.
@@ -31,7 +28,7 @@ impl Locker<'_> {
     }
 
     fn locked_cni(&self, plan: &Plan, newest: CniChart) -> Result<Option<CniChart>> {
-        let pins = lock_file::read(&self.lock_path, &self.command()?)?.unwrap_or_default();
+        let pins = self.pins()?.unwrap_or_default();
         let Some(pin) = pins.get(&newest.name()) else { return Ok(None) };
         let Origin::Repository { chart, version } = &pin.source else { return Ok(None) };
         let Some(locked) = newest.at(chart, version) else { return Ok(None) };

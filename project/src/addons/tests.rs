@@ -84,7 +84,7 @@ impl Project {
     }
 
     fn lock(&self, spec: &str, update: bool) -> Result<Vec<Addon>> {
-        self.run(spec, |locker, wanted| locker.lock(wanted, update))
+        self.run(spec, |locker, wanted| Ok(locker.lock(wanted, update, false)?.addons))
     }
 
     fn lock_text(&self) -> String {
@@ -264,7 +264,7 @@ fn what_an_export_carries_of_a_commit_stands_in_for_it() {
         project.write("repo/web.tgz", project.chart("repo/chart", "1"));
         let spec = format!("git = 'repo'\ncommit = '{}'\npath = '{path}'", project.commit());
         let before = project.run(&spec, |locker, wanted| {
-            let addons = locker.lock(wanted, false)?;
+            let addons = locker.lock(wanted, false, false)?.addons;
             let payload = locker.fetch(source(wanted.values().next().unwrap())?, None)?;
             carried::keep(&payload, &Store::open(project.path("far"))?).map(|_| addons)
         });

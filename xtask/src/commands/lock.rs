@@ -52,16 +52,14 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
                 matches!(update, Update::Nothing | Update::Everything),
                 "add-ons cannot be updated by name\nhint: change that one's version in {source}, or leave the name out"
             );
-            let update = update == Update::Everything;
-            let (moves, is_changed) = match args.check {
-                true => addons::open(&plan, &file, &store, LockMode::Locked, &*progress)
-                    .map(|_| Default::default())?,
-                false => addons::due(&plan, &file, &store, update, &*progress)?,
-            };
-            if is_changed && !args.dry_run {
-                addons::lock(&plan, &file, &store, update, &*progress)?;
+            if args.check {
+                addons::open(&plan, &file, &store, LockMode::Locked, &*progress)?;
+                (path, Default::default(), false)
+            } else {
+                let update = update == Update::Everything;
+                let done = addons::lock(&plan, &file, &store, update, args.dry_run, &*progress)?;
+                (path, done.moves, done.is_changed)
             }
-            (path, moves, is_changed)
         }
         None if args.check => {
             let locked = nodekiln_images::open(&source, &store, LockMode::Locked, &*progress)?;

@@ -61,7 +61,8 @@ impl Project {
         let own = format!("[addons.{cni}]\nrepo = 'http://{}'\nbootstrap = true\n", server.address);
         let (file, plan) = project.plan(&(own + keys));
         let store = Store::open(project.path("store")).unwrap();
-        project.locked = addons::lock(&plan, &file, &store, false, &Notes::default()).unwrap();
+        project.locked =
+            addons::lock(&plan, &file, &store, false, false, &Notes::default()).unwrap().addons;
         project
     }
 
@@ -106,7 +107,10 @@ fn an_earlier_lock_stays_fresh_and_is_told_what_an_update_would_move() {
         let (file, plan) = project.plan("");
         let opened = addons::open(&plan, &file, &store, LockMode::Locked, &notes).unwrap();
         assert_eq!(opened, project.locked);
-        assert_eq!(addons::lock(&plan, &file, &store, false, &notes).unwrap(), project.locked);
+        assert_eq!(
+            addons::lock(&plan, &file, &store, false, false, &notes).unwrap().addons,
+            project.locked
+        );
         assert_eq!(project.lock_text(), before);
         let note = notes.0.lock().unwrap().remove(0);
         assert!(note.ends_with(&format!("edge.toml --update` would {would}")), "{note}");
@@ -120,7 +124,8 @@ fn other_values_renew_the_lock_at_the_same_version() {
     let (file, plan) = project.plan("pod_cidr = '10.50.0.0/16'");
     let error = addons::open(&plan, &file, &store, LockMode::Locked, &notes).unwrap_err();
     assert!(error.to_string().contains("`calico` has other values"), "{error}");
-    let [calico] = &addons::lock(&plan, &file, &store, false, &notes).unwrap()[..] else {
+    let [calico] = &addons::lock(&plan, &file, &store, false, false, &notes).unwrap().addons[..]
+    else {
         panic!("Calico 3.29 is one chart");
     };
     let manifest = calico.manifest(&plan.addon_context(), FailurePolicy::Retry).unwrap();
