@@ -6,8 +6,8 @@ use nodekiln_bootstrap::{
     addons::Addon,
     record::{Applied, NodeRecord},
 };
-use nodekiln_host::{Home, Settings, files};
-use nodekiln_profiles::{FileErrors, Sha256Digest};
+use nodekiln_host::{Home, Settings};
+use nodekiln_profiles::Sha256Digest;
 
 use crate::{Project, SecretsLock, Workshop, secrets::Custody};
 
@@ -72,9 +72,8 @@ impl Dossier {
     /// Fails on what the founded cluster cannot take. A token counts only `with_tokens`.
     pub fn must_be_possible(&self, with_tokens: bool) -> Result<()> {
         let supplied = self.secrets()?;
-        let refused =
-            self.project.judge(with_tokens.then_some([self.custody.secrets(), &supplied])).refused;
-        if refused.is_empty() { Ok(()) } else { Err(FileErrors(refused).into()) }
+        let tokens = with_tokens.then_some([self.custody.secrets(), &supplied]);
+        self.project.must_be_possible(tokens).map(drop)
     }
 
     /// Returns what the user should know of the secrets, as do the next two.
@@ -119,18 +118,13 @@ impl Dossier {
             self.project.record.is_some() || !self.project.record_path()?.exists(),
             "another run has just begun to make this cluster\nhint: wait for it"
         );
-        let note = match std::mem::replace(&mut self.is_kept, true) {
-            true => None,
-            false => self.custody.keep(&self.project, &self.home)?,
-        };
+        let note =
+            if self.is_kept { None } else { self.custody.keep(&self.project, &self.home)? };
+        self.is_kept = true;
         let (project, old) = (&self.project, self.project.record.clone().unwrap_or_default());
         let new =
             change(project, old.adopting(&project.plan, &project.assignments, &self.secrets()?))?;
-        if project.record.as_ref() != Some(&new) {
-            let path = project.record_path()?;
-            files::write_durably(&path, new.to_toml()?.as_bytes())
-                .context("cannot save the record")?;
-        }
+        project.save_record(project.record.as_ref(), &new).context("cannot save the record")?;
         self.project.record = Some(new);
         Ok(note)
     }

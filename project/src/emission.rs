@@ -9,7 +9,7 @@ use nodekiln_bootstrap::{
     payload::{Payload, Payloads},
     record::{Change, ImageId, NodeRecord, Sources},
 };
-use nodekiln_host::{Home, Settings, files};
+use nodekiln_host::{Home, Settings};
 use nodekiln_profiles::{
     FileError, FileErrors, Name,
     cluster::{ByPool, Platform},
@@ -75,14 +75,11 @@ impl Project {
     ) -> Result<(ClusterId, Option<String>)> {
         let (custody, mut note) = (Custody::open(self, home, settings)?, None);
         let secrets = self.supplied(custody.secrets())?;
-        let refused = self.judge(Some([custody.secrets(), &secrets])).refused;
-        if !refused.is_empty() {
-            return Err(FileErrors(refused).into());
-        }
+        self.must_be_possible(Some([custody.secrets(), &secrets]))?;
         if self.record.is_none() {
             note = custody.keep(self, home)?;
             let record = NodeRecord::default().adopting(&self.plan, &self.assignments, &secrets);
-            files::write_durably(&self.record_path()?, record.to_toml()?.as_bytes())?;
+            self.save_record(None, &record)?;
             self.record = Some(record);
         }
         Ok((secrets.id, note))
@@ -97,10 +94,7 @@ impl Project {
     ) -> Result<Emission<'_>> {
         let custody = Custody::open(self, home, settings)?;
         let secrets = self.supplied(custody.secrets())?;
-        let mut review = self.judge(Some([custody.secrets(), &secrets]));
-        if !review.refused.is_empty() {
-            return Err(FileErrors(review.refused).into());
-        }
+        let mut review = self.must_be_possible(Some([custody.secrets(), &secrets]))?;
         let (contents, addons) = (workshop.contents(&self.profile)?, self.addons(workshop)?);
         let Self { plan, inputs, .. } = self;
         let maker =
@@ -129,7 +123,13 @@ impl Project {
         })
     }
 
-    pub(crate) fn judge(&self, tokens: Option<[&Secrets; 2]>) -> Review {
+    /// Fails on what the founded cluster cannot take. `tokens` are the kept and the supplied ones.
+    pub(crate) fn must_be_possible(&self, tokens: Option<[&Secrets; 2]>) -> Result<Review> {
+        let review = self.judge(tokens);
+        if review.refused.is_empty() { Ok(review) } else { Err(FileErrors(review.refused).into()) }
+    }
+
+    fn judge(&self, tokens: Option<[&Secrets; 2]>) -> Review {
         let conflicts =
             self.record.iter().flat_map(|it| it.conflicts(&self.file, &self.plan, tokens));
         let mut review = Review::default();
@@ -174,19 +174,13 @@ impl Emission<'_> {
     /// user should know of the secrets.
     pub fn write(&self, out: &OutFolder, home: &Home) -> Result<Option<String>> {
         let Self { project, secrets, images, addons, .. } = self;
-        let (note, path) = (self.custody.keep(project, home)?, project.record_path()?);
-        let save = |old: Option<&NodeRecord>, new: &NodeRecord| match old == Some(new) {
-            true => Ok(()),
-            false => files::write_durably(&path, new.to_toml()?.as_bytes()),
-        };
+        let note = self.custody.keep(project, home)?;
         let old = project.record.clone().unwrap_or_default();
         let adopted = old.adopting(&project.plan, &project.assignments, secrets);
-        save(project.record.as_ref(), &adopted)?;
+        project.save_record(project.record.as_ref(), &adopted)?;
         out.write(&self.payloads, &self.for_cloudstack)?;
-        save(
-            Some(&adopted),
-            &adopted.clone().emitting(&project.sources(addons, Some(secrets)), images),
-        )?;
+        let emitted = adopted.clone().emitting(&project.sources(addons, Some(secrets)), images);
+        project.save_record(Some(&adopted), &emitted)?;
         Ok(note)
     }
 }

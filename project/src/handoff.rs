@@ -18,7 +18,7 @@ use nodekiln_profiles::{
     read::{Kind, Text},
 };
 
-use crate::{NeedsSecrets, Project, Workshop, addons};
+use crate::{NeedsSecrets, Project, Workshop, addons, out_folder::must_be_absent};
 
 keyword_enum! {
     pub enum System {
@@ -117,15 +117,7 @@ impl Project {
                 index.display()
             );
         }
-        if let Some(other) =
-            new.difference(&old).map(|it| out.join(it)).find(|it| it.symlink_metadata().is_ok())
-        {
-            bail!(
-                "{} is not a file that nodekiln wrote for this cluster, so nothing was written\n\
-                 hint: give each cluster an --out of its own, or move that file away",
-                other.display()
-            );
-        }
+        must_be_absent(new.difference(&old).map(|it| out.join(it)))?;
         let list = |names: &BTreeSet<&str>| {
             files::write(&index, String::from_iter(names.iter().flat_map(|it| [it, "\n"])))
         };

@@ -18,7 +18,8 @@ use nodekiln_profiles::{
 /// It names the cluster, and so is the first of a node's files to be written and the last to go.
 const META_DATA: &str = "meta-data";
 const SEED: &str = "seed.img";
-const OTHERS: [&str; 4] = ["user-data", "network-config", SEED, emit::CLOUDSTACK_USER_DATA];
+const OF_A_NODE: [&str; 5] =
+    ["user-data", "network-config", SEED, emit::CLOUDSTACK_USER_DATA, META_DATA];
 
 pub struct OutFolder<'a> {
     path: &'a Path,
@@ -39,16 +40,8 @@ impl<'a> OutFolder<'a> {
         let shared = folder.shared_files().into_iter().zip(is_own);
         let shared = shared.filter(|(path, is_own)| !holds(path, is_own)).map(|(path, _)| path);
         let nodes = plan.nodes().iter().filter(|node| !folder.is_own(&node.name));
-        let of_nodes = nodes.flat_map(|node| {
-            OTHERS.iter().chain([&META_DATA]).map(|it| path.join(node.name.as_str()).join(it))
-        });
-        if let Some(other) = shared.chain(of_nodes).find(|path| path.symlink_metadata().is_ok()) {
-            bail!(
-                "{} is not a file that nodekiln wrote for this cluster, so nothing was written\n\
-                 hint: give each cluster an --out of its own, or move that file away",
-                other.display()
-            );
-        }
+        let of_nodes = nodes.flat_map(|node| OF_A_NODE.map(|it| folder.of(&node.name).join(it)));
+        must_be_absent(shared.chain(of_nodes))?;
         Ok(folder)
     }
 
@@ -96,10 +89,7 @@ impl<'a> OutFolder<'a> {
         files::write(&terraform, emit::terraform_variables(plan)?)?;
         files::write(&known_hosts, secrets.known_hosts(plan)?)?;
         for folder in self.departed()?.iter().map(|node| self.of(node)) {
-            OTHERS
-                .iter()
-                .chain([&META_DATA])
-                .try_for_each(|it| files::remove_if_there(&folder.join(it)))?;
+            OF_A_NODE.iter().try_for_each(|it| files::remove_if_there(&folder.join(it)))?;
             if files::list(&folder)?.is_empty() {
                 files::remove_if_there(&folder)?;
             }
@@ -111,6 +101,18 @@ impl<'a> OutFolder<'a> {
         let id = self.secrets.instance_id(node.as_str());
         holds(&self.of(node).join(META_DATA), |text| text.contains(&id))
     }
+}
+
+/// Refuses to write over `paths`, which are not this cluster's.
+pub(crate) fn must_be_absent(mut paths: impl Iterator<Item = PathBuf>) -> Result<()> {
+    if let Some(other) = paths.find(|path| path.symlink_metadata().is_ok()) {
+        bail!(
+            "{} is not a file that nodekiln wrote for this cluster, so nothing was written\n\
+             hint: give each cluster an --out of its own, or move that file away",
+            other.display()
+        );
+    }
+    Ok(())
 }
 
 fn holds(path: &Path, is_own: impl Fn(&str) -> bool) -> bool {

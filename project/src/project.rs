@@ -8,7 +8,7 @@ use nodekiln_bootstrap::{
     addons::{Addon, Content},
     record::NodeRecord,
 };
-use nodekiln_host::Settings;
+use nodekiln_host::{Settings, files};
 use nodekiln_profiles::{
     ClusterFile, FileError, FileErrors, Name, ProfileSource,
     cluster::{ByPool, Inputs, NetBox, Reading},
@@ -124,6 +124,14 @@ impl Project {
         self.file.companion(record::EXTENSION).context("the cluster file has no path")
     }
 
+    /// Writes nothing if `new` is what the file has, which is `old`.
+    pub(crate) fn save_record(&self, old: Option<&NodeRecord>, new: &NodeRecord) -> Result<()> {
+        if old == Some(new) {
+            return Ok(());
+        }
+        files::write_durably(&self.record_path()?, new.to_toml()?.as_bytes())
+    }
+
     /// From now on, and in later runs once committed, no server's payload founds the cluster.
     pub fn mark_founded(&mut self) {
         (self.assignments.founded, self.plan.founded) = (true, true);
@@ -157,9 +165,7 @@ impl Project {
         }
         let mut images = ByPool::from(image);
         for (pool, source) in &self.pools {
-            images
-                .pools
-                .insert(pool.clone(), workshop.node_image(source, workshop.locked(source)?)?.1);
+            images.pools.insert(pool.clone(), workshop.image(source, true)?);
         }
         let Self { file, inputs, assignments, .. } = self;
         Ok(Blueprint { file, inputs, addons, assignments, images, left_out: Default::default() })

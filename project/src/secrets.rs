@@ -145,11 +145,7 @@ impl Custody {
                  hint: bring {} and the secrets from where it was made",
                 own.display(),
             ),
-            (None, false) => {
-                let secrets = Secrets::generate(SystemTime::now())?;
-                let saved = Saved { secrets, record: None, cluster: None, recipients: Vec::new() };
-                Ok(Self { saved, found: None })
-            }
+            (None, false) => Ok(Self::replacing(None, Secrets::generate(SystemTime::now())?)),
         }
     }
 
