@@ -11,8 +11,6 @@ use serde_json::{Map, Value};
 /// Entries of the same names are replaced, if they are for the same authority. The current context is
 /// set only where there is none.
 pub fn merge_kubeconfig(path: &Path, new: &str) -> Result<()> {
-    // A link to it stays a link.
-    let path = &fs_err::canonicalize(path).unwrap_or(path.into());
     let old = path.exists().then(|| Text::load_as(path, Kind::Generated)).transpose()?;
     let merged = merge(old.as_ref().map_or("", Text::as_str), new);
     files::write_private(

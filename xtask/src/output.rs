@@ -27,9 +27,14 @@ impl Output {
     }
 }
 
-/// A reader that has seen enough, such as `head`, is not an error.
 pub(crate) fn line(text: &str) -> Result<()> {
-    match writeln!(std::io::stdout(), "{}", text.trim_end()) {
+    verbatim(&format!("{}\n", text.trim_end()))
+}
+
+/// Keeps trailing blank space, which is part of a diff. A reader that has seen enough, such as
+/// `head`, is not an error.
+pub(crate) fn verbatim(text: &str) -> Result<()> {
+    match std::io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }

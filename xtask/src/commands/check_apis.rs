@@ -1,7 +1,7 @@
 //! `check-apis`: deprecated and removed APIs in files, charts and clusters.
 
 use std::{
-    io::{self, ErrorKind, Write},
+    io,
     os::fd::AsFd,
     path::{Path, PathBuf},
     process::ExitCode,
@@ -13,6 +13,8 @@ use nodekiln_apicheck::{
     gate, scan_paths,
 };
 use rustix::fs::FileType;
+
+use crate::output;
 
 const AFTER_HELP: &str = "\
 Exit status:
@@ -119,7 +121,7 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
         fixes.left().iter().for_each(|line| say!("{line}"));
         if args.diff {
             report.errors.iter().for_each(|error| say!("not checked: {error}"));
-            print(&fixes.diff())?;
+            output::verbatim(&fixes.diff())?;
             return Ok(report.exit_code(fail_on).into());
         }
         let (done, failed) = fixes.write();
@@ -134,7 +136,7 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
         Output::Sarif => Format::Sarif,
         Output::Github => Format::Github,
     };
-    print(&report.render(format, fail_on)?)?;
+    output::verbatim(&report.render(format, fail_on)?)?;
     Ok(report.exit_code(fail_on).into())
 }
 
@@ -164,12 +166,4 @@ async fn check(args: &Args, table: &Table, ignores: &Ignores) -> Result<Report> 
 fn stdin_is_redirected() -> bool {
     let kind = rustix::fs::fstat(io::stdin().as_fd()).map(|it| FileType::from_raw_mode(it.st_mode));
     matches!(kind, Ok(FileType::Fifo | FileType::RegularFile))
-}
-
-/// Prints the text to the byte: trailing blank space is part of a diff.
-fn print(text: &str) -> io::Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        result => result,
-    }
 }

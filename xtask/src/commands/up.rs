@@ -43,7 +43,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     args.lock.ensure_installed(&host_packages::for_e2e())?;
 
     let workshop = args.lock.workshop()?;
-    let (_, image) = workshop.node_image(&project.profile, workshop.locked(&project.profile)?)?;
+    let image = workshop.image(&project.profile, true)?;
     let blueprint = project.blueprint(image, &workshop)?;
     if is_running || folder.is_lasting() {
         let progress = || workshop.progress.clone();

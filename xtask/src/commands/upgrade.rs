@@ -65,9 +65,8 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     };
     let (to, allowances) = (workshop::find(to)?, args.allowed.allowances()?);
     let workshop = args.lock.workshop()?;
-    let locked = workshop.locked(&to)?;
-    let software = workshop::software(&locked)?;
     if args.emit_plans {
+        let software = workshop::software(&workshop.locked(&to)?)?;
         // The controller itself would try a downgrade or skip a minor.
         let check = |spec: &ClusterSpec, from: &Software| {
             operations::check_upgrade(from, &software)?;
