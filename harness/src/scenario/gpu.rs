@@ -48,8 +48,8 @@ async fn check_node(cluster: &LocalCluster, node: &Node) -> Result<String> {
     let (name, client) = (&node.name, &cluster.api().await?);
     let said = cluster.within("the driver to load", DEADLINE, cluster.run(name, SURVEY)).await?;
     judge(&said, !node.vfio.is_empty())?;
-    let nodes = Api::<KubeNode>::all(client.clone());
-    let has_label = nodes.get(name.as_str()).await?.labels().contains_key(gpu::LABEL);
+    let (nodes, full_name) = (Api::<KubeNode>::all(client.clone()), node.full_name());
+    let has_label = nodes.get(&full_name).await?.labels().contains_key(gpu::LABEL);
     ensure!(has_label, "{name} lacks the label {}", gpu::LABEL);
     let setup = cluster.plan().gpu_setup(&node.pool).context("the pool has no GPU image")?;
     if setup.runtime.is_some() {
@@ -62,7 +62,7 @@ async fn check_node(cluster: &LocalCluster, node: &Node) -> Result<String> {
     }
 
     let offered = async || {
-        let status = nodes.get(name.as_str()).await?.status.unwrap_or_default();
+        let status = nodes.get(&full_name).await?.status.unwrap_or_default();
         let count =
             status.allocatable.unwrap_or_default().remove(gpu::RESOURCE).filter(|it| it.0 != "0");
         count.with_context(|| {
