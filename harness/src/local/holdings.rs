@@ -11,6 +11,8 @@ use anyhow::{Context, Result, anyhow};
 use nodekiln_host::{Home, files::list};
 use serde_json::Value;
 
+use super::state::STATE;
+
 const QCOW2_MAGIC: [u8; 4] = *b"QFI\xfb";
 /// The format's own limit.
 const LONGEST_BACKING_NAME: u32 = 1023;
@@ -35,7 +37,7 @@ fn visit(path: &Path, held: &mut Vec<PathBuf>) -> Result<()> {
     if path.is_dir() && !path.is_symlink() {
         return list(path)?.iter().try_for_each(|path| visit(path, held));
     }
-    let is_state = path.ends_with("state.json");
+    let is_state = path.ends_with(STATE);
     if !is_state && path.extension().is_none_or(|extension| extension != "qcow2") {
         return Ok(());
     }

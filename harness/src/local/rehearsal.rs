@@ -37,11 +37,10 @@ impl Rehearsal<'_> {
             Some(old) => self.as_it_is(&wanted, rest(old), settings)?,
             None => wanted.clone(),
         };
-        let largest = [Some(&project.plan), old]
-            .into_iter()
-            .flatten()
-            .map(|it| Resources::needed(&it.clone().without(&rest(it))));
-        largest.into_iter().try_for_each(|it| Resources::free(home)?.must_cover(it))?;
+        for plan in [&project.plan].into_iter().chain(old) {
+            let needed = Resources::needed(&plan.clone().without(&rest(plan)));
+            Resources::free(home)?.must_cover(needed)?;
+        }
 
         let (accelerator, explanation) = Accelerator::choose(settings)?;
         let names = Vec::from_iter(cast.iter().map(Name::as_str)).join(", ");

@@ -163,7 +163,7 @@ fn outcome(step: &StepReport) -> (&'static str, &str) {
     match &step.outcome {
         Outcome::Passed { detail } => ("passed", detail),
         Outcome::NotApplicable { reason } => ("skipped", reason),
-        Outcome::Failed(failure) => ("failed", failure.cause.lines().next().unwrap_or_default()),
+        Outcome::Failed(failure) => ("failed", failure.headline()),
     }
 }
 

@@ -41,10 +41,8 @@ impl Matrix {
     }
 
     pub fn junit(&self) -> Result<String> {
-        if let Some(report) = self.only() {
-            return report.junit();
-        }
-        let mut junit = quick_junit::Report::new("nodekiln e2e");
+        let profile = self.only().map(|it| format!(" {}", it.profile)).unwrap_or_default();
+        let mut junit = quick_junit::Report::new(format!("nodekiln e2e{profile}"));
         Ok(junit.add_test_suites(self.reports.iter().flat_map(Report::suites)).to_string()?)
     }
 

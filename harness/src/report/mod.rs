@@ -11,7 +11,6 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
 use nodekiln_profiles::{Name, Sha256Digest};
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 use serde::{Serialize, Serializer};
@@ -121,11 +120,6 @@ impl Report {
         counts
     }
 
-    fn junit(&self) -> Result<String> {
-        let mut junit = quick_junit::Report::new(format!("nodekiln e2e {}", self.profile));
-        Ok(junit.add_test_suites(self.suites()).to_string()?)
-    }
-
     /// A suite for each scenario, and a case for each step.
     fn suites(&self) -> impl Iterator<Item = TestSuite> {
         self.scenarios.iter().map(|scenario| {
@@ -149,6 +143,10 @@ impl Failure {
         let host_fault = is_full.then(|| "its disk is full".to_owned());
         Self { cause: format!("{error:#}"), host_fault, ..Self::default() }
     }
+
+    fn headline(&self) -> &str {
+        self.cause.lines().next().unwrap_or_default()
+    }
 }
 
 impl ScenarioReport {
@@ -170,7 +168,7 @@ fn junit_case((index, step): (usize, &StepReport)) -> TestCase {
         Outcome::NotApplicable { reason } => skipped(reason),
         Outcome::Failed(failure) => {
             let mut status = TestCaseStatus::non_success(NonSuccessKind::Failure);
-            status.set_message(failure.cause.lines().next().unwrap_or_default());
+            status.set_message(failure.headline());
             status.set_description(failure.to_string());
             status
         }
@@ -233,7 +231,7 @@ impl fmt::Display for StepReport {
         let (mark, detail) = match &self.outcome {
             Outcome::Passed { detail } => ("ok", detail.as_str()),
             Outcome::NotApplicable { reason } => ("n/a", reason.as_str()),
-            Outcome::Failed(failure) => ("FAIL", failure.cause.lines().next().unwrap_or_default()),
+            Outcome::Failed(failure) => ("FAIL", failure.headline()),
         };
         write!(f, "{mark:<4} {:>4} s  {}", self.time.as_secs(), self.name)?;
         if detail.is_empty() { Ok(()) } else { write!(f, ": {detail}") }
@@ -322,6 +320,6 @@ mod tests {
 
     #[test]
     fn junit_counts_skips_apart_from_passes() {
-        insta::assert_snapshot!(report().junit().unwrap());
+        insta::assert_snapshot!(Matrix::of(report()).junit().unwrap());
     }
 }

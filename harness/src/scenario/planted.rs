@@ -94,7 +94,7 @@ impl Planted {
         Ok(format!("{} is not served, and the object is there as {}", self.old_api, self.new_api))
     }
 
-    pub(super) fn is(&self, finding: &Finding) -> bool {
+    fn is(&self, finding: &Finding) -> bool {
         finding.api_version == self.old_api
             && finding.kind == self.kind
             && finding.name.as_deref() == Some(NAME)
