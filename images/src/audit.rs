@@ -80,8 +80,40 @@ pub fn audit(locked: &Locked, database: &Path) -> Result<Audit> {
 
 impl Audit {
     fn of(os: Os, packages: &[Package], database: &Path) -> Result<Self> {
+        let mut search = Search::new(os, packages);
+        osv::read(database, &mut |advisory| search.take(&advisory))?;
+        search.finish(database)
+    }
+
+    /// Leaves out the findings that no update would mend.
+    pub fn keep_fixable(&mut self) {
+        let count = self.findings.extract_if(.., |it| it.fixed_in.is_none()).count();
+        self.notes
+            .extend((count > 0).then(|| format!("left out, since they have no fix: {count}")));
+    }
+
+    pub fn reaches(&self, threshold: Severity) -> bool {
+        self.findings.iter().any(|it| it.severity >= threshold)
+    }
+}
+
+/// An audit under way. Several can share one reading of the database.
+struct Search<'a> {
+    family: &'static dyn os::Family,
+    ecosystem: String,
+    packages: &'a [Package],
+    /// By the name that an advisory may have: each version of that, with its packages.
+    known: BTreeMap<&'a str, BTreeMap<&'a PackageVersion, BTreeSet<String>>>,
+    /// By source, advisory and version.
+    findings: BTreeMap<(String, String, PackageVersion), Finding>,
+    /// Of the ecosystem's advisories.
+    ids: BTreeSet<String>,
+    newest: Timestamp,
+}
+
+impl<'a> Search<'a> {
+    fn new(os: Os, packages: &'a [Package]) -> Self {
         let (family, ecosystem) = (os::family(os), ecosystem(os));
-        // By the name that an advisory may have: each version of that, with its packages.
         let mut known = BTreeMap::<&str, BTreeMap<&PackageVersion, BTreeSet<String>>>::new();
         for package in packages {
             let source =
@@ -99,44 +131,43 @@ impl Audit {
                     .insert(package.name.clone());
             }
         }
+        let (findings, ids) = Default::default();
+        Self { family, ecosystem, packages, known, findings, ids, newest: Timestamp::MIN }
+    }
 
-        let (mut findings, mut ids, mut newest) =
-            (BTreeMap::new(), BTreeSet::new(), Timestamp::MIN);
-        osv::read(database, &mut |advisory| {
-            for affected in advisory
-                .affected
-                .iter()
-                .filter(|it| it.package.ecosystem.trim_end_matches(":LTS") == ecosystem)
-            {
-                newest = newest.max(advisory.modified);
-                ids.insert(advisory.id.clone());
-                let versions =
-                    known.get(&*affected.package.name).filter(|_| advisory.withdrawn.is_none());
-                for (version, packages) in versions.into_iter().flatten() {
-                    let Some(fixed_in) = affected.covers(&version.0, family) else { continue };
-                    let finding = Finding {
-                        id: advisory.id.clone(),
-                        aliases: advisory
-                            .aliases
-                            .iter()
-                            .chain(&advisory.upstream)
-                            .cloned()
-                            .collect(),
-                        severity: advisory.severity_of(affected),
-                        summary: advisory.headline(),
-                        source: affected.package.name.clone(),
-                        version: (*version).clone(),
-                        fixed_in: fixed_in.map(|it| PackageVersion(it.to_owned())),
-                        packages: packages.clone(),
-                        reason: None,
-                    };
-                    findings.insert(
-                        (finding.source.clone(), finding.id.clone(), finding.version.clone()),
-                        finding,
-                    );
-                }
+    fn take(&mut self, advisory: &osv::Advisory) {
+        for affected in advisory
+            .affected
+            .iter()
+            .filter(|it| it.package.ecosystem.trim_end_matches(":LTS") == self.ecosystem)
+        {
+            self.newest = self.newest.max(advisory.modified);
+            self.ids.insert(advisory.id.clone());
+            let versions =
+                self.known.get(&*affected.package.name).filter(|_| advisory.withdrawn.is_none());
+            for (version, packages) in versions.into_iter().flatten() {
+                let Some(fixed_in) = affected.covers(&version.0, self.family) else { continue };
+                let finding = Finding {
+                    id: advisory.id.clone(),
+                    aliases: advisory.aliases.iter().chain(&advisory.upstream).cloned().collect(),
+                    severity: advisory.severity_of(affected),
+                    summary: advisory.headline(),
+                    source: affected.package.name.clone(),
+                    version: (*version).clone(),
+                    fixed_in: fixed_in.map(|it| PackageVersion(it.to_owned())),
+                    packages: packages.clone(),
+                    reason: None,
+                };
+                self.findings.insert(
+                    (finding.source.clone(), finding.id.clone(), finding.version.clone()),
+                    finding,
+                );
             }
-        })?;
+        }
+    }
+
+    fn finish(self, database: &Path) -> Result<Audit> {
+        let Self { ecosystem, packages, findings, ids, newest, .. } = self;
         ensure!(
             !ids.is_empty(),
             "{} has no advisory for {ecosystem}\nhint: give OSV's `all.zip` for {}",
@@ -156,7 +187,7 @@ impl Audit {
         let notes = (!foreign.is_empty()).then(|| {
             format!("the database may not cover what is not the vendor's: {}", foreign.join(", "))
         });
-        Ok(Self {
+        Ok(Audit {
             database: Dated { ecosystem, advisories: ids.len(), date: newest },
             packages: packages.len(),
             findings,
@@ -164,17 +195,6 @@ impl Audit {
             unmatched: names(|it| it.source.is_none()),
             notes: notes.into_iter().collect(),
         })
-    }
-
-    /// Leaves out the findings that no update would mend.
-    pub fn keep_fixable(&mut self) {
-        let count = self.findings.extract_if(.., |it| it.fixed_in.is_none()).count();
-        self.notes
-            .extend((count > 0).then(|| format!("left out, since they have no fix: {count}")));
-    }
-
-    pub fn reaches(&self, threshold: Severity) -> bool {
-        self.findings.iter().any(|it| it.severity >= threshold)
     }
 }
 
