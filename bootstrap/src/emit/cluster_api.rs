@@ -21,8 +21,7 @@ use crate::{
         self,
         cluster_api::{ClusterApi, Parts, Reference},
     },
-    hosts::ANCHORS,
-    payload::{Payloads, WriteFile},
+    payload::{ANCHORS, Payloads, WriteFile},
     record::ImageId,
     text::yaml_documents,
 };

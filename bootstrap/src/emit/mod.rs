@@ -5,9 +5,6 @@ mod fleet;
 mod proxmox;
 mod terraform;
 
-pub use proxmox::script as proxmox_script;
-pub use terraform::{module as terraform, variables as terraform_variables};
-
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
@@ -16,6 +13,8 @@ use nodekiln_profiles::{Name, cluster::Platform};
 pub use self::{
     cluster_api::{SECRET_MARK, objects as cluster_api},
     fleet::{Bundled, Member, bundles as fleet},
+    proxmox::script as proxmox_script,
+    terraform::{module as terraform, variables as terraform_variables},
 };
 use crate::{Plan, payload::Payload, record::ImageId};
 
@@ -63,7 +62,7 @@ fn platform(plan: &Plan) -> Result<Platform<'_>> {
 }
 
 /// CloudStack's things are given by name or by id.
-pub fn is_uuid(text: &str) -> bool {
+fn is_uuid(text: &str) -> bool {
     let shape = text.chars().map(|c| if c.is_ascii_hexdigit() { '0' } else { c });
     shape.eq("00000000-0000-0000-0000-000000000000".chars())
 }

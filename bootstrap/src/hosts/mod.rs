@@ -11,14 +11,14 @@ use nodekiln_profiles::{ByteSize, Distribution, Role};
 pub use crate::distribution::care::{Adoption, Comparison, Inventory, Traces};
 use crate::{
     Node, Plan, distribution, gpu,
-    payload::{NodeSetup, Payloads, WriteFile, join_unit},
+    payload::{ANCHORS, NodeSetup, Payloads, WriteFile, join_unit},
     recipe::INSTALLER,
     step::BUNDLE_VARIABLE,
     text::quote,
 };
 
-/// Only root can read it. Its file `node` has the host's [`mark`], and `settings` the digests of the
-/// files that hold those.
+/// Only root can read it. Its file `node` has the node's instance id, as cloud-init's would, and
+/// `settings` the digests of the files that hold those.
 pub const HOME: &str = "/var/lib/nodekiln";
 /// Is active once the host has founded or joined the cluster, and failed if it could not.
 pub const UNIT: &str = "nodekiln-install.service";
@@ -27,11 +27,6 @@ pub const UNINSTALLER: &str = "/usr/local/sbin/nodekiln-uninstall";
 
 const CLAIMS: &str = include_str!("claims.sh");
 const ROUTES_UNIT: &str = "nodekiln-routes.service";
-/// Where Debian's and Red Hat's systems look for more authorities.
-pub(crate) const ANCHORS: [&str; 2] = [
-    "/usr/local/share/ca-certificates/nodekiln.crt",
-    "/etc/pki/ca-trust/source/anchors/nodekiln.pem",
-];
 
 pub fn traces(distribution: Distribution) -> Traces {
     distribution::of(distribution).traces()
@@ -51,11 +46,6 @@ pub fn adoption(distribution: Distribution) -> Result<&'static dyn Adoption> {
     adoption.context(
         "only a K3s or RKE2 cluster can be adopted\nhint: move the workloads to a new cluster",
     )
-}
-
-/// Says whose node a host is, as cloud-init's instance id does.
-pub fn mark(payloads: &Payloads, node: &Node) -> String {
-    payloads.secrets.instance_id(node.name.as_str())
 }
 
 /// Starts [`UNIT`], which takes the programs from the bundle at [`BUNDLE_VARIABLE`]. `packages` is a
@@ -114,7 +104,7 @@ pub fn install(payloads: &Payloads, node: &Node, packages: &str) -> Result<Strin
          echo {} >{HOME}/node\n{}{}\
          systemctl daemon-reload\nsystemctl enable --no-reload {UNIT}\nsystemctl restart --no-block {UNIT}\n",
         quote(work)?,
-        quote(mark(payloads, node))?,
+        quote(payloads.secrets.instance_id(node.name.as_str()))?,
         place(&WriteFile::script(UNINSTALLER, uninstaller))?,
         place(&WriteFile::public(
             format!("/etc/systemd/system/{UNIT}"),

@@ -79,7 +79,7 @@ pub fn check_one_image(plan: &Plan) -> Result<()> {
 }
 
 /// As [`check_upgrade`], for each pool.
-pub fn check_leap(Leap { from, to, .. }: &Leap) -> Result<()> {
+fn check_leap(Leap { from, to, .. }: &Leap) -> Result<()> {
     check_upgrade(&from.cluster, &to.cluster)?;
     from.pools.keys().chain(to.pools.keys()).try_for_each(|pool| {
         check_upgrade(from.of(pool), to.of(pool)).with_context(|| format!("pool `{pool}`"))

@@ -31,7 +31,7 @@ pub(super) struct Planner {
 /// Makes the nodes those of `wanted`. This also founds a cluster, which has no machine yet.
 pub fn resize(plan: &Plan, wanted: &Plan, standing: &Standing) -> Result<Vec<Step>> {
     let mut planner = Planner::resuming(plan, standing)?;
-    let staying = BTreeSet::from_iter(wanted.nodes().iter().map(|node| &node.name));
+    let staying = wanted.names();
     for node in plan.nodes().iter().rev().filter(|node| !staying.contains(&node.name)) {
         planner.remove(plan, node)?;
     }

@@ -20,6 +20,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 pub use self::seed::seed_disk;
+pub(crate) use self::trust::ANCHORS;
 use crate::{Contents, Node, Plan, Secret, Secrets, addons::Addon, text::yaml};
 
 /// The serial number by which a data disk is found, unless its device is stated.

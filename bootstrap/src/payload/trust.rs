@@ -5,7 +5,11 @@ use serde_json::{Value, json};
 use super::{NodeSetup, WriteFile};
 
 const BUNDLE: &str = "/etc/nodekiln/trusted-cas.pem";
-const ANCHOR: &str = "/etc/pki/ca-trust/source/anchors/nodekiln.pem";
+/// Where Debian's and Red Hat's systems look for more authorities.
+pub(crate) const ANCHORS: [&str; 2] = [
+    "/usr/local/share/ca-certificates/nodekiln.crt",
+    "/etc/pki/ca-trust/source/anchors/nodekiln.pem",
+];
 
 /// cloud-init before 26.1 skips `ca_certs` on Rocky. This does its work on any system that keeps
 /// its trust as Rocky does, and nothing on others.
@@ -16,7 +20,8 @@ const ADD_ANCHOR: &str =
 /// is PEM text that ends its last line.
 pub(super) fn add(certificates: &[&str], setup: &mut NodeSetup) -> Value {
     setup.files.push(WriteFile::public(BUNDLE, certificates.concat()));
-    setup.commands.insert(0, vec!["sh", "-c", ADD_ANCHOR, "sh", BUNDLE, ANCHOR]);
+    let [_, red_hat] = ANCHORS;
+    setup.commands.insert(0, vec!["sh", "-c", ADD_ANCHOR, "sh", BUNDLE, red_hat]);
     json!({"trusted": certificates})
 }
 

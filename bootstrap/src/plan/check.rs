@@ -82,7 +82,7 @@ impl<'a> Check<'a> {
     }
 
     fn api_address(&mut self, plan: &Plan) {
-        let Some(Host::Address(address)) = plan.api_address else { return };
+        let Some(address) = plan.api_ip() else { return };
         let network = plan.networks.iter().find(|network| network.cidr.contains(&address));
         let fault = match network {
             Some(it) if !ranges::is_host(it.cidr, address) => {
@@ -139,7 +139,7 @@ impl<'a> Check<'a> {
 impl Plan {
     /// The network that the API address lies on, if every server is on it.
     pub fn kube_vip_network(&self) -> Option<&super::Network> {
-        let Some(Host::Address(address)) = self.api_address else { return None };
+        let address = self.api_ip()?;
         let network = self.networks.iter().find(|network| network.cidr.contains(&address))?;
         self.servers().all(|server| server.nic(&network.name).is_some()).then_some(network)
     }

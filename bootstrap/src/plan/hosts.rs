@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use nodekiln_profiles::{
-    Name,
+    Name, Spanned,
     cluster::{SshAddress, StatedNode},
 };
 
@@ -23,7 +23,7 @@ impl Plan {
 
     /// Where to log in to `node`.
     pub fn ssh_address(&self, node: &Node) -> SshAddress {
-        let stated = self.stated(node).and_then(|it| it.ssh.clone());
+        let stated = self.stated(node).and_then(|it| it.get_ref().ssh.clone());
         let managed = node.nic(&Name::known(MANAGEMENT)).filter(|_| self.spec.platform().is_some());
         let host = managed.map_or(node.address, |it| it.address).to_string();
         stated.unwrap_or(SshAddress { user: None, host, port: None })
@@ -35,9 +35,9 @@ impl Plan {
         self
     }
 
-    fn stated(&self, node: &Node) -> Option<&StatedNode> {
-        let mut nodes = self.spec.pool(&node.pool)?.nodes.iter().map(|it| it.get_ref());
-        nodes.find(|it| it.name.as_ref() == Some(&node.name))
+    fn stated(&self, node: &Node) -> Option<&Spanned<StatedNode>> {
+        let mut nodes = self.spec.pool(&node.pool)?.nodes.iter();
+        nodes.find(|it| it.get_ref().name.as_ref() == Some(&node.name))
     }
 }
 
@@ -50,10 +50,7 @@ pub(super) fn check(check: &mut Check, plan: &Plan) {
     let mut logins = BTreeSet::new();
     for node in plan.nodes() {
         let Some(pool) = spec.pools.get(&node.pool) else { continue };
-        let is_its = |it: &&nodekiln_profiles::Spanned<StatedNode>| {
-            it.get_ref().name.as_ref() == Some(&node.name)
-        };
-        let Some(stated) = pool.get_ref().nodes.iter().find(is_its) else {
+        let Some(stated) = plan.stated(node) else {
             let hint = "list each in `nodes`, as { name = \"a\", addresses.cluster = \"10.20.0.11\" }, and give no `count`";
             check.refuse(
                 pool.span(),

@@ -20,8 +20,7 @@ use std::{
     net::IpAddr,
 };
 
-pub use addresses::Assignments;
-pub use addresses::ByNetwork;
+pub use addresses::{Assignments, ByNetwork};
 pub(crate) use check::{Check, span};
 pub use difference::Difference;
 use ipnet::IpNet;
@@ -198,6 +197,10 @@ impl Plan {
         &self.nodes
     }
 
+    pub fn names(&self) -> BTreeSet<&Name> {
+        self.nodes.iter().map(|node| &node.name).collect()
+    }
+
     pub fn servers(&self) -> impl Iterator<Item = &Node> {
         self.nodes.iter().take_while(|node| node.role == Role::Server)
     }
@@ -268,7 +271,7 @@ impl Plan {
     }
 
     /// Each way to the API, by the name of its context. The first is [`Self::admin_host`].
-    pub fn admin_hosts(&self) -> Vec<(String, Host)> {
+    pub(crate) fn admin_hosts(&self) -> Vec<(String, Host)> {
         let first = self.admin_host();
         let managed = |server: &Node| {
             let nic = server.nic(&Name::known(MANAGEMENT))?;
@@ -313,20 +316,36 @@ impl Plan {
         pools.into_iter().map(warning).collect()
     }
 
+    /// The fixed API address, unless it is a name.
+    pub fn api_ip(&self) -> Option<IpAddr> {
+        match self.api_address {
+            Some(Host::Address(address)) => Some(address),
+            _ => None,
+        }
+    }
+
     /// The fixed API address, unless it lies on a network that `node` is not on.
     pub(crate) fn api_address_for(&self, node: &Node) -> Option<&Host> {
         let out_of_reach = |network: &Network| {
-            matches!(self.api_address, Some(Host::Address(fixed)) if network.cidr.contains(&fixed))
+            self.api_ip().is_some_and(|fixed| network.cidr.contains(&fixed))
                 && node.nic(&network.name).is_none()
         };
         self.api_address.as_ref().filter(|_| !self.networks.iter().any(out_of_reach))
     }
 
+    /// What the file says that clients call the API.
+    pub(crate) fn api_names(&self) -> impl Iterator<Item = &Host> {
+        self.api_address.iter().chain(self.spec.tls_names.iter().map(|name| &name.0))
+    }
+
     /// The names and addresses that `server`'s API certificate must carry.
     pub(crate) fn tls_names(&self, server: &Node) -> Vec<Host> {
         let own = server.nics.iter().flat_map(Nic::addresses).skip(1).map(Host::Address);
-        let stated = self.spec.tls_names.iter().map(|name| &name.0);
-        self.api_address.iter().chain(stated).cloned().chain(own).collect()
+        self.api_names().cloned().chain(own).collect()
+    }
+
+    pub(crate) fn has_gateway_api(&self) -> bool {
+        self.spec.gateway_api.as_ref().is_some_and(|on| *on.get_ref())
     }
 
     pub(crate) fn cluster_dns(&self) -> IpAddr {
@@ -351,6 +370,11 @@ impl Plan {
 /// As Kubernetes takes one value for each family.
 pub(crate) fn both<T: ToString>(first: T, second: Option<T>) -> String {
     Vec::from_iter([first].iter().chain(&second).map(T::to_string)).join(",")
+}
+
+/// A key of `config` takes one value or a list.
+pub(crate) fn items(value: &toml::Value) -> &[toml::Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
 fn qualified(name: &Name, domain: Option<&Host>) -> String {

@@ -4,7 +4,7 @@ use std::{collections::HashSet, net::IpAddr};
 
 use nodekiln_profiles::{
     Sha256Digest,
-    cluster::{Host, MacAddress, StatedNode},
+    cluster::{MacAddress, StatedNode},
 };
 
 use super::{
@@ -18,10 +18,7 @@ pub(super) fn attach(
     members: &mut [&mut Draft],
     assignments: &mut Assignments,
 ) {
-    let api = match plan.api_address {
-        Some(Host::Address(address)) => Some(address),
-        _ => None,
-    };
+    let api = plan.api_ip();
     let routers = network.routes.iter().map(|route| route.via.0);
     let reserved = Vec::from_iter(
         [network.gateway, network.gateway6, api].into_iter().flatten().chain(routers),

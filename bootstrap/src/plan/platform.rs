@@ -134,17 +134,15 @@ fn check_cloudstack(check: &mut Check, plan: &Plan, cloud: &CloudStack) {
         );
     }
     let Some(public) = &cloud.public_address else { return };
-    let names =
-        Vec::from_iter(plan.api_address.iter().chain(plan.spec.tls_names.iter().map(|it| &it.0)));
     if cloud.clients.is_empty() {
         check.fail(
             public.span(),
             "nobody is let in at `public_address`",
             "list their ranges in `clients`",
         );
-    } else if !names
-        .iter()
-        .any(|it| !matches!(it, Host::Address(other) if *other != public.get_ref().0))
+    } else if plan
+        .api_names()
+        .all(|it| matches!(it, Host::Address(other) if *other != public.get_ref().0))
     {
         check.warn(
             public.span(),

@@ -1,10 +1,6 @@
 //! How a plan differs from the record, and which differences a running cluster cannot take.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fmt,
-    ops::Range,
-};
+use std::{collections::BTreeMap, fmt, ops::Range};
 
 use nodekiln_profiles::{ClusterFile, FileError, Name, cluster::ByPool, keyword_enum};
 use serde::Serialize;
@@ -57,7 +53,7 @@ impl NodeRecord {
             };
             Some(Change { node: node.name.clone(), change, why })
         };
-        let planned = BTreeSet::from_iter(plan.nodes().iter().map(|node| &node.name));
+        let planned = plan.names();
         let removed = given.keys().filter(|node| !planned.contains(node)).map(|node| Change {
             node: node.clone(),
             change: ChangeKind::Removed,
@@ -100,7 +96,7 @@ impl NodeRecord {
             let lost =
                 plan.nodes().iter().filter(|node| node.nic(&network.name).is_some()).find_map(
                     |node| {
-                        let address = *self.addresses.get(&network.name)?.get(&node.name)?;
+                        let address = self.address(&network.name, &node.name)?;
                         (!ranges::is_host(network.cidr, address)).then_some((&node.name, address))
                     },
                 );

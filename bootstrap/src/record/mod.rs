@@ -220,12 +220,8 @@ impl Given {
     ) -> BTreeMap<Name, Self> {
         let given = |node: &crate::Node| {
             let ImageId { profile, version, lock } = images.of(&node.pool).clone();
-            let settings =
-                sources.of(node, counts).into_iter().filter_map(|(aspect, it)| Some((aspect, it?)));
-            (
-                node.name.clone(),
-                Self { image: profile, version, lock, settings: settings.collect() },
-            )
+            let settings = sources.known(node, counts);
+            (node.name.clone(), Self { image: profile, version, lock, settings })
         };
         sources.plan.nodes().iter().map(given).collect()
     }

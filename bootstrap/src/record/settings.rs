@@ -16,6 +16,7 @@ use crate::{
     Node, Plan, Secrets,
     addons::{Addon, FailurePolicy},
     payload::Payloads,
+    plan::items,
 };
 
 keyword_enum! {
@@ -61,17 +62,13 @@ impl Aspect {
 impl Payloads<'_> {
     /// Those that `apply` gives a node.
     pub(crate) fn settings(&self, node: &Node) -> BTreeMap<Aspect, Fingerprint> {
-        let Self { plan, secrets, inputs, addons, .. } = *self;
-        let all =
-            Sources { plan, inputs, addons, secrets: Some(secrets) }.of(node, Aspect::is_applied);
-        all.into_iter().filter_map(|(aspect, it)| Some((aspect, it?))).collect()
+        self.sources().known(node, Aspect::is_applied)
     }
 
     /// Of all that only a new machine can change, but for its image.
     pub fn shape(&self, node: &Node) -> Fingerprint {
-        let Self { plan, secrets, inputs, addons, .. } = *self;
-        let own = Sources { plan, inputs, addons, secrets: Some(secrets) }
-            .of(node, |it| !it.is_applied());
+        let Self { plan, secrets, .. } = *self;
+        let own = self.sources().of(node, |it| !it.is_applied());
         let (pool, platform) = (&node.pool, plan.spec.platform());
         let hardware = platform.map(|platform| match platform {
             Platform::Proxmox(it) => {
@@ -87,6 +84,11 @@ impl Payloads<'_> {
         let mut all = json!([own, hardware]);
         all.sort_all_objects();
         Fingerprint::of(secrets, "shape", &all.to_string())
+    }
+
+    fn sources(&self) -> Sources<'_> {
+        let Self { plan, secrets, inputs, addons, .. } = *self;
+        Sources { plan, inputs, addons, secrets: Some(secrets) }
     }
 }
 
@@ -112,6 +114,15 @@ impl Sources<'_> {
             (!is_empty(&value) || !is_whole.get()).then_some((aspect, fingerprint))
         };
         Aspect::ALL.iter().filter(|it| counts(**it)).filter_map(one).collect()
+    }
+
+    /// As [`Self::of`], less those that lack a secret.
+    pub(super) fn known(
+        &self,
+        node: &Node,
+        counts: impl Fn(Aspect) -> bool,
+    ) -> BTreeMap<Aspect, Fingerprint> {
+        self.of(node, counts).into_iter().filter_map(|(aspect, it)| Some((aspect, it?))).collect()
     }
 
     fn value(&self, aspect: Aspect, node: &Node, is_whole: &Cell<bool>) -> Value {
@@ -152,13 +163,10 @@ impl Sources<'_> {
                 };
                 let keys =
                     spec.config.iter().filter(|_| is_server).chain(own).map(|(key, value)| {
-                        let items =
-                            value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-                        (key.get_ref().clone(), Value::from_iter(items.iter().map(item)))
+                        (key.get_ref().clone(), Value::from_iter(items(value).iter().map(item)))
                     });
-                let gateway_api = spec.gateway_api.as_ref().is_some_and(|on| *on.get_ref());
-                let shared =
-                    is_server.then(|| json!([words(&spec.disable), gateway_api, plan.multus]));
+                let shared = is_server
+                    .then(|| json!([words(&spec.disable), plan.has_gateway_api(), plan.multus]));
                 json!([
                     Value::from_iter(keys),
                     shared,

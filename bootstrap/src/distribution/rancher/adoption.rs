@@ -49,11 +49,7 @@ type Found = BTreeMap<String, Vec<String>>;
 
 impl Adoption for Rancher {
     fn inventory(&self) -> String {
-        format!(
-            include_str!("files/inventory.sh"),
-            name = self.name(),
-            units = [Role::Server, Role::Agent].map(|it| self.unit(it)).join(" "),
-        )
+        format!(include_str!("files/inventory.sh"), name = self.name(), units = self.both_units())
     }
 
     fn heritage(&self, server: &Inventory) -> Result<Heritage> {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use nodekiln_apicheck::Refusals;
 use nodekiln_profiles::{Minor, cluster::PassThrough, read};
 
-use crate::plan::{Check, marks};
+use crate::plan::{Check, items, marks};
 
 /// The keys that hold a component's flags.
 const COMPONENTS: [(&str, &str); 6] = [
@@ -30,9 +30,8 @@ pub(super) fn check(check: &mut Check, config: &PassThrough, minor: Option<Minor
         let Some((_, component)) = COMPONENTS.iter().find(|(known, _)| *known == key) else {
             continue;
         };
-        let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
         let flags = Vec::from_iter(
-            items
+            items(value)
                 .iter()
                 .filter_map(|it| Some(format!("--{}", it.as_str()?.trim_start_matches('-')))),
         );

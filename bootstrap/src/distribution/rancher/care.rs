@@ -57,8 +57,7 @@ impl Care for Rancher {
     }
 
     fn uninstall(&self, plan: &Plan, node: &Node, with_data: bool) -> Result<String> {
-        let (data, units) =
-            (self.data_path(""), [Role::Server, Role::Agent].map(|it| self.unit(it)).join(" "));
+        let (data, units) = (self.data_path(""), self.both_units());
         let data = data.trim_end_matches('/');
         let mut script = format!(
             "retire {units}\nend_pods {units}\n\
@@ -67,10 +66,8 @@ impl Care for Rancher {
             self.config_path(""),
             self.unit(Role::Server),
         );
-        let address = rollback::floating_address(plan).filter(|_| node.role == Role::Server);
-        script.extend(
-            address.map(|it| format!("ip {} address flush {it}\n", rollback::family(plan))),
-        );
+        let flush = rollback::floating_address(plan, "flush").filter(|_| node.role == Role::Server);
+        script.extend(flush.map(|it| it + "\n"));
         script.extend(with_data.then(|| format!("empty {data}/storage\n")));
         if plan.spec.data_dir_of(&node.pool).is_some() {
             script += &format!(
@@ -171,10 +168,10 @@ pub(super) fn restore(rancher: Rancher, plan: &Plan, server: &Node, start: &str)
     let name = rancher.name();
     format!(
         "{}{name} server --cluster-reset --cluster-reset-restore-path {RESTORE}/{SNAPSHOT}{}\nrm -r {RESTORE}\n{start}\
-         timeout 3600 sh -c 'until {} -n kube-system delete secret --ignore-not-found {}.node-password.{name}; do sleep 2; done'\n",
+         timeout 3600 sh -c 'until {} -n kube-system delete secret --ignore-not-found {}; do sleep 2; done'\n",
         care::await_snapshot(),
         turn_off(plan, &[S3]),
         rancher.kubectl(),
-        server.full_name(),
+        rancher.password_secret(server),
     )
 }

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Plan,
-    plan::{Check, Rules, ranges::is_v6, span},
+    plan::{Check, Rules, items, ranges::is_v6, span},
     secrets::is_bootstrap_token,
 };
 
@@ -106,7 +106,8 @@ fn pass_through(rancher: Rancher, check: &mut Check, config: &PassThrough, pool:
             );
         } else if value.is_table() && keys::must_match(key) {
             check.fail(at, format!("`{key}` cannot be a table or a secret"), "give a value");
-        } else if (value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter())
+        } else if items(value)
+            .iter()
             .any(|item| item.is_table() && SecretSource::of(item).is_none())
         {
             check.fail(
@@ -173,7 +174,7 @@ fn cni(rancher: Rancher, check: &mut Check, plan: &Plan) {
             check.fail(span(at), format!("{range} is too wide for Kubernetes"), "use /48 to /60");
         }
     }
-    if plan.cni != Cni::Cilium && spec.gateway_api.as_ref().is_some_and(|on| *on.get_ref()) {
+    if plan.cni != Cni::Cilium && plan.has_gateway_api() {
         check.fail(
             span(&spec.gateway_api),
             "`gateway_api` is a feature of Cilium",

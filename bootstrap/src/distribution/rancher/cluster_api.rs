@@ -72,9 +72,7 @@ impl ClusterApi for Rancher {
             "nodeTaints": node.taints,
         });
         let arguments = [format!("provider-id={provider_id}")];
-        let names = Vec::from_iter(
-            plan.api_address.iter().chain(plan.spec.tls_names.iter().map(|it| &it.0)),
-        );
+        let names = Vec::from_iter(plan.api_names());
         match self {
             Self::K3s => {
                 agent["kubeletArgs"] = json!(arguments);

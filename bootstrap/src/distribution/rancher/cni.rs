@@ -89,7 +89,7 @@ pub(super) fn cilium_values(plan: &Plan, route: ApiRoute) -> toml::Table {
         ApiRoute::Local(port) => ("127.0.0.1".to_owned(), i64::from(port)),
         ApiRoute::FixedAddress => (plan.addon_context().api_host, i64::from(API_PORT)),
     };
-    let gateway_api = plan.spec.gateway_api.as_ref().is_some_and(|on| *on.get_ref());
+    let gateway_api = plan.has_gateway_api();
     // Two operators never share a node.
     let operators = if plan.nodes().len() > 1 { 2 } else { 1 };
     toml::toml! {

@@ -13,7 +13,7 @@ use super::{Rancher, settings::Settings};
 use crate::{
     Network, Node, Plan, Secret,
     payload::{Payloads, WriteFile},
-    plan::both,
+    plan::{both, items},
     text::yaml,
 };
 
@@ -90,11 +90,11 @@ pub(super) fn drop_ins(
         cluster_wide(rancher, payloads.plan, &mut open);
     }
     for (key, value) in BTreeMap::from_iter(pass_through(payloads.plan, node)) {
-        let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
         let adds = !key.ends_with('+') && (value.is_array() || key.ends_with("-arg"));
+        let is_secret = items(value).iter().any(|it| SecretSource::of(it).is_some());
         let (name, value) =
             (if adds { format!("{key}+") } else { key.clone() }, passed(payloads, value)?);
-        match items.iter().any(|it| SecretSource::of(it).is_some()) {
+        match is_secret {
             true => {
                 files.push((key.trim_end_matches('+').to_owned(), yaml(&json!({name: value}))?))
             }

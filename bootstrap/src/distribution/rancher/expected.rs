@@ -66,9 +66,9 @@ pub(super) fn role_labels(plan: &Plan, node: &Node) -> RoleLabels {
     if node.role == Role::Agent {
         return RoleLabels::default();
     }
-    let has_api = !Settings::of_node(plan, node).is_on("disable-apiserver");
-    let has_etcd = !Settings::of_node(plan, node).is_on("disable-etcd")
-        && !Settings::of_node(plan, node).has_outside_datastore();
+    let settings = Settings::of_node(plan, node);
+    let has_api = !settings.is_on("disable-apiserver");
+    let has_etcd = !settings.is_on("disable-etcd") && !settings.has_outside_datastore();
     let required = [has_api.then_some("control-plane"), has_etcd.then_some("etcd")];
     RoleLabels { required: required.into_iter().flatten().collect(), optional: vec!["master"] }
 }
@@ -82,8 +82,8 @@ fn static_pods(plan: &Plan) -> Vec<ExpectedPods> {
         ExpectedPods::on_each(servers, name)
     }));
     let has_cloud_controller = |server: &&Node| {
-        !Settings::of_node(plan, server).is_on("disable-cloud-controller")
-            && Settings::of_node(plan, server).get("cloud-provider-name").is_none()
+        let settings = Settings::of_node(plan, server);
+        !settings.is_on("disable-cloud-controller") && settings.get("cloud-provider-name").is_none()
     };
     let servers = plan.servers().filter(has_cloud_controller);
     pods.push(ExpectedPods::on_each(servers, "cloud-controller-manager"));

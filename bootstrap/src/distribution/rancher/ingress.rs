@@ -7,7 +7,11 @@ use super::{
     Rancher,
     settings::{self, Settings},
 };
-use crate::{Contents, Plan, Software, plan::Check, text::quote};
+use crate::{
+    Contents, Plan, Software,
+    plan::{Check, items},
+    text::quote,
+};
 
 const KEY: &str = "ingress-controller";
 
@@ -42,9 +46,8 @@ fn running(spec: &ClusterSpec, founded_on: Option<Minor>) -> Vec<Ingress> {
 }
 
 fn stated(spec: &ClusterSpec) -> Option<Vec<Ingress>> {
-    let value = Settings::of_cluster(spec).get(KEY)?;
-    let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-    let words = items.iter().filter_map(toml::Value::as_str).flat_map(|list| list.split(','));
+    let lists = items(Settings::of_cluster(spec).get(KEY)?);
+    let words = lists.iter().filter_map(toml::Value::as_str).flat_map(|list| list.split(','));
     Some(words.filter_map(|word| word.trim().parse().ok()).collect())
 }
 

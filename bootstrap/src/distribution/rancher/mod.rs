@@ -71,6 +71,15 @@ impl Rancher {
         }
     }
 
+    /// As a shell's words.
+    fn both_units(self) -> String {
+        [Role::Server, Role::Agent].map(|role| self.unit(role)).join(" ")
+    }
+
+    fn password_secret(self, node: &Node) -> String {
+        format!("{}.node-password.{}", node.full_name(), self.name())
+    }
+
     fn join_port(self) -> u16 {
         match self {
             Self::K3s => API_PORT,
@@ -272,6 +281,6 @@ impl Bootstrap for Rancher {
     }
 
     fn node_secret(&self, node: &Node) -> Option<String> {
-        Some(format!("{}.node-password.{}", node.full_name(), self.name()))
+        Some(self.password_secret(node))
     }
 }

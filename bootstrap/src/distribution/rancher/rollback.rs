@@ -58,11 +58,9 @@ pub(super) fn steps(rancher: Rancher, plan: &Plan, to: &Software) -> Result<Vec<
         Step::on_each("restore the programs", plan.nodes(), |node| restore(rancher, plan, node)),
         Step::run("restore the datastore", first, reset),
     ];
-    let family = family(plan);
     // The others join through it, and a server that finds nobody there fails to start.
-    steps.extend(floating_address(plan).map(|address| {
-        let script =
-            format!("until [ -n \"$(ip {family} address show {address})\" ]; do sleep 2; done\n");
+    steps.extend(floating_address(plan, "show").map(|show| {
+        let script = format!("until [ -n \"$({show})\" ]; do sleep 2; done\n");
         Step::run("take the API address", first, script)
     }));
     // A second run must not take the datastore from a server that has joined.
@@ -84,9 +82,8 @@ fn restore(rancher: Rancher, plan: &Plan, node: &Node) -> String {
         Rancher::Rke2 => "rke2-killall.sh\n".to_owned(),
     };
     if node.role == Role::Server {
-        let family = family(plan);
         // A killed kube-vip leaves the address behind, and this server would try to join itself.
-        script.extend(floating_address(plan).map(|it| format!("ip {family} address flush {it}\n")));
+        script.extend(floating_address(plan, "flush").map(|it| it + "\n"));
         // A start rewrites its own release's manifests, and applies those of a newer one too.
         script += &backup::put_back_manifests(&manifests(rancher));
     }
@@ -99,15 +96,13 @@ pub(super) fn snapshots(rancher: Rancher, plan: &Plan, server: &Node) -> Result<
     folder.map_or(Ok(rancher.data_path("server/db/snapshots")), quote)
 }
 
-pub(super) fn family(plan: &Plan) -> &'static str {
-    if plan.kube_vip_network().is_some_and(|it| is_v6(it.cidr)) { "-6" } else { "-4" }
-}
-
-/// The words by which `ip address` selects the address that kube-vip moves between the servers.
-pub(super) fn floating_address(plan: &Plan) -> Option<String> {
+/// The `ip` command that does `verb` to the address that kube-vip moves between the servers.
+pub(super) fn floating_address(plan: &Plan, verb: &str) -> Option<String> {
     let network = plan.kube_vip_network().filter(|_| plan.kube_vip)?;
     let (address, bits) = (plan.api_address.as_ref()?, network.cidr.max_prefix_len());
-    Some(format!("dev {} to {address}/{bits}", plan.interface(plan.first_server(), network)))
+    let family = if is_v6(network.cidr) { "-6" } else { "-4" };
+    let interface = plan.interface(plan.first_server(), network);
+    Some(format!("ip {family} address {verb} dev {interface} to {address}/{bits}"))
 }
 
 /// Flags that overrule those of `keys` that the first server's `config.yaml` has.

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, net::IpAddr};
 
 use ipnet::IpNet;
-use nodekiln_profiles::cluster::{Host, Proxmox};
+use nodekiln_profiles::cluster::Proxmox;
 use serde_json::{Value, json};
 
 use super::{Handoff, Infrastructure, endpoint, namespace};
@@ -96,12 +96,9 @@ impl Infrastructure for Proxmox {
 
 /// The addresses that nodes would get, in runs around the gateway and the API's.
 fn pool(plan: &Plan, network: &Network, range: IpNet, gateway: Option<IpAddr>) -> Vec<String> {
-    let api = plan
-        .api_address
-        .iter()
-        .filter_map(|it| if let Host::Address(it) = it { Some(*it) } else { None });
+    let others = plan.api_ip().into_iter().chain(gateway);
     let taken = BTreeSet::from_iter(
-        api.chain(gateway).filter(|it| range.contains(it)).map(|it| ranges::place(range, it)),
+        others.filter(|it| range.contains(it)).map(|it| ranges::place(range, it)),
     );
     let places = network.places();
     let (mut first, end) = (
@@ -109,7 +106,7 @@ fn pool(plan: &Plan, network: &Network, range: IpNet, gateway: Option<IpAddr>) -
         (*places.end()).min(ranges::place(network.cidr, network.cidr.broadcast()) - 1) + 1,
     );
     let mut runs = Vec::new();
-    for stop in Vec::from_iter(taken.range(first..end.max(first)).copied().chain([end])) {
+    for stop in taken.range(first..end.max(first)).copied().chain([end]) {
         runs.extend(
             (first < stop)
                 .then(|| format!("{}-{}", ranges::at(range, first), ranges::at(range, stop - 1))),
