@@ -5,13 +5,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use k8s_openapi::api::core::v1::{Node, NodeCondition, Pod, Taint};
 use kube::{
-    Api, Client, Config, ResourceExt,
+    Api, Client, Config, Resource, ResourceExt,
     api::{DynamicObject, ListParams, Patch, PatchParams},
     config::{KubeConfigOptions, Kubeconfig},
     core::{ApiResource, GroupVersion},
 };
 use nodekiln_bootstrap::expected::ExpectedPods;
 pub use nodekiln_bootstrap::expected::SYSTEM_NAMESPACE;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::fault::{Fault, Log};
@@ -61,20 +62,27 @@ pub async fn apply_at(endpoint: &Api<DynamicObject>, object: &Value) -> Result<(
 
 /// Each is named as the plan names it, without a domain.
 pub async fn nodes(client: &Client) -> Result<Vec<Node>> {
-    let mut nodes = Api::<Node>::all(client.clone()).list(&ListParams::default()).await?.items;
+    let mut nodes = list::<Node>(client).await?;
     for name in nodes.iter_mut().flat_map(|node| &mut node.metadata.name) {
         name.truncate(without_domain(name).len());
     }
     Ok(nodes)
 }
 
-pub fn without_domain(node: &str) -> &str {
+fn without_domain(node: &str) -> &str {
     node.split_once('.').map_or(node, |(name, _)| name)
 }
 
 /// The pods of every namespace.
 pub async fn pods(client: &Client) -> Result<Vec<Pod>> {
-    Ok(Api::<Pod>::all(client.clone()).list(&ListParams::default()).await?.items)
+    list(client).await
+}
+
+pub(crate) async fn list<K>(client: &Client) -> Result<Vec<K>>
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + std::fmt::Debug,
+{
+    Ok(Api::<K>::all(client.clone()).list(&ListParams::default()).await?.items)
 }
 
 pub fn ready_condition(node: &Node) -> Option<&NodeCondition> {

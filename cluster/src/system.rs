@@ -9,7 +9,7 @@ use k8s_openapi::api::{
     core::v1::{Node, Pod},
 };
 use kube::{
-    Api, Client, Resource, ResourceExt,
+    Api, Client, ResourceExt,
     api::{DynamicObject, ListParams, ObjectMeta},
     core::{ApiResource, GroupVersionKind},
 };
@@ -18,7 +18,6 @@ use nodekiln_bootstrap::{
     expected::{Expected, ExpectedPods, Helm, Spread},
     gpu::DEVICE_PLUGIN,
 };
-use serde::de::DeserializeOwned;
 
 use crate::{
     api::{self, PodExt, SYSTEM_NAMESPACE},
@@ -53,10 +52,10 @@ impl System {
             system.charts = charts.into_iter().map(|chart| chart.metadata).collect();
         }
         // Makers are read before what they make, so nothing that a finished one made is missed.
-        system.jobs = list(client).await?;
-        system.daemon_sets = list(client).await?;
-        system.deployments = list(client).await?;
-        system.pods = list(client).await?;
+        system.jobs = api::list(client).await?;
+        system.daemon_sets = api::list(client).await?;
+        system.deployments = api::list(client).await?;
+        system.pods = api::list(client).await?;
         Ok(system)
     }
 
@@ -130,13 +129,6 @@ impl System {
         }
         Ok(())
     }
-}
-
-async fn list<K>(client: &Client) -> Result<Vec<K>>
-where
-    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + std::fmt::Debug,
-{
-    Ok(Api::<K>::all(client.clone()).list(&ListParams::default()).await?.items)
 }
 
 /// Whether some servers have been upgraded, and others not yet.

@@ -1,6 +1,6 @@
 //! Makes a cluster what its file says, in whatever way that differs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
 use nodekiln_bootstrap::{
@@ -25,7 +25,7 @@ impl<S: Site> Cluster<S> {
         self.must_be_possible(&wanted, &machines)?;
         let (state, plan) = (&self.record.state, self.plan());
         let (from, to) = (state.software_by_pool(), wanted.state.software_by_pool());
-        let planned = BTreeSet::from_iter(plan.nodes().iter().map(|it| &it.name));
+        let planned = plan.names();
         let mut changes = Vec::new();
         let mut add = |node: &Node, change, why| {
             changes.push(Change { node: node.name.clone(), change, why })
@@ -66,7 +66,7 @@ impl<S: Site> Cluster<S> {
                 add(node, ChangeKind::Reconfigured, why);
             }
         }
-        let staying = BTreeSet::from_iter(wanted.plan.nodes().iter().map(|it| &it.name));
+        let staying = wanted.plan.names();
         for node in plan.nodes().iter().filter(|it| !staying.contains(&it.name)) {
             let why = match machines.get(&node.name) {
                 Some(Power::On) => "drained, and its Kubernetes data deleted",
@@ -133,9 +133,8 @@ impl<S: Site> Cluster<S> {
 
         // A new server could not join others whose settings differ from its own.
         let mut present = self.wanted(blueprint)?;
-        let planned = BTreeSet::from_iter(self.plan().nodes().iter().map(|it| &it.name));
-        let arriving =
-            present.plan.nodes().iter().map(|it| &it.name).filter(|it| !planned.contains(it));
+        let planned = self.plan().names();
+        let arriving = present.plan.names().into_iter().filter(|it| !planned.contains(it));
         present.state.absent.extend(arriving.cloned());
         self.resize(&Record::of(present.state, present.keys)?).await?;
         self.reconfigure().await?;

@@ -1,7 +1,5 @@
 //! How each mark changes the record.
 
-use std::collections::BTreeSet;
-
 use anyhow::{Result, bail};
 use nodekiln_bootstrap::step::Mark;
 
@@ -50,9 +48,9 @@ impl Record {
                 (state.servers_only, state.counts) = (servers_only, counts);
                 (state.assignments, state.images) = (assignments, images);
                 (*keys, *plan) = (wanted.keys.clone(), wanted.plan.clone());
-                state.joining.retain(|node| plan.has(node));
-                state.booted.retain(|node, _| plan.has(node));
-                let nodes = BTreeSet::from_iter(plan.nodes().iter().map(|node| &node.name));
+                let nodes = plan.names();
+                state.joining.retain(|node| nodes.contains(node));
+                state.booted.retain(|node, _| nodes.contains(node));
                 state.given.retain(|node, _| nodes.contains(node));
                 if *mark == Mark::Restoring {
                     (state.profile, state.software) =
