@@ -22,7 +22,7 @@ const LARGEST_MANIFEST: u64 = 64 << 20;
 
 pub struct Backup {
     pub taken: Timestamp,
-    pub(crate) state: State,
+    pub state: State,
     pub secrets: Secrets,
     datastore: NamedTempFile,
 }
@@ -77,10 +77,6 @@ impl Backup {
             archive.append_path_with_name(datastore, DATASTORE)?;
             Ok(archive.finish()?)
         })
-    }
-
-    pub fn state(&self) -> &State {
-        &self.state
     }
 
     pub(crate) fn datastore(&self) -> &Path {

@@ -15,7 +15,7 @@ use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
 use nodekiln_bootstrap::{ByNetwork, ClusterId, Network, Node, Plan};
 use nodekiln_host::Settings;
-use nodekiln_profiles::{Name, cluster::Host};
+use nodekiln_profiles::Name;
 use nodekiln_project::Project;
 use serde::Deserialize;
 use serde_json::json;
@@ -58,18 +58,14 @@ impl Ipam {
     pub fn of(project: &Project, cluster: &ClusterId, settings: &Settings) -> Result<Self> {
         let pool = |network: &Network| {
             let stated = project.netbox_of(&network.name)?;
-            let api = project
-                .plan
-                .api_address
-                .iter()
-                .filter_map(|it| if let Host::Address(it) = it { Some(*it) } else { None });
             let routers = network.routes.iter().map(|it| it.via.0).chain(network.gateway);
-            Some(Api::new(&project.file, stated, settings).map(|client| Pool {
-                api: client,
+            let reserved = routers.chain(project.plan.api_ip());
+            Some(Api::new(&project.file, stated, settings).map(|api| Pool {
+                api,
                 network: network.clone(),
                 vrf: stated.vrf.as_ref().map(ToString::to_string),
                 mark: format!("nodekiln {cluster} {} ", network.name),
-                reserved: routers.chain(api).filter(|it| network.cidr.contains(it)).collect(),
+                reserved: reserved.filter(|it| network.cidr.contains(it)).collect(),
             }))
         };
         project.plan.networks().iter().filter_map(pool).collect::<Result<_>>().map(Self)

@@ -70,6 +70,14 @@ impl fmt::Display for Owner {
     }
 }
 
+/// The problem with another's VM that has a node's name.
+pub(crate) fn namesake(id: impl fmt::Display, name: &str) -> String {
+    format!(
+        "VM {id} is named {name}, and is not this cluster's\n\
+         hint: rename or delete it, and see that its address is free"
+    )
+}
+
 /// A key that `emit` can do without.
 pub(crate) fn needed<'a, T>(file: &ClusterFile, value: &'a Option<T>, key: &str) -> Result<&'a T> {
     let table = file.spec.provider.iter().flat_map(|it| {

@@ -6,7 +6,12 @@ mod day_two;
 mod outside;
 mod status;
 
-use std::{collections::BTreeSet, path::PathBuf, rc::Rc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+    rc::Rc,
+    time::Duration,
+};
 
 use anyhow::{Error, Result, anyhow, bail, ensure};
 use nodekiln_bootstrap::ByNetwork;
@@ -21,8 +26,11 @@ use nodekiln_project::{Blueprint, Dossier, Workshop};
 
 pub use self::{apply::Proposal, status::Status};
 use crate::{
-    Ipam,
-    ssh::{Hosts, ledger::Ledger},
+    Ipam, Login,
+    ssh::{
+        Host, Hosts,
+        ledger::{Head, Ledger},
+    },
 };
 
 const JOURNAL_LINES: usize = 15;
@@ -66,7 +74,8 @@ impl<'a> RealCluster<'a> {
         backup: Option<&Backup>,
     ) -> Result<Self> {
         let project = &dossier.project;
-        crate::Login::new(&project.file, &project.plan, project.plan.first_server(), || {
+        // A file that names no provider is refused before anything is baked.
+        Login::new(&project.file, &project.plan, project.plan.first_server(), || {
             dossier.secrets()
         })?;
         let id = dossier.secrets()?.id;
@@ -104,10 +113,10 @@ impl<'a> RealCluster<'a> {
         }
         let mut adoption = None;
         if let Some(backup) = backup.filter(|_| !is_known) {
-            record = Record::resume(backup.state().clone(), &blueprint, dossier.secrets()?)?;
+            record = Record::resume(backup.state.clone(), &blueprint, dossier.secrets()?)?;
             hosts.meet(&record.plan, false).await?;
         } else if let Some(vms) = hosts.vms.as_ref().filter(|_| !is_known) {
-            record = record.awaiting(|node| vms.all().contains_key(node));
+            record = record.awaiting(|node| vms.has(node));
         } else if !is_known && options.adopt {
             adoption = Some(adoption::find(&hosts, &mut dossier, &blueprint, &mut record).await?);
         } else if !is_known {
@@ -168,8 +177,7 @@ impl<'a> RealCluster<'a> {
         if self.record().plan.founded {
             return Ok(());
         }
-        let exists =
-            |it: &Name| self.hosts().vms.as_ref().is_none_or(|vms| vms.all().contains_key(it));
+        let exists = |it: &Name| self.hosts().vms.as_ref().is_none_or(|vms| vms.has(it));
         let silent =
             self.hosts().all.values().find(|it| {
                 it.node.role == Role::Server && it.facts.is_err() && exists(&it.node.name)
@@ -215,18 +223,18 @@ impl<'a> RealCluster<'a> {
     /// The record comes first again, so that it is never behind its own operation.
     async fn finish(&mut self) -> Result<()> {
         self.tidy()?;
-        let (serial, addons, workshop) =
-            (self.serial() + 1, self.blueprint.addons.clone(), self.workshop);
-        self.keep_secrets(|dossier| dossier.finish(serial, &addons, workshop))?;
+        let serial = self.serial() + 1;
+        self.note_applied(serial)?;
         self.close(serial).await
     }
 
+    fn note_applied(&mut self, serial: u64) -> Result<()> {
+        let (addons, workshop) = (self.blueprint.addons.clone(), self.workshop);
+        self.keep_secrets(|dossier| dossier.finish(serial, &addons, workshop))
+    }
+
     async fn close(&self, serial: u64) -> Result<()> {
-        self.hosts().head.replace_with(|head| crate::ssh::ledger::Head {
-            serial,
-            begun: None,
-            ..head.clone()
-        });
+        self.hosts().head.replace_with(|head| Head { serial, begun: None, ..head.clone() });
         self.hosts().save(self.record()).await
     }
 
@@ -302,18 +310,14 @@ fn interfaces(hosts: &Hosts) -> ByNetwork<String> {
 
 /// A host whose install has failed counts as having no machine, and so is installed anew. Until the
 /// cluster is founded, a server's failure is that of all but the agents that outlast a recovery.
-fn machines(hosts: &Hosts, record: &Record) -> std::collections::BTreeMap<Name, Power> {
+fn machines(hosts: &Hosts, record: &Record) -> BTreeMap<Name, Power> {
     let is_void = !record.plan.founded
         && hosts.surveyed().any(|(host, facts)| host.node.role == Role::Server && facts.has_failed);
-    let planned = BTreeSet::from_iter(record.plan.nodes().iter().map(|it| &it.name));
-    let power = |(name, host): (&Name, &crate::ssh::Host)| {
+    let planned = record.plan.names();
+    let power = |(name, host): (&Name, &Host)| {
         let is_spared = record.state.recovering.as_ref().is_some_and(|kept| kept.contains(name));
         let power = match &host.facts {
-            _ if hosts
-                .vms
-                .as_ref()
-                .is_some_and(|it| !it.all().contains_key(name) || !planned.contains(name)) =>
-            {
+            _ if hosts.vms.as_ref().is_some_and(|it| !it.has(name) || !planned.contains(name)) => {
                 return None;
             }
             Ok(_) if hosts.vms.is_some() => Power::On,

@@ -9,7 +9,7 @@ use nodekiln_profiles::{Name, read};
 use serde::Deserialize;
 
 use super::{CloudStack, api::Fields};
-use crate::http::fields;
+use crate::{http::fields, platform::namesake};
 
 pub(super) struct Catalogue {
     pub(super) zone: Entry,
@@ -170,7 +170,7 @@ impl CloudStack {
         )?;
         for other in all.iter().filter(|it| self.node_of(it).is_none() && names.contains(&*it.name))
         {
-            problems.insert(format!("VM {} is named {}, and is not this cluster's\nhint: rename or delete it, and see that its address is free", other.id, other.name));
+            problems.insert(namesake(&other.id, &other.name));
         }
         Ok(problems.into_iter().collect())
     }

@@ -8,6 +8,7 @@ use nodekiln_profiles::{Name, Role, cluster};
 use serde::Deserialize;
 
 use super::Proxmox;
+use crate::platform::namesake;
 
 const ON_VMS: [&str; 9] = [
     "VM.Allocate",
@@ -139,7 +140,7 @@ impl Proxmox {
             .iter()
             .filter(|it| self.node_of(it).is_none() && names.contains(&*it.name))
         {
-            problems.push(format!("VM {} is named {}, and is not this cluster's\nhint: rename or delete it, and see that its address is free", other.vmid, other.name));
+            problems.push(namesake(other.vmid, &other.name));
         }
         let mut room = self.room(plan)?;
         problems.extend(arriving.iter().filter_map(|node| room.take(plan, node).err()));

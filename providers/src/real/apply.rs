@@ -116,9 +116,7 @@ impl RealCluster<'_> {
                 self.provide(&[])?;
                 self.tidy()?;
             }
-            let (serial, addons, workshop) =
-                (self.serial(), self.blueprint.addons.clone(), self.workshop);
-            return self.keep_secrets(|dossier| dossier.finish(serial, &addons, workshop));
+            return self.note_applied(self.serial());
         }
         let hops = proposal
             .hops

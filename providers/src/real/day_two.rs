@@ -87,24 +87,17 @@ impl RealCluster<'_> {
             self.must_exist()?;
         }
         self.begin().await?;
-        let mut notes = Vec::new();
         match &self.hosts().vms {
-            Some(vms) => notes.extend(
-                vms.platform.end(with_data)?.iter().map(|it| format!("kept a data disk: {it}")),
-            ),
+            Some(vms) => {
+                let kept = vms.platform.end(with_data)?;
+                let notes = kept.iter().map(|it| format!("kept a data disk: {it}"));
+                notes
+                    .chain(self.ipam.release(None)?)
+                    .for_each(|line| self.workshop.progress.note(&line));
+            }
+            // A host that exists still has its address.
             None => self.hosts().uninstall_all(with_data).await?,
         }
-        // A host that exists still has its address.
-        notes.extend(
-            self.hosts()
-                .vms
-                .is_some()
-                .then(|| self.ipam.release(None))
-                .transpose()?
-                .into_iter()
-                .flatten(),
-        );
-        notes.iter().for_each(|line| self.workshop.progress.note(line));
         let serial = self.serial() + 1;
         self.keep_secrets(|dossier| dossier.end(serial))?;
         Ok(silent)

@@ -68,9 +68,8 @@ impl RealCluster<'_> {
                 own.profile
             );
         }
-        let is_new = |node: &&Node| {
-            anew || !vms.all().contains_key(&node.name) || self.hosts().is_outdated(node, &wanted)
-        };
+        let is_new =
+            |node: &&Node| anew || !vms.has(&node.name) || self.hosts().is_outdated(node, &wanted);
         let arriving = Vec::from_iter(wanted.plan.nodes().iter().filter(is_new));
         let problems = if arriving.is_empty() {
             Vec::new()

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use nodekiln_bootstrap::{Node, hosts, record::Change};
-use nodekiln_cluster::{Api, Machines, Power, api};
+use nodekiln_cluster::{Api, Machines, api};
 use nodekiln_profiles::{Name, Role};
 use serde::Serialize;
 use x509_parser::pem::Pem;
@@ -52,7 +52,7 @@ impl RealCluster<'_> {
             name: record.plan.name.clone(),
             profile: record.profile().to_owned(),
             serial: hosts.head.borrow().serial,
-            held_by: hosts.surveyed().find_map(|(_, facts)| facts.holder.clone()),
+            held_by: hosts.held_by().cloned(),
             nodes: Vec::new(),
             unapplied: Vec::new(),
             warnings: Vec::new(),
@@ -82,7 +82,7 @@ impl RealCluster<'_> {
             let mut add = |problem: String| status.problems.push(format!("{name}: {problem}"));
             match &host.facts {
                 Err(cause) => add(format!("it does not answer at {}: {cause}", host.login)),
-                Ok(_) if hosts.machines.borrow().get(name) != Some(&Power::On) => {
+                Ok(_) if !hosts.is_on(name) => {
                     add("it is not installed: `apply` installs it".into())
                 }
                 Ok(facts) => facts

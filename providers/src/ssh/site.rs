@@ -123,22 +123,7 @@ impl Hosts {
     /// Logs in to those of the plan's nodes that are not known yet, and surveys them, side by side.
     /// The file's plan comes first.
     pub(crate) async fn meet(&mut self, plan: &Plan, thorough: bool) -> Result<()> {
-        let (plan, mut new, is_filed) = (Rc::new(plan.clone()), Vec::new(), self.all.is_empty());
-        for node in plan.nodes().iter().filter(|it| !self.all.contains_key(&it.name)) {
-            let (login, facts) = (self.login(&plan, node)?, Err(String::new()));
-            let (is_ours, link, client, bundle) = Default::default();
-            new.push(Host {
-                node: node.clone(),
-                plan: plan.clone(),
-                is_filed,
-                login,
-                facts,
-                is_ours,
-                link,
-                client,
-                bundle,
-            });
-        }
+        let new = self.unmet(plan)?;
         self.progress.activity(&format!("looking at {} hosts", new.len()));
         let turns = Semaphore::new(AT_ONCE[usize::from(new.iter().any(|it| it.login.has_jump()))]);
         let look = async |host: &Host| {
@@ -165,13 +150,29 @@ impl Hosts {
                 .await;
                 self.progress.give_way(false);
             }
-            host.facts = facts.map_err(|error| format!("{error:#}"));
-            let mark = self.record().keys.secrets.instance_id(host.node.name.as_str());
-            host.is_ours
-                .set(self.vms.is_none() && host.facts.as_ref().is_ok_and(|it| it.is(&mark)));
-            self.all.insert(host.node.name.clone(), host);
+            self.admit(host, facts);
         }
         Ok(())
+    }
+
+    /// The hosts of those of the plan's nodes that are not known yet.
+    pub(crate) fn unmet(&self, plan: &Plan) -> Result<Vec<Host>> {
+        let (plan, is_filed) = (Rc::new(plan.clone()), self.all.is_empty());
+        let host = |node: &Node| {
+            let (login, facts) = (self.login(&plan, node)?, Err(String::new()));
+            let (is_ours, link, client, bundle) = Default::default();
+            let (node, plan) = (node.clone(), plan.clone());
+            Ok(Host { node, plan, is_filed, login, facts, is_ours, link, client, bundle })
+        };
+        plan.nodes().iter().filter(|it| !self.all.contains_key(&it.name)).map(host).collect()
+    }
+
+    /// Keeps `host`, with the outcome of its survey.
+    pub(crate) fn admit(&mut self, mut host: Host, facts: Result<Facts>) {
+        host.facts = facts.map_err(|error| format!("{error:#}"));
+        let mark = self.record().keys.secrets.instance_id(host.node.name.as_str());
+        host.is_ours.set(self.vms.is_none() && host.facts.as_ref().is_ok_and(|it| it.is(&mark)));
+        self.all.insert(host.node.name.clone(), host);
     }
 
     pub(crate) fn record(&self) -> Rc<Record> {
@@ -185,6 +186,10 @@ impl Hosts {
 
     pub(crate) fn host(&self, node: &Name) -> Result<&Host> {
         self.all.get(node).with_context(|| format!("the cluster has no node `{node}`"))
+    }
+
+    pub(crate) fn is_on(&self, node: &Name) -> bool {
+        self.machines.borrow().get(node) == Some(&Power::On)
     }
 
     async fn survey(&self, host: &Host, link: &Link, thorough: bool) -> Result<Facts> {

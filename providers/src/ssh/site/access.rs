@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use nodekiln_bootstrap::hosts::HOME;
-use nodekiln_cluster::{Endpoint, Output, Power, Shell, api};
+use nodekiln_cluster::{Endpoint, Output, Shell, api};
 use nodekiln_host::files;
 use nodekiln_profiles::{Name, Sha256Digest};
 
@@ -57,8 +57,7 @@ impl Shell for Hosts {
 impl Endpoint for Hosts {
     async fn client(&self, server: Option<&Name>) -> Result<kube::Client> {
         let record = self.record();
-        let fittest =
-            || record.fittest_server(|it| self.machines.borrow().get(it) == Some(&Power::On));
+        let fittest = || record.fittest_server(|it| self.is_on(it));
         let host = self.host(server.unwrap_or_else(fittest))?;
         let port = self.link_to(host).await?.api_port().await?;
         if let Some((_, client)) = host.client.borrow().as_ref().filter(|it| it.0 == port) {

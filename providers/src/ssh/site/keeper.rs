@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail, ensure};
 use futures_util::future::try_join_all;
 use nodekiln_bootstrap::ClusterId;
-use nodekiln_cluster::{Keeper, Power, Record, fault::Log};
+use nodekiln_cluster::{Keeper, Record, fault::Log};
 use nodekiln_host::files;
 use nodekiln_profiles::{Name, Role};
 
@@ -39,9 +39,13 @@ impl Keeper for Hosts {
 }
 
 impl Hosts {
-    /// Fails if the survey found another run at work.
+    /// The other run that the survey found at work.
+    pub(crate) fn held_by(&self) -> Option<&String> {
+        self.surveyed().find_map(|(_, facts)| facts.holder.as_ref())
+    }
+
     pub(crate) fn must_be_free(&self) -> Result<()> {
-        match self.surveyed().find_map(|(_, facts)| facts.holder.as_ref()) {
+        match self.held_by() {
             Some(holder) => bail!("{}", lock::busy(holder)),
             None => Ok(()),
         }
@@ -62,8 +66,7 @@ impl Hosts {
 
     async fn lock_new_servers(&self, record: &Record) -> Result<()> {
         for server in record.plan.servers().map(|it| &it.name).filter(|_| self.vms.is_some()) {
-            let is_up =
-                self.machines.borrow().get(server) == Some(&Power::On) && record.is_settled(server);
+            let is_up = self.is_on(server) && record.is_settled(server);
             if is_up && !self.locks.borrow().contains_key(server) {
                 let holder = self.holder.borrow().clone();
                 let lock = Lock::take(server, &*self.link(server).await?, &holder, None).await?;

@@ -35,6 +35,10 @@ impl Vms {
         self.all.borrow()
     }
 
+    pub(crate) fn has(&self, node: &Name) -> bool {
+        self.all().contains_key(node)
+    }
+
     pub(crate) fn offer<'a>(&self, images: impl Iterator<Item = &'a Image>) {
         self.disks.borrow_mut().extend(images.map(|it| (it.sha256, it.disk.clone())));
     }
