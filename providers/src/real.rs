@@ -332,3 +332,71 @@ fn machines(hosts: &Hosts, record: &Record) -> BTreeMap<Name, Power> {
     };
     hosts.all.iter().filter_map(power).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use nodekiln_bootstrap::{Software, recipe::Versions};
+    use nodekiln_profiles::{VersionRequest, lock::ReleasePins};
+    use nodekiln_project::NodeImage;
+
+    use super::*;
+    use crate::{
+        ssh::survey::Facts,
+        testing::{Quiet, SECRETS, project},
+    };
+
+    const KEYS: &str = "[provider.ssh]
+[pools.cp]
+role = 'server'
+nodes = [{ name = 'a', addresses.cluster = '10.20.0.11' }]
+[pools.work]
+role = 'agent'
+nodes = [
+    { name = 'b', addresses.cluster = '10.20.0.12' },
+    { name = 'c', addresses.cluster = '10.20.0.13' },
+]";
+
+    /// Hosts that are all ours, of a cluster that is not founded. The server's install has failed.
+    fn after_a_failed_install() -> (Hosts, Record) {
+        let project = project(KEYS);
+        let (profile, version) = (project.profile.load().unwrap(), "1.36.5+k3s1".parse().unwrap());
+        let release =
+            ReleasePins { requested: VersionRequest::Exact(version), version, assets: [].into() };
+        let software =
+            Software::new(&profile, Versions { release: Some(release), ..Versions::default() })
+                .unwrap();
+        let blueprint = Blueprint {
+            file: project.file.clone(),
+            inputs: Default::default(),
+            addons: Vec::new(),
+            assignments: Default::default(),
+            images: NodeImage { profile: "x".into(), software, image: None }.into(),
+            left_out: Default::default(),
+        };
+        let record = Record::new(blueprint, None, SECRETS.clone()).unwrap();
+        let needs = Prerequisites::of(&profile).unwrap().into();
+        let mut hosts =
+            Hosts::new(&project.file, &record, needs, PathBuf::new(), Arc::new(Quiet), false)
+                .unwrap();
+        for host in hosts.unmet(&record.plan).unwrap() {
+            let mark = Some(SECRETS.instance_id(host.node.name.as_str()));
+            let has_failed = host.node.role == Role::Server;
+            hosts.admit(host, Ok(Facts { mark, has_failed, ..Facts::default() }));
+        }
+        (hosts, record)
+    }
+
+    #[test]
+    fn a_failed_founder_has_all_installed_anew_but_the_agents_that_outlast_a_recovery() {
+        let (hosts, mut record) = after_a_failed_install();
+        let running =
+            |record: &Record| Vec::from_iter(machines(&hosts, record).keys().map(Name::to_string));
+        assert_eq!(running(&record), [""; 0]);
+        record.state.recovering = Some([Name::known("b")].into());
+        assert_eq!(running(&record), ["b"]);
+        record.plan.founded = true;
+        assert_eq!(running(&record), ["b", "c"]);
+    }
+}

@@ -26,7 +26,7 @@ use crate::{
 pub(crate) static SECRETS: LazyLock<Secrets> =
     LazyLock::new(|| Secrets::generate(SystemTime::now()).unwrap());
 
-struct Quiet;
+pub(crate) struct Quiet;
 
 impl Progress for Quiet {
     fn note(&self, _: &str) {}
