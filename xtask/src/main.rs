@@ -11,6 +11,7 @@ macro_rules! say {
 }
 
 mod commands;
+mod help;
 mod host_packages;
 mod inputs;
 mod output;
@@ -22,7 +23,7 @@ mod reference;
 
 use std::{process::ExitCode, sync::LazyLock};
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 use nodekiln_host::Settings;
 
 /// Bakes Kubernetes node images from a lock, writes their cloud-init, and proves them in QEMU.
@@ -42,7 +43,8 @@ fn settings() -> &'static Settings {
 // One thread: the supervisor's children are tied to the thread that started them.
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
+    let matches = help::grouped(Cli::command()).try_get_matches();
+    let cli = match matches.and_then(|it| Cli::from_arg_matches(&it)) {
         Ok(cli) => cli,
         // clap's own exit code for a usage error, 2, means something else to `check-apis`.
         Err(error) if error.print().is_err() || error.use_stderr() => return ExitCode::FAILURE,

@@ -22,8 +22,11 @@ fn page() -> String {
         page += &format!("\n## {title}\n\n| Key | Type | Meaning |\n|---|---|---|\n");
         keys("", &kind.schema(), &mut page);
     }
-    page += "\n## Commands\n";
-    page.extend(Cli::command().get_subcommands().filter(|it| !it.is_hide_set()).map(command));
+    let program = Cli::command();
+    for (job, names) in crate::help::GROUPS {
+        page += &format!("\n## Commands: {}{}\n", job[..1].to_lowercase(), &job[1..]);
+        page.extend(names.iter().filter_map(|name| program.find_subcommand(name)).map(command));
+    }
     page
 }
 

@@ -1,9 +1,11 @@
 //! `init`: writes a project of one's own.
 
-use std::path::PathBuf;
+use std::{fmt::Display, path::PathBuf, str::FromStr};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use nodekiln_host::files;
+use nodekiln_profiles::{Builtin, Distribution, InvalidValue, Os};
 
 use super::schema::Kind;
 
@@ -11,14 +13,9 @@ use super::schema::Kind;
 pub(super) const CLUSTER: &str = "cluster.toml";
 pub(super) const SCENARIOS: &str = "scenarios";
 
-const FILES: [(&str, &str); 4] = [
-    ("node.toml", include_str!("init/node.toml")),
-    (CLUSTER, include_str!("init/cluster.toml")),
-    ("scenarios/hello.toml", include_str!("init/hello.toml")),
-    ("scenarios/hello.yaml", include_str!("init/hello.yaml")),
-];
+const IGNORE: &str = ".gitignore";
 
-/// Each of those files points an editor at one of these.
+/// Each TOML file points an editor at one of these.
 const SCHEMAS: [(&str, Kind); 3] = [
     (".schemas/profile.json", Kind::Profile),
     (".schemas/cluster.json", Kind::Cluster),
@@ -26,18 +23,50 @@ const SCHEMAS: [(&str, Kind); 3] = [
 ];
 
 #[derive(clap::Args)]
-#[command(after_help = "Example: nodekiln init && nodekiln e2e")]
+#[command(after_help = "Examples:
+  nodekiln init && nodekiln e2e
+  nodekiln init edge --os ubuntu2404 --distribution rke2 --provider proxmox --ci github")]
 pub(crate) struct Args {
     /// The project's folder
     #[arg(default_value = ".")]
     folder: PathBuf,
+    /// The nodes' operating system
+    #[arg(long, default_value = "debian13", ignore_case = true, value_parser = one_of(Os::ALL))]
+    os: Os,
+    /// Their Kubernetes [default: kubeadm on Debian, and k3s elsewhere]
+    #[arg(long, ignore_case = true, value_parser = one_of(Distribution::ALL))]
+    distribution: Option<Distribution>,
+    /// Add an environment `prod` that runs there
+    #[arg(long, ignore_case = true)]
+    provider: Option<Provider>,
+    /// Add a pipeline that runs `e2e`
+    #[arg(long, ignore_case = true)]
+    ci: Option<Ci>,
 }
 
-pub(crate) fn run(Args { folder }: Args) -> Result<()> {
-    let schemas = SCHEMAS.map(|(name, kind)| (name, format!("{:#}\n", kind.schema())));
-    let all = Vec::from_iter(
-        FILES.into_iter().chain(schemas.iter().map(|(name, text)| (*name, &**text))),
-    );
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Provider {
+    Ssh,
+    Proxmox,
+    Cloudstack,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Ci {
+    Github,
+    Gitlab,
+}
+
+fn one_of<T>(all: &[T]) -> impl TypedValueParser<Value = T>
+where
+    T: Display + FromStr<Err = InvalidValue> + Clone + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(all.iter().map(|it| &*it.to_string().leak()))
+        .try_map(|word| word.to_lowercase().parse::<T>())
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    let (folder, all) = (&args.folder, args.files()?);
     for (name, _) in &all {
         ensure!(
             folder.join(name).symlink_metadata().is_err(),
@@ -49,7 +78,57 @@ pub(crate) fn run(Args { folder }: Args) -> Result<()> {
         files::write(&folder.join(name), text)?;
         crate::output::line(&format!("wrote {name}"))?;
     }
+    // A new repository often has one already.
+    let (verb, gap) = if folder.join(IGNORE).exists() { ("added to", "\n") } else { ("wrote", "") };
+    files::append(&folder.join(IGNORE), &format!("{gap}{}", include_str!("init/gitignore")))?;
+    crate::output::line(&format!("{verb} {IGNORE}"))?;
     crate::output::line(
         "`nodekiln e2e` in that folder bakes the image, boots it and runs the scenario",
     )
+}
+
+impl Args {
+    fn files(&self) -> Result<Vec<(&'static str, String)>> {
+        let os = self.os.to_string();
+        let vendor = os.trim_end_matches(char::is_numeric);
+        let environment = self.provider.map_or("", |provider| match provider {
+            Provider::Ssh => include_str!("init/ssh.toml"),
+            Provider::Proxmox => include_str!("init/proxmox.toml"),
+            Provider::Cloudstack => include_str!("init/cloudstack.toml"),
+        });
+        let mut all = vec![
+            ("node.toml", include_str!("init/node.toml").replace("{profile}", self.profile()?)),
+            (CLUSTER, [include_str!("init/cluster.toml"), environment].concat()),
+            ("scenarios/hello.toml", include_str!("init/hello.toml").replace("{vendor}", vendor)),
+            ("scenarios/hello.yaml", include_str!("init/hello.yaml").into()),
+        ];
+        all.extend(SCHEMAS.map(|(name, kind)| (name, format!("{:#}\n", kind.schema()))));
+        all.extend(self.ci.map(|ci| match ci {
+            Ci::Github => {
+                (".github/workflows/nodekiln.yml", include_str!("init/github.yml").into())
+            }
+            Ci::Gitlab => (".gitlab-ci.yml", include_str!("init/gitlab.yml").into()),
+        }));
+        Ok(all)
+    }
+
+    /// The oldest that is built in, so that there is an upgrade to try.
+    fn profile(&self) -> Result<&'static str> {
+        let oldest = |distribution| {
+            let prefix = format!("{}-{distribution}-", self.os);
+            Builtin::ALL.iter().map(|it| it.name).find(|name| name.starts_with(&prefix))
+        };
+        let found = match self.distribution {
+            Some(distribution) => oldest(distribution),
+            None => oldest(Distribution::Kubeadm).or_else(|| oldest(Distribution::K3s)),
+        };
+        found.with_context(|| {
+            let others = Distribution::ALL.iter().filter(|it| oldest(**it).is_some());
+            let others = Vec::from_iter(others.map(ToString::to_string)).join(" or ");
+            format!(
+                "no built-in profile has that on {}\nhint: use --distribution {others}",
+                self.os
+            )
+        })
+    }
 }
