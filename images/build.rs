@@ -11,6 +11,7 @@ const STAGE_CODE: &[&str] = &[
     "../store/src/archive.rs",
     "../store/src/oci.rs",
     "../store/src/registry.rs",
+    "../store/src/registry/layout.rs",
     "src/bake.rs",
     "src/bake",
     "src/gpu",

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) const INSTALLER: &str = "/opt/install.sh";
 
 /// The made-up registry that baked OCI images are named under, so that none passes for upstream's.
-pub const IMAGE_REPOSITORY: &str = "localhost/nodekiln";
+pub(crate) const IMAGE_REPOSITORY: &str = "localhost/nodekiln";
 
 /// A BusyBox image on every node, for probes and for debugging without a registry.
 pub const TOOLBOX_IMAGE: &str = "localhost/nodekiln/toolbox:1";
@@ -82,9 +82,25 @@ pub struct Recipe {
     pub oci_images: Vec<OciImage>,
     /// Fetched from their registries by digest.
     pub pulled_images: Vec<OciReference>,
-    /// Where both kinds of image go as `<prefix><id>.tar`. `None` unpacks them into containerd's
-    /// store.
+    /// Where the distribution imports both kinds of image from, as `<prefix><id>.tar`. A release's
+    /// archives are among the `files`, under the same prefix.
     pub image_prefix: Option<String>,
+    /// `None` leaves the images to be imported at boot.
+    pub unpacked: Option<Unpacked>,
+}
+
+/// What a disk has, and a bundle has not, so that a node need not import its images.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+pub struct Unpacked {
+    /// containerd's root folder.
+    pub store: String,
+    /// The folder where pulled images' and a release's archives lie, out of the importer's sight.
+    pub shelf: Option<String>,
+    /// An image whose files are wanted in a folder too.
+    pub copy: Option<(OciReference, String)>,
+    pub files: Vec<File>,
+    /// Runs in the root, once all else is there.
+    pub script: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]

@@ -2,13 +2,32 @@
 
 use std::{collections::BTreeSet, num::NonZeroU16};
 
+use anyhow::Result;
 use nodekiln_profiles::{Name, cluster::ByPool, keyword_enum};
 use serde::{Deserialize, Serialize};
 
-use crate::{Node, Software};
+use crate::{Node, Software, text::quote};
 
 /// Upgrade scripts find the target's bundle, a tar archive, at the path in this variable.
 pub const BUNDLE_VARIABLE: &str = "NODEKILN_BUNDLE";
+
+/// The start of a command that lays the bundle's files over a node's own.
+pub(crate) const EXTRACT: &str = "tar -xf \"$NODEKILN_BUNDLE\" -C / --touch --strip-components=1";
+
+/// Starts a line in which a script says what it is doing.
+pub const ANNOUNCEMENT: &str = "nodekiln: ";
+
+/// A script's line that prints one.
+pub fn announce(doing: &str) -> Result<String> {
+    Ok(format!("echo {}\n", quote(format!("{ANNOUNCEMENT}{doing}"))?))
+}
+
+/// What a node that joins is doing, once it has this file.
+#[derive(Debug, Clone)]
+pub struct Milestone {
+    pub file: String,
+    pub doing: &'static str,
+}
 
 /// A node's systemd units.
 #[derive(Debug, Clone, Copy)]
@@ -117,7 +136,8 @@ pub struct Leap {
 
 impl Leap {
     /// Of a cluster that has one image, an agent at a time.
-    pub fn plain(from: &Software, to: &Software) -> Self {
+    #[cfg(test)]
+    pub(crate) fn plain(from: &Software, to: &Software) -> Self {
         Self { from: from.clone().into(), to: to.clone().into(), at_once: NonZeroU16::MIN }
     }
 

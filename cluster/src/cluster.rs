@@ -1,5 +1,6 @@
 //! A cluster on a site, and what can be done to it.
 
+mod agenda;
 mod apply;
 mod converge;
 mod day_two;
@@ -29,6 +30,7 @@ pub struct Cluster<S> {
     site: S,
     record: Record,
     progress: Arc<dyn Progress>,
+    agenda: agenda::Agenda,
     allowances: Rc<Allowances>,
 }
 
@@ -43,7 +45,8 @@ pub struct Allowances {
 
 impl<S: Site> Cluster<S> {
     pub fn new(site: S, record: Record, progress: Arc<dyn Progress>) -> Self {
-        Self { site, record, progress, allowances: Rc::default() }
+        let agenda = agenda::Agenda::new(progress.clone(), site.installer().is_some());
+        Self { site, record, progress, agenda, allowances: Rc::default() }
     }
 
     pub fn allow(&mut self, allowances: Rc<Allowances>) {

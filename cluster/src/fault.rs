@@ -8,6 +8,8 @@ pub struct Fault {
     pub node: Name,
     pub log: Log,
     cause: String,
+    /// How much of the cause is worth telling while it may yet pass.
+    gist: usize,
     /// Whether waiting longer is of no use.
     fatal: bool,
 }
@@ -25,12 +27,35 @@ pub enum Log {
 
 impl Fault {
     pub fn fatal(node: &Name, log: Log, cause: impl Into<String>) -> anyhow::Error {
-        Self { node: node.clone(), log, cause: cause.into(), fatal: true }.into()
+        Self { fatal: true, ..Self::new(node, log, cause.into()) }.into()
     }
 
     /// A state that may yet mend itself, and fails a wait only at its deadline.
     pub fn pending(node: &Name, log: Log, cause: impl Into<String>) -> anyhow::Error {
-        Self { node: node.clone(), log, cause: cause.into(), fatal: false }.into()
+        Self::new(node, log, cause.into()).into()
+    }
+
+    /// As [`Self::pending`], for what may only be starting. `error` matters once the wait has failed.
+    pub(crate) fn silent(
+        node: &Name,
+        log: Log,
+        gist: &str,
+        error: &anyhow::Error,
+    ) -> anyhow::Error {
+        Self { gist: gist.len(), ..Self::new(node, log, format!("{gist}: {error:#}")) }.into()
+    }
+
+    fn new(node: &Name, log: Log, cause: String) -> Self {
+        Self { node: node.clone(), log, gist: cause.len(), cause, fatal: false }
+    }
+
+    /// What to say of `error` during a wait.
+    pub(crate) fn gist(error: &anyhow::Error) -> String {
+        match (error.downcast_ref::<Self>(), error.downcast_ref::<kube::Error>()) {
+            (Some(fault), _) => fault.cause[..fault.gist].to_owned(),
+            (_, None | Some(kube::Error::Api(_))) => error.to_string(),
+            (_, Some(_)) => "the API does not answer".to_owned(),
+        }
     }
 
     /// Pins `error` on `node`, unless it points at a node already.
@@ -38,7 +63,7 @@ impl Fault {
         if error.is::<Self>() { error } else { Self::fatal(node, log, format!("{error:#}")) }
     }
 
-    pub fn is_fatal(error: &anyhow::Error) -> bool {
+    pub(crate) fn is_fatal(error: &anyhow::Error) -> bool {
         error.downcast_ref::<Self>().is_some_and(|fault| fault.fatal)
     }
 }
@@ -63,6 +88,14 @@ impl Log {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_node_that_is_still_booting_shows_no_raw_error_until_the_deadline() {
+        let (node, reset) = ("a".parse().unwrap(), anyhow::anyhow!("reset by peer"));
+        let fault = Fault::silent(&node, Log::Console, "a does not answer", &reset);
+        assert_eq!(Fault::gist(&fault), "a does not answer");
+        assert_eq!(fault.to_string(), "a does not answer: reset by peer");
+    }
 
     #[test]
     fn a_timeout_gains_a_node_and_a_fault_keeps_its_own() {

@@ -6,13 +6,14 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use nodekiln_bootstrap::text::quote;
+use nodekiln_bootstrap::{step::ANNOUNCEMENT, text::quote};
 use nodekiln_profiles::Sha256Digest;
 
 const FOLDER: &str = "/run/nodekiln-jobs";
 
 /// Lines that follow an error's cause, and say nothing of it.
-const AFTERWORDS: [&str; 3] = [
+const AFTERWORDS: [&str; 4] = [
+    ANNOUNCEMENT,
     "To see the stack trace of this error",
     "[preflight] If you know what you are doing",
     "See \"systemctl status",

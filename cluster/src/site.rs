@@ -80,9 +80,14 @@ pub trait Shell {
     /// Takes that file away, if there is one.
     async fn take_back(&self, node: &Name) -> Result<()>;
 
-    /// As [`Self::run`], for a script that must outlive the connection.
-    async fn run_job(&self, node: &Name, job: &Job) -> Result<Output> {
-        self.run(node, &job.wrapped()?).await
+    /// As [`Self::run`]. Where the site can, `seen` gets each line as soon as it is printed.
+    async fn follow(&self, node: &Name, script: &str, _seen: &dyn Fn(&str)) -> Result<Output> {
+        self.run(node, script).await
+    }
+
+    /// As [`Self::follow`], for a script that must outlive the connection.
+    async fn run_job(&self, node: &Name, job: &Job, seen: &dyn Fn(&str)) -> Result<Output> {
+        self.follow(node, &job.wrapped()?, seen).await
     }
 }
 

@@ -29,7 +29,8 @@ impl<M: Machines> Waiter<'_, M> {
             loop {
                 match probe().await {
                     Err(error) if !Fault::is_fatal(&error) => {
-                        self.progress.activity(&format!("waiting for {what}: {error}"));
+                        let gist = Fault::gist(&error);
+                        self.progress.activity(&format!("waiting for {what}: {gist}"));
                         last.replace(Some(error));
                     }
                     result => return result,

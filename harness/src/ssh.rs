@@ -4,7 +4,7 @@ use std::{io::Write, net::Ipv4Addr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use nodekiln_bootstrap::SshKey;
-use nodekiln_cluster::{Output, SHELL};
+use nodekiln_cluster::{Lines, Output, SHELL};
 use russh::{
     ChannelMsg,
     client::{self, Handle},
@@ -43,10 +43,10 @@ impl Ssh {
     }
 
     /// Runs a bash script that stops at its first failing command.
-    pub(crate) async fn run(&self, script: &str) -> Result<Output> {
-        let mut text = Vec::new();
-        let output = self.download(&format!("exec 2>&1\n{script}"), &mut text).await?;
-        Ok(Output { text: String::from_utf8_lossy(&text).into_owned(), ..output })
+    pub(crate) async fn run(&self, script: &str, seen: &dyn Fn(&str)) -> Result<Output> {
+        let mut lines = Lines::new(seen);
+        let rest = self.download(&format!("exec 2>&1\n{script}"), &mut lines).await?;
+        Ok(lines.before(rest))
     }
 
     /// The same, with standard output apart from the rest.

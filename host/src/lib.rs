@@ -11,5 +11,5 @@ mod settings;
 
 pub use hint::with_hint;
 pub use home::Home;
-pub use progress::{MIB, Progress};
+pub use progress::{MIB, Progress, Task};
 pub use settings::Settings;

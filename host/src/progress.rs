@@ -2,12 +2,22 @@
 
 pub const MIB: u64 = 1 << 20;
 
+/// What a node is busy with.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Task {
+    pub doing: String,
+    /// What usually follows.
+    pub next: Option<String>,
+}
+
 /// Where a library reports. It prints nothing itself.
 pub trait Progress: Send + Sync {
     /// A line worth keeping.
     fn note(&self, line: &str);
     /// What is going on now, replacing the last activity. May be called often.
     fn activity(&self, what: &str);
+    /// Is told when a node turns to another task, or has none.
+    fn node(&self, _node: &str, _task: Option<&Task>) {}
     /// Leaves the terminal to a program that may ask a question, or takes it back.
     fn give_way(&self, _to_another: bool) {}
     /// An activity that has moved `done` of `total` bytes.

@@ -1,8 +1,8 @@
 //! Bakes a locked profile in stages, each cached under a hash of its inputs.
 //!
 //! ```text
-//! tools ─┬─ os ──────────┬─ containerd ─┬─ disk ─ format
-//! conda ─┴─ oci (each) ──┘   files ─────┤
+//! tools ─┬─ os ─────────────────────────┬─ disk ─ format
+//! conda ─┴─ oci ─ unpacked (each image) ┤
 //!                    modules ─ signed ──┘
 //! ```
 //!
@@ -19,12 +19,14 @@ mod custom;
 mod disk;
 mod explain;
 mod image;
+mod layer;
 mod libraries;
 mod modules;
 mod oci;
 mod os;
 mod payloads;
 mod tools;
+mod unpacked;
 
 use std::{path::PathBuf, sync::Mutex, time::Instant};
 
@@ -49,6 +51,7 @@ pub(crate) use self::{
     image::Installed,
 };
 pub use self::{
+    disk::HYGIENE,
     explain::StageRun,
     image::{DiskFormat, Image},
 };
@@ -149,7 +152,8 @@ impl<'a> Kiln<'a> {
             self.fetch(&sets)?;
             // A driver that does not compile is the likeliest failure.
             modules::bake(self)?;
-            let images = || content::unpack_conda_packages(self).and_then(|()| oci::bake_all(self));
+            let images =
+                || content::unpack_conda_packages(self).and_then(|()| unpacked::bake_all(self));
             parallel::join(|| os::bake(self), images)?;
         }
         Image::read(&image::bake(self, format)?, self.locked.profile())

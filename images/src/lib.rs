@@ -15,7 +15,9 @@ mod stage;
 mod testing;
 
 pub use audit::{Audit, Excuses, Severity, audit};
-pub use bake::{DiskFormat, Image, StageRun, build, build_all, bundle, check_payloads, programs};
+pub use bake::{
+    DiskFormat, HYGIENE, Image, StageRun, build, build_all, bundle, check_payloads, programs,
+};
 pub use gpu::{caveat, proof::GpuProof};
 pub use lock::{
     LockMode, Locked, Relocked, lock,

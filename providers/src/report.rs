@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Result;
 use nodekiln_bootstrap::record::Change;
-use nodekiln_host::{Progress, files};
+use nodekiln_host::{Progress, Task, files};
 use serde::Serialize;
 use serde_json::json;
 
@@ -49,6 +49,12 @@ impl RunLog {
         outcome.and_then(|value| saved.map(|()| value))
     }
 
+    fn record(&self, line: &str) {
+        let event = Event { seconds: self.started.elapsed().as_secs_f64(), text: line.to_owned() };
+        self.events.lock().unwrap_or_else(PoisonError::into_inner).push(event);
+        self.write(line);
+    }
+
     /// A log that cannot be written stops no change to a cluster.
     fn write(&self, line: &str) {
         files::append(
@@ -61,10 +67,13 @@ impl RunLog {
 
 impl Progress for RunLog {
     fn note(&self, line: &str) {
-        let event = Event { seconds: self.started.elapsed().as_secs_f64(), text: line.to_owned() };
-        self.events.lock().unwrap_or_else(PoisonError::into_inner).push(event);
-        self.write(line);
+        self.record(line);
         self.shown.note(line);
+    }
+
+    fn node(&self, node: &str, task: Option<&Task>) {
+        task.inspect(|task| self.record(&format!("{node}: {}", task.doing)));
+        self.shown.node(node, task);
     }
 
     fn activity(&self, what: &str) {

@@ -14,9 +14,11 @@ use crate::{
 };
 
 pub const INDEX: &str = "application/vnd.oci.image.index.v1+json";
+/// The annotation by which containerd names an image that it imports.
+pub(crate) const NAME: &str = "io.containerd.image.name";
 pub const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
-const CONFIG: &str = "application/vnd.oci.image.config.v1+json";
-const LAYER: &str = "application/vnd.oci.image.layer.v1.tar";
+pub(crate) const CONFIG: &str = "application/vnd.oci.image.config.v1+json";
+pub(crate) const LAYER: &str = "application/vnd.oci.image.layer.v1.tar";
 
 /// `layer` is an uncompressed tar archive.
 pub fn write(image: &OciImage, layer: &Path, path: &Path) -> Result<()> {
@@ -34,7 +36,7 @@ pub fn write(image: &OciImage, layer: &Path, path: &Path) -> Result<()> {
     let mut manifest = add_blob(&mut archive, MANIFEST, data(manifest))?;
     manifest["platform"] = json!({ "architecture": "amd64", "os": "linux" });
     manifest["annotations"] = json!({
-        "io.containerd.image.name": image.reference,
+        NAME: image.reference,
         "org.opencontainers.image.ref.name": image.reference,
     });
     finish(archive, vec![manifest], path)
@@ -60,7 +62,11 @@ fn add_blob(archive: &mut Archive, media_type: &str, data: Data) -> Result<Value
 }
 
 /// Sorted, since key order otherwise follows a feature of serde_json that any crate may turn on.
-fn data(mut json: Value) -> Data {
+pub(crate) fn bytes(mut json: Value) -> Vec<u8> {
     json.sort_all_objects();
-    Data::Bytes(json.to_string().into_bytes())
+    json.to_string().into_bytes()
+}
+
+fn data(json: Value) -> Data {
+    Data::Bytes(bytes(json))
 }

@@ -1,6 +1,7 @@
 //! Pulls OCI images from registries, into archives that K3s and RKE2 import.
 
 mod endpoint;
+mod layout;
 mod local;
 mod manifest;
 mod session;
@@ -18,7 +19,10 @@ use nodekiln_profiles::{OciReference, Sha256Digest};
 use serde_json::json;
 use session::{LARGEST_MANIFEST, Session};
 
-pub use self::local::{archived, take_archive};
+pub use self::{
+    layout::{Layout, Listed, plain},
+    local::{archived, take_archive},
+};
 use crate::{
     Entry, Store,
     archive::{Archive, Data},
@@ -175,7 +179,7 @@ fn write_archive(
             "digest": format!("sha256:{}", blobs.manifest.digest),
             "size": blobs.manifest.size,
             "platform": { "architecture": "amd64", "os": "linux" },
-            "annotations": { "io.containerd.image.name": name },
+            "annotations": { oci::NAME: name },
         })
     });
     oci::finish(archive, manifests.collect(), path)

@@ -15,9 +15,10 @@ use std::{
 use anyhow::{Result, bail};
 use common::Project;
 use nodekiln_profiles::Sha256Digest;
+use serde_json::json;
 
-const STAND_IN: &str =
-    "#!/bin/sh\n[ -z \"$NOTIFY_SOCKET\" ] || systemd-notify --ready\nexec sleep infinity\n";
+const STAND_IN: &str = "#!/bin/sh\n[ \"$1\" != ctr ] || exit 0\n\
+    [ -z \"$NOTIFY_SOCKET\" ] || systemd-notify --ready\nexec sleep infinity\n";
 
 const CLUSTER: &str = "name = 'stand-in'
 profile = 'node.toml'
@@ -34,7 +35,8 @@ data_disk = { size = '1GiB', mount = '/var/lib/data' }
 ";
 
 /// What the node holds and runs. `$1` is the distribution. A MAC of kind 3 was set by udev.
-const SURVEY: &str = "stat -c '%a %U %N' /usr/local/bin/* /etc/rancher/$1/* /var/lib/rancher/$1/agent/images/* \
+const SURVEY: &str = "stat -c '%a %U %N' /usr/local/bin/* /etc/rancher/$1/* /var/lib/rancher/$1/agent/images/{*.tar,*/*} \
+    /var/lib/rancher/$1/agent/containerd/*/snapshots/*/fs/bin/kubelet \
     /var/lib/rancher/$1/server/tls/*; \
     systemctl list-unit-files --no-legend $1'*' | cut -d ' ' -f 1 | while read -r unit; do \
     echo $unit $(systemctl is-enabled $unit) $(systemctl is-active $unit); done; \
@@ -43,18 +45,32 @@ const SURVEY: &str = "stat -c '%a %U %N' /usr/local/bin/* /etc/rancher/$1/* /var
     for link in flannel.1 other; do ip link add $link type vxlan id ${#link} dstport 8472; udevadm settle; \
     echo $link has a MAC of kind $(cat /sys/class/net/$link/addr_assign_type); done";
 
+/// An archive as `docker save` writes one. It is new for each run, and so not in the store already.
+fn saved_image(name: &str) -> Result<Vec<u8>> {
+    let tar = |project: &Project, members: &str| {
+        let mut tar = Command::new("tar");
+        tar.args(["-c", "--owner=0", "--group=0", "--mode=755"]).args(members.split(' '));
+        anyhow::Ok(tar.current_dir(project.path("")).output()?.stdout)
+    };
+    let files = Project::new(&[("bin/kubelet", &format!("{name} {:?}", SystemTime::now()))]);
+    let layer = tar(&files, "bin")?;
+    let rootfs =
+        json!({"type": "layers", "diff_ids": [format!("sha256:{}", Sha256Digest::of(&layer))]});
+    let listed = json!([{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]);
+    files.write("config.json", &json!({"rootfs": rootfs}).to_string());
+    files.write("manifest.json", &listed.to_string());
+    std::fs::write(files.path("layer.tar"), layer)?;
+    tar(&files, "--zstd config.json layer.tar manifest.json")
+}
+
 /// Serves `files` as `version`, with their checksums, and under `/tampered` with other bytes.
-fn serve(version: &str, mut files: BTreeMap<&str, Vec<u8>>) -> Result<String> {
-    // The images are made new for each run, so that they are not in the store already.
-    for (_, bytes) in files.iter_mut().filter(|(name, _)| name.contains("images")) {
-        bytes.extend(format!("{:?}", SystemTime::now()).bytes());
-    }
+fn serve(version: &str, files: BTreeMap<&str, Vec<u8>>) -> Result<String> {
     let folder = version.replace('+', "%2B");
     let sums: String = files
         .iter()
         .map(|(name, bytes)| format!("{}  {name}\n", Sha256Digest::of(bytes)))
         .collect();
-    let channels = serde_json::json!({"data": [{"id": "v1.36", "latest": version}]});
+    let channels = json!({"data": [{"id": "v1.36", "latest": version}]});
     let mut paths = BTreeMap::from([
         ("/channels".to_owned(), channels.to_string().into_bytes()),
         (format!("/{folder}/sha256sum-amd64.txt"), sums.into_bytes()),
@@ -103,8 +119,9 @@ fn bake_and_boot(distribution: &str, settings: &str, url: &str) -> Result<String
 #[test]
 #[ignore = "downloads packages and boots a VM"]
 fn k3s() {
-    let files = [("k3s", STAND_IN), ("k3s-airgap-images-amd64.tar.zst", "stand-in images")];
-    let url = serve("v1.36.5+k3s1", files.map(|(name, text)| (name, text.into())).into()).unwrap();
+    let images = saved_image("rancher/mirrored-pause:3.6").unwrap();
+    let files = [("k3s", STAND_IN.into()), ("k3s-airgap-images-amd64.tar.zst", images)];
+    let url = serve("v1.36.5+k3s1", files.into()).unwrap();
     insta::assert_snapshot!(bake_and_boot("k3s", "", &url).unwrap());
 }
 
@@ -133,8 +150,11 @@ fn rke2_with_the_cis_profile() {
         .output();
     let files = [
         ("rke2.linux-amd64.tar.gz", tarball.unwrap().stdout),
-        ("rke2-images-core.linux-amd64.tar.zst", "stand-in core images".into()),
-        ("rke2-images-calico.linux-amd64.tar.zst", "stand-in Calico images".into()),
+        (
+            "rke2-images-core.linux-amd64.tar.zst",
+            saved_image("rancher/rke2-runtime:v1.36.4-rke2r1").unwrap(),
+        ),
+        ("rke2-images-calico.linux-amd64.tar.zst", saved_image("calico/node:v3").unwrap()),
     ];
     let url = serve("v1.36.4+rke2r1", files.into()).unwrap();
     insta::assert_snapshot!(bake_and_boot("rke2", "cis = true\ncni = 'calico'", &url).unwrap());

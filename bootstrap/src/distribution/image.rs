@@ -23,6 +23,8 @@ pub fn recipe(profile: &Profile, versions: &Versions) -> Result<Recipe> {
     }
     if profile.selinux {
         recipe.files.extend(distribution.selinux_files());
+        // The policies of those that import at boot give no label to the files in a store.
+        recipe.unpacked.take_if(|_| recipe.image_prefix.is_some());
     }
     Ok(recipe)
 }

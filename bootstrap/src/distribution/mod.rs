@@ -27,7 +27,7 @@ use crate::{
     plan::Rules,
     recipe::{File, Recipe, Requirements, Versions},
     secrets::pki::{Certified, Pki},
-    step::{Leap, Reach, Replacement, Step, Units},
+    step::{Leap, Milestone, Reach, Replacement, Step, Units},
 };
 
 pub(crate) trait Bootstrap: Rules + care::Care {
@@ -60,6 +60,8 @@ pub(crate) trait Bootstrap: Rules + care::Care {
 
     // The running cluster.
     fn units(&self, role: Role) -> Units;
+    /// In the order that a joining node passes them.
+    fn milestones(&self, role: Role) -> Vec<Milestone>;
     /// The command that reaches a node's containerd.
     fn ctr(&self) -> &'static str;
     /// What a healthy cluster runs, add-ons apart.
@@ -77,6 +79,10 @@ pub(crate) trait Bootstrap: Rules + care::Care {
     }
     /// The first step makes the backup.
     fn upgrade(&self, plan: &Plan, leap: &Leap) -> Result<Vec<Step>>;
+    /// What a finished upgrade deletes beside its backup.
+    fn discard(&self) -> String {
+        String::new()
+    }
     fn replacement(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Replacement>;
     fn rollback(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>>;
     fn upgrade_plans(&self, to: &Software) -> Result<String>;

@@ -1,5 +1,7 @@
 //! The order in which an upgrade in place takes the nodes.
 
+use anyhow::Result;
+
 use crate::{
     Node, Plan,
     step::{Leap, Step},
@@ -9,16 +11,14 @@ pub(super) fn servers(
     plan: &Plan,
     leap: &Leap,
     what: &'static str,
-    script: impl Fn(&Node) -> String,
-) -> Vec<Step> {
-    let one = |server: &Node| {
-        [
-            Step::run(what, server, script(server)),
-            Step::AwaitKubelet(server.name.clone()),
-            Step::AwaitHealth,
-        ]
-    };
-    plan.servers().filter(|it| leap.moves(it)).flat_map(one).collect()
+    script: impl Fn(&Node) -> Result<String>,
+) -> Result<Vec<Step>> {
+    let mut steps = Vec::new();
+    for server in plan.servers().filter(|it| leap.moves(it)) {
+        steps.push(Step::run(what, server, script(server)?));
+        steps.extend([Step::AwaitKubelet(server.name.clone()), Step::AwaitHealth]);
+    }
+    Ok(steps)
 }
 
 pub(super) fn agents(plan: &Plan, leap: &Leap, script: impl Fn(&Node) -> String) -> Vec<Step> {

@@ -13,7 +13,7 @@ use crate::{
     Node, Plan, distribution, gpu,
     payload::{ANCHORS, NodeSetup, Payloads, WriteFile, join_unit},
     recipe::INSTALLER,
-    step::BUNDLE_VARIABLE,
+    step::{BUNDLE_VARIABLE, EXTRACT},
     text::quote,
 };
 
@@ -68,7 +68,7 @@ pub fn install(payloads: &Payloads, node: &Node, packages: &str) -> Result<Strin
     }
     work += &format!(
         "tar -tf \"${BUNDLE_VARIABLE}\" --exclude files{INSTALLER} files | while read -r file; do claim \"${{file#files}}\"; done\n\
-         tar -xf \"${BUNDLE_VARIABLE}\" -C / --touch --strip-components=1 --exclude files{INSTALLER} files\n{}",
+         {EXTRACT} --exclude files{INSTALLER} files\n{}",
         write(payloads, &setup.files)?
     );
     for file in &recipe.files {

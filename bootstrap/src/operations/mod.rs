@@ -19,11 +19,15 @@ pub use self::{
 use crate::{
     Node, Plan, Software,
     distribution::{self, backup},
-    step::{BUNDLE_VARIABLE, Leap, Reach, Replacement, Step, Units},
+    step::{BUNDLE_VARIABLE, Leap, Milestone, Reach, Replacement, Step, Units},
 };
 
 pub fn units(software: &Software, role: Role) -> Units {
     distribution::of(software.distribution).units(role)
+}
+
+pub fn milestones(software: &Software, role: Role) -> Vec<Milestone> {
+    distribution::of(software.distribution).milestones(role)
 }
 
 /// A script that loads the OCI archive at the path in [`BUNDLE_VARIABLE`].
@@ -88,8 +92,10 @@ fn check_leap(Leap { from, to, .. }: &Leap) -> Result<()> {
 
 pub(crate) fn upgrade_steps(plan: &Plan, leap: &Leap) -> Result<Vec<Step>> {
     check_leap(leap)?;
-    let mut steps = distribution::of(plan.distribution).upgrade(plan, leap)?;
-    steps.push(Step::on_each("discard the old programs", plan.nodes(), |_| backup::discard()));
+    let bootstrap = distribution::of(plan.distribution);
+    let (mut steps, discard) =
+        (bootstrap.upgrade(plan, leap)?, backup::discard() + &bootstrap.discard());
+    steps.push(Step::on_each("discard the old programs", plan.nodes(), |_| discard.clone()));
     Ok(steps)
 }
 
@@ -171,6 +177,19 @@ mod tests {
             let steps = upgrade_steps(&cluster.plan, &Leap::plain(&cluster.software, &to)).unwrap();
             insta::assert_snapshot!(format!("upgrade-{distribution}"), describe(&steps));
         }
+    }
+
+    #[test]
+    fn kubeadms_control_plane_restarts_once_for_a_new_minor_with_the_same_etcd() {
+        let cluster = Fixture::new("kubeadm", &SMALL.replace("'server'", "'server'\ncount = 2"));
+        let servers = |to| {
+            let leap = Leap::plain(&cluster.software, &software(to));
+            let mut steps = upgrade_steps(&cluster.plan, &leap).unwrap();
+            steps.retain(|it| matches!(it, Step::Run { what: "upgrade the control plane", .. }));
+            describe(&steps)
+        };
+        insta::assert_snapshot!(servers("1.32.3"));
+        assert!(!servers("1.31.9").contains("--skip-phases"));
     }
 
     #[test]

@@ -40,8 +40,12 @@ impl<S: Site> Cluster<S> {
     pub(super) async fn execute(&mut self, steps: &[Step], goal: Goal<'_>) -> Result<()> {
         self.refuse_unmanaged_pods(steps).await?;
         let mut run = Run::default();
+        self.agenda.plan(steps);
         for step in steps {
-            if let Err(error) = self.perform(step, goal, &mut run).await {
+            self.agenda.begin(step);
+            let performed = self.perform(step, goal, &mut run).await;
+            self.agenda.rest_all();
+            if let Err(error) = performed {
                 // The step's own failure is the one to report.
                 self.withdraw(run.bundle.keys()).await.ok();
                 return Err(self.with_any_death(error).await);

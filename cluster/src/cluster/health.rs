@@ -91,11 +91,12 @@ impl<S: Site> Cluster<S> {
     async fn check_api(&self, server: Option<&Name>) -> Result<()> {
         self.site.ready(server).await.map_err(|error| {
             let place = server.map(|it| format!(" on {it}")).unwrap_or_default();
-            let cause = format!("the API server{place} is not ready: {error}");
-            Fault::pending(
-                server.unwrap_or(&self.plan().first_server().name),
+            let node = server.unwrap_or(&self.plan().first_server().name);
+            Fault::silent(
+                node,
                 Log::Containers,
-                cause,
+                &format!("the API server{place} is not ready"),
+                &error,
             )
         })
     }
@@ -115,10 +116,11 @@ impl<S: Site> Cluster<S> {
         self.site.system(expected).await?.check(self.plan(), expected, &nodes)?;
         for Planned { name, .. } in probed {
             self.site.ask_kubelet(name).await.map_err(|error| {
-                Fault::pending(
+                Fault::silent(
                     name,
                     Log::Journal,
-                    format!("{name}'s kubelet does not answer: {error}"),
+                    &format!("{name}'s kubelet does not answer"),
+                    &error,
                 )
             })?;
         }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result};
-use nodekiln_bootstrap::operations;
+use nodekiln_bootstrap::{operations, text::quote};
 use nodekiln_profiles::Name;
 use serde::Deserialize;
 
@@ -38,6 +38,7 @@ impl<S: Site> Cluster<S> {
                 format!("cloud-init failed on {name}: {problems}"),
             ));
         }
+        self.agenda.rest(name);
         self.progress.note(&format!("{name} has booted"));
         Ok(())
     }
@@ -48,21 +49,32 @@ impl<S: Site> Cluster<S> {
 
     async fn watch_join(&self, name: &Name) -> Result<()> {
         self.await_boot(name).await?;
-        let join = operations::units(self.software(), self.node(name)?.role).join;
+        let role = self.node(name)?.role;
+        let join = operations::units(self.software(), role).join;
         let (unit, deadline) =
             self.site.installer().map_or((join, JOIN_DEADLINE), |it| (it, INSTALL_DEADLINE));
+        let milestones = operations::milestones(self.software(), role);
+        let files = milestones.iter().map(|it| quote(&it.file)).collect::<Result<Vec<_>>>()?;
         let script = format!(
-            "until state=$(systemctl is-active {unit}) || [ $state = failed ]; do sleep 1; done; echo $state"
+            "unit={unit} milestones=({})\n{}",
+            files.join(" "),
+            include_str!("await-join.sh")
         );
-        let state = self
-            .until("the nodes to join", deadline, async || self.run(name, &script).await)
-            .await?;
-        if state.trim() != "active" {
+        let seen = |line: &str| {
+            let Ok(passed @ 1..) = line.parse::<usize>() else { return };
+            if let [now, ahead @ ..] = milestones.get(passed - 1..).unwrap_or_default() {
+                self.agenda.turn(name, now.doing, ahead.first().map(|it| it.doing));
+            }
+        };
+        let follow = async || self.received(name, self.site.follow(name, &script, &seen).await);
+        let output = self.until(&format!("{name} to join"), deadline, follow).await?;
+        if output.text.lines().last() != Some("active") {
             let journal =
                 self.run(name, &format!("journalctl -o cat -n 15 -u {unit} -u {join}")).await?;
             let cause = format!("{unit} failed on {name}:\n{}", journal.trim());
             return Err(Fault::fatal(name, Log::Journal, cause));
         }
+        self.agenda.rest(name);
         self.progress.note(&format!("{name} has joined"));
         Ok(())
     }

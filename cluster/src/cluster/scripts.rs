@@ -89,15 +89,16 @@ impl<S: Site> Cluster<S> {
     }
 
     async fn run_job(&self, what: &str, node: &Name, job: &Job) -> Result<()> {
+        let seen = |line: &str| self.agenda.hear(node, line);
         let run = async {
             for _ in 0..RECONNECTIONS {
-                if let Ok(output) = self.received(node, self.site.run_job(node, job).await) {
+                if let Ok(output) = self.received(node, self.site.run_job(node, job, &seen).await) {
                     return Ok(output);
                 }
                 let answers = async || self.try_run(node, "true").await;
                 self.until(&format!("{node} to answer"), SHORT_DEADLINE, answers).await?;
             }
-            self.received(node, self.site.run_job(node, job).await)
+            self.received(node, self.site.run_job(node, job, &seen).await)
         };
         // It may have to wait for one that an interrupted run has left.
         let output =
@@ -108,14 +109,14 @@ impl<S: Site> Cluster<S> {
             let cause = format!("{node} failed to {what}: {}", job::cause(&output.text));
             return Err(Fault::fatal(node, Log::Scripts, cause));
         }
+        self.agenda.rest(node);
         self.progress.note(&format!("{node}: {what}: done"));
         Ok(())
     }
 
     pub(super) fn received(&self, node: &Name, output: Result<Output>) -> Result<Output> {
-        let output = output.map_err(|error| {
-            Fault::pending(node, Log::Console, format!("{node} does not answer on SSH: {error:#}"))
-        })?;
+        let silent = format!("{node} does not answer on SSH");
+        let output = output.map_err(|error| Fault::silent(node, Log::Console, &silent, &error))?;
         Ok(Output { text: self.record.redact(&output.text), ..output })
     }
 }

@@ -19,7 +19,7 @@ impl Shell for Memory {
             world.reach(node)?;
             let text = match script {
                 _ if script.contains("result.json") => r#"{"v1": {"errors": []}}"#,
-                _ if script.contains("is-active nodekiln-join") => {
+                _ if script.contains("unit=nodekiln-join") => {
                     let state = world.try_to_join(node);
                     ensure!(state != "activating", "it is still joining");
                     state
@@ -59,7 +59,7 @@ impl Shell for Memory {
     }
 
     /// It keeps no result, as after a reboot. So a step that is asked for twice runs twice.
-    async fn run_job(&self, node: &Name, job: &Job) -> Result<Output> {
+    async fn run_job(&self, node: &Name, job: &Job, _: &dyn Fn(&str)) -> Result<Output> {
         self.change(|world| {
             world.reach(node)?;
             let result = world.perform(node, &job.script);
@@ -135,7 +135,7 @@ impl World {
             secrets.retain(|it| !it.starts_with(&format!("{node}.")));
             (self.parts.nodes, self.parts.secrets) = (nodes, secrets);
             self.reach(node).map(|it| it.awaits_snapshot = false)
-        } else if has("certs renew")
+        } else if has("certs renew") && !has("kubeadm upgrade")
             || has("rm -f /var/lib/kubelet/pki/kubelet.crt")
             || has("systemctl stop") && script.lines().count() <= 4 && has("systemctl start")
         {

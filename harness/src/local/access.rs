@@ -13,7 +13,11 @@ use crate::ssh::Ssh;
 
 impl Shell for Qemu {
     async fn run(&self, node: &Name, script: &str) -> Result<Output> {
-        self.session(node).await?.run(script).await
+        self.follow(node, script, &|_| {}).await
+    }
+
+    async fn follow(&self, node: &Name, script: &str, seen: &dyn Fn(&str)) -> Result<Output> {
+        self.session(node).await?.run(script, seen).await
     }
 
     async fn download(&self, node: &Name, script: &str, file: &Path) -> Result<Output> {

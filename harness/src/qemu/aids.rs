@@ -58,11 +58,12 @@ impl Aid {
             | Self::RootKey
             | Self::Entropy
             | Self::ClusterTime => return None,
-            // Every other clock is hidden, or the kernel would find the TSC out and correct it.
+            // Every other clock is hidden, or the kernel would find the TSC out and correct it. It would
+            // spend seconds on the APIC's timer, and then reject it.
             Self::SlowedClock => {
                 return accelerator.claimed_tsc_khz().map(|khz| {
                     format!(
-                        "tsc_early_khz={khz} tsc=reliable clocksource=tsc nohpet pmtmr=0 no_timer_check"
+                        "tsc_early_khz={khz} tsc=reliable clocksource=tsc nohpet pmtmr=0 no_timer_check noapictimer"
                     )
                 });
             }

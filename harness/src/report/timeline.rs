@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nodekiln_host::Progress;
+use nodekiln_host::{Progress, Task};
 use serde::Serialize;
 
 #[derive(Debug, Clone, Serialize)]
@@ -44,6 +44,12 @@ impl Progress for Timeline {
     fn note(&self, line: &str) {
         self.lock().push(Event { at: self.now(), text: line.to_owned() });
         self.shown.note(line);
+    }
+
+    fn node(&self, node: &str, task: Option<&Task>) {
+        let text = task.map(|task| format!("{node}: {}", task.doing));
+        self.lock().extend(text.map(|text| Event { at: self.now(), text }));
+        self.shown.node(node, task);
     }
 
     fn activity(&self, what: &str) {

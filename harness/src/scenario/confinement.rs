@@ -16,9 +16,7 @@ pub(super) async fn probe(cluster: &LocalCluster, node: &Node) -> Result<Outcome
     if cluster.record().image(node)?.selinux {
         return Ok(Outcome::NotApplicable { reason: "the image uses SELinux".to_owned() });
     }
-    let namespace =
-        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": pods::NAMESPACE}});
-    api::apply(&cluster.api().await?, &namespace).await?;
+    api::apply(&cluster.api().await?, &pods::namespace(pods::NAMESPACE)).await?;
     let mut spec = pods::pod_spec(OWN_PROFILE, &[]);
     spec["securityContext"]["appArmorProfile"] = json!({"type": "RuntimeDefault"});
     let profile = pods::run_to_end(cluster, "confined", &node.name, spec).await?;

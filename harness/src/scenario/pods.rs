@@ -101,3 +101,9 @@ pub(super) async fn pods(cluster: &LocalCluster) -> Result<Api<Pod>> {
 pub(super) fn metadata(name: &str) -> Value {
     json!({"name": name, "namespace": NAMESPACE})
 }
+
+pub(super) fn namespace(name: &str) -> Value {
+    // A marker is written to a node's disk, which the CIS profile forbids by default.
+    let labels = json!({"pod-security.kubernetes.io/enforce": "privileged"});
+    json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
+}

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{
     objects::DEFAULT_NAMESPACE,
-    pods::{DEADLINE, NAMESPACE, metadata, pod_spec, pods, run_to_end},
+    pods::{DEADLINE, NAMESPACE, metadata, namespace, pod_spec, pods, run_to_end},
     step::Request,
 };
 use crate::LocalCluster;
@@ -125,12 +125,6 @@ pub(super) async fn pin(cluster: &LocalCluster, node: &Name) -> Result<String> {
         Ok(format!("to {node}"))
     };
     cluster.until("the pinned replicas", DEADLINE, ready).await
-}
-
-fn namespace(name: &str) -> Value {
-    // A marker is written to a node's disk, which the CIS profile forbids by default.
-    let labels = json!({"pod-security.kubernetes.io/enforce": "privileged"});
-    json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
 }
 
 fn web_objects(cluster: &LocalCluster) -> [Value; 4] {

@@ -10,7 +10,7 @@ use anyhow::Result;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Audit, Dated, Finding, Severity, audit};
+use super::{Audit, Dated, Finding, Search, Severity, osv};
 use crate::Locked;
 
 /// Displays as Markdown.
@@ -27,7 +27,10 @@ pub(crate) struct Progression {
 
 impl Progression {
     pub(crate) fn between(sides: [&Locked; 2], database: &Path) -> Result<Self> {
-        Ok(Self::of(audit(sides[0], database)?, audit(sides[1], database)?))
+        let mut searches = sides.map(|it| Search::new(it.profile().os, &it.pins().os.packages));
+        osv::read(database, &mut |advisory| searches.iter_mut().for_each(|it| it.take(&advisory)))?;
+        let [old, new] = searches.map(|it| it.finish(database));
+        Ok(Self::of(old?, new?))
     }
 
     pub(super) fn of(old: Audit, new: Audit) -> Self {
@@ -57,7 +60,8 @@ impl Audit {
             let title = if it.summary.is_empty() { &it.id } else { &it.summary };
             json!({"id": it.id, "shortDescription": {"text": title}, "helpUri": format!("https://osv.dev/{}", it.id)})
         };
-        let uri = percent_encoding::utf8_percent_encode(lock, URI).to_string();
+        let scheme = if lock.starts_with('/') { "file://" } else { "" };
+        let uri = format!("{scheme}{}", percent_encoding::utf8_percent_encode(lock, URI));
         let result = |it: &Finding| {
             let excuses =
                 it.reason.iter().map(|reason| json!({"kind": "external", "justification": reason}));

@@ -17,7 +17,7 @@ pub(super) fn bake(kiln: &Kiln) -> Result<PathBuf> {
     )?;
     let folder = kiln.stage(&entry, "the upgrade bundle", |work| {
         kiln.fetch(&[&pins.tools, &pins.conda])?;
-        let mut bundle = content::node_files(kiln, "files")?;
+        let mut bundle = content::node_files(kiln, "files", None)?;
         if kiln.recipe.image_prefix.is_none() {
             for (name, image) in oci::bake_all(kiln)? {
                 bundle.add_file(&format!("images/{name}"), Data::File(image))?;

@@ -1,77 +1,246 @@
-//! containerd's store with the OCI images unpacked in it, written by the image's own containerd.
+//! containerd's store, merged from the unpacked archives in their order.
+//!
+//! It is what an import leaves that discards the layers' archives: the manifests, a snapshot of each
+//! layer, and two databases. Those are of schema `v1` at version 3, which containerd 1.x writes and
+//! 2.x migrates.
 
-use std::path::{Path, PathBuf};
-
-use anyhow::{Context, Result};
-use fs_err as fs;
-use nodekiln_store::{
-    Entry, Inputs,
-    archive::{Archive, Data, Member},
+use std::{
+    collections::BTreeMap,
+    fmt::Write,
+    path::{Path, PathBuf},
 };
 
-use super::{Kiln, oci, os, script, tools};
-use crate::bake::bolt::{self, Bucket, Item};
+use anyhow::Result;
+use fs_err as fs;
+use nodekiln_bootstrap::{recipe::Unpacked, text::quote};
+use nodekiln_profiles::Sha256Digest;
+use nodekiln_store::archive::{Archive, Data, Member};
 
-const SCRIPT: &str = include_str!("containerd.sh");
-const LAYERS: [&str; 2] = ["containerd.tar", "containerd-metadata.tar"];
-const DATABASES: [&str; 2] = [
-    "/var/lib/containerd/io.containerd.metadata.v1.bolt/meta.db",
-    "/var/lib/containerd/io.containerd.snapshotter.v1.overlayfs/metadata.db",
-];
+use super::{
+    bolt::{self, Bucket},
+    layer::{self, Layer},
+    unpacked::{Contents, OciImage},
+};
+use crate::sandbox::Sandbox;
+
+const NAMESPACE: &str = "k8s.io";
+const SNAPSHOTTER: &str = "io.containerd.snapshotter.v1.overlayfs";
+const COMMITTED: u8 = 3;
 
 /// Go counts seconds from the year 1.
 const GO_SECONDS_AT_1970: u64 = 62_135_596_800;
 
-pub(super) fn entry(kiln: &Kiln) -> Result<Entry> {
-    let inputs = Inputs::default()
-        .with("the operating system", os::entry(kiln)?)?
-        .with("the OCI images", oci::entries(kiln)?)?
-        .with("nodekiln's script", script(&[SCRIPT]))?;
-    super::entry_of("containerd", inputs)
+struct Merger<'a> {
+    root: &'a str,
+    /// As Go marshals one.
+    time: Vec<u8>,
+    files: Archive,
+    meta: Bucket,
+    snapshots: Bucket,
+    /// Each layer's snapshot, by its chain id.
+    numbers: BTreeMap<Sha256Digest, u64>,
 }
 
-/// The layers to lay over the operating system, by name.
-pub(super) fn bake(kiln: &Kiln) -> Result<[(&'static str, PathBuf); 2]> {
-    let entry = entry(kiln)?;
-    let (tools, system, images) = (tools::bake(kiln)?, os::bake(kiln)?, oci::bake_all(kiln)?);
-    let folder = kiln.stage(&entry, "containerd's store", |work| {
-        let mut sandbox = system.sandbox(&tools, work)?;
-        for (name, image) in &images {
-            sandbox.link(&format!("images/{name}"), image)?;
-        }
-        kiln.store.require_space(sandbox.input_size()?, "it")?;
-        sandbox.set("DATABASES", DATABASES.join(" "));
-        sandbox.run(&script(&[SCRIPT]), &kiln.store.log(&entry))?;
-        metadata_layer(&work.out(), system.epoch()?)?.write(&work.out().join(LAYERS[1]))
-    })?;
-    Ok(LAYERS.map(|name| (name, folder.join(name))))
-}
-
-/// Takes the databases out of `folder`, and gives them in a canonical form.
-fn metadata_layer(folder: &Path, epoch: u64) -> Result<Archive> {
-    // As Go marshals a time: a version, seconds, nanoseconds, and -1 for UTC.
-    let time =
-        [&[1][..], &(GO_SECONDS_AT_1970 + epoch).to_be_bytes(), &[0, 0, 0, 0, 0xff, 0xff]].concat();
-    let mut layer = Archive::default();
-    for path in DATABASES {
-        let file = folder.join(path.rsplit('/').next().unwrap_or(path));
-        let mut root =
-            bolt::read(&fs::read(&file)?).with_context(|| format!("cannot read {path}"))?;
-        set_times(&mut root, &time);
-        layer.add(path, Member::File { mode: 0o600, data: Data::Bytes(bolt::write(&root)?) })?;
-        fs::remove_file(file)?;
-    }
-    Ok(layer)
-}
-
-fn set_times(bucket: &mut Bucket, time: &[u8]) {
-    for (key, item) in &mut bucket.items {
-        match item {
-            Item::Bucket(inner) => set_times(inner, time),
-            Item::Value(value) if matches!(&key[..], b"createdat" | b"updatedat") => {
-                *value = time.to_vec()
+/// Gives the disk's script `containerd.tar`, `lay-out-images` and `image-fixes`.
+pub(super) fn lay_out(
+    unpacked: &Unpacked,
+    archives: &[(PathBuf, Contents)],
+    epoch: u64,
+    sandbox: &Sandbox,
+) -> Result<()> {
+    let mut merger = Merger::new(&unpacked.store, epoch)?;
+    let (mut script, mut fixes) = (String::new(), String::new());
+    for (folder, contents) in archives {
+        for image in &contents.images {
+            let copy = unpacked.copy.as_ref().filter(|(name, _)| *name == image.name);
+            for (index, id) in image.chain.iter().enumerate() {
+                let (layer, parent) = (&contents.layers[id], image.chain[..index].last());
+                let snapshot = merger.add_snapshot(*id, parent.copied(), layer)?;
+                if snapshot.is_some() {
+                    for file in fs::read_dir(folder.join(id.to_string()))? {
+                        let file = file?;
+                        sandbox.link(
+                            &format!("layers/{id}/{}", file.file_name().display()),
+                            &file.path(),
+                        )?;
+                    }
+                }
+                for place in snapshot.iter().chain(copy.map(|(_, folder)| folder)) {
+                    place_layer(*id, layer, Path::new(place), &mut script, &mut fixes)?;
+                }
             }
-            Item::Value(_) => {}
+            merger.add_image(image)?;
         }
+    }
+    merger.finish()?.write(&sandbox.input("containerd.tar")?)?;
+    fs::write(sandbox.input("lay-out-images")?, script)?;
+    Ok(fs::write(sandbox.input("image-fixes")?, fixes)?)
+}
+
+fn place_layer(
+    id: Sha256Digest,
+    layer: &Layer,
+    place: &Path,
+    script: &mut String,
+    fixes: &mut String,
+) -> Result<()> {
+    let in_root = |path: &Path| anyhow::Ok(format!("\"$root\"{}", quote(path.display())?));
+    writeln!(script, "lay_out_layer /in/layers/{id}/{} {}", layer::ARCHIVE, in_root(place)?)?;
+    for (path, content) in &layer.large {
+        writeln!(script, "mount --bind /in/layers/{id}/{content} {}", in_root(&place.join(path))?)?;
+    }
+    for (path, own) in &layer.fixes {
+        for fix in own {
+            *fixes += &fix.commands(&place.join(path))?;
+        }
+    }
+    Ok(())
+}
+
+impl<'a> Merger<'a> {
+    fn new(root: &'a str, epoch: u64) -> Result<Self> {
+        // A version, seconds, nanoseconds, and -1 for UTC.
+        let seconds = (GO_SECONDS_AT_1970 + epoch).to_be_bytes();
+        let time = [&[1][..], &seconds, &[0, 0, 0, 0, 0xff, 0xff]].concat();
+        let (files, meta, snapshots, numbers) = Default::default();
+        let mut merger = Self { root, time, files, meta, snapshots, numbers };
+        merger.meta.at(&["v1"]).set("version", signed(3));
+        merger.snapshots.at(&["v1", "parents"]);
+        for folder in ["", SNAPSHOTTER, &format!("{SNAPSHOTTER}/snapshots")] {
+            merger.files.add(&format!("{root}/{folder}"), Member::Folder { mode: 0o700 })?;
+        }
+        Ok(merger)
+    }
+
+    /// Returns the folder for the layer's files, unless another image has brought them.
+    fn add_snapshot(
+        &mut self,
+        id: Sha256Digest,
+        parent: Option<Sha256Digest>,
+        layer: &Layer,
+    ) -> Result<Option<String>> {
+        if self.numbers.contains_key(&id) {
+            return Ok(None);
+        }
+        let number = self.numbers.len() as u64 + 1;
+        self.numbers.insert(id, number);
+        let key = |id| format!("{NAMESPACE}/{}/{}", self.numbers[&id], name(id));
+
+        let all = self.meta.at(&["v1", NAMESPACE, "snapshots", "overlayfs"]);
+        all.sequence = number;
+        dated(all.at(&[&name(id)]), &self.time).set("name", key(id));
+        if let Some(parent) = parent {
+            all.at(&[&name(id)]).set("parent", name(parent));
+            all.at(&[&name(parent), "children"]).set(name(id), "");
+            let pair = [unsigned(self.numbers[&parent]), vec![0], unsigned(number)].concat();
+            self.snapshots.at(&["v1", "parents"]).set(pair, key(id));
+            self.snapshots.at(&["v1", "snapshots", &key(id)]).set("parent", key(parent));
+        }
+        let all = self.snapshots.at(&["v1", "snapshots"]);
+        all.sequence = number;
+        (dated(all.at(&[&key(id)]), &self.time).set("id", unsigned(number)))
+            .set("kind", [COMMITTED])
+            .set("size", signed(layer.size))
+            .set("inodes", signed(layer.inodes));
+
+        let folder = format!("{}/{SNAPSHOTTER}/snapshots/{number}", self.root);
+        for (name, mode) in [("", 0o700), ("fs", 0o755), ("work", 0o711)] {
+            self.files.add(&format!("{folder}/{name}"), Member::Folder { mode })?;
+        }
+        Ok(Some(format!("{folder}/fs")))
+    }
+
+    fn add_image(&mut self, image: &OciImage) -> Result<()> {
+        let top = image.chain.last().map(|id| ("snapshot.overlayfs", *id));
+        let config = self.add_blob(&image.config, top)?;
+        let manifest = self.add_blob(&image.manifest, Some(("content.config", config)))?;
+        let record = self.meta.at(&["v1", NAMESPACE, "images", &image.name.to_string()]);
+        // Nothing could pull it again, so the kubelet must not collect it.
+        (dated(record, &self.time).at(&["labels"]).set("io.cri-containerd.image", "managed"))
+            .set("io.cri-containerd.pinned", "pinned");
+        (record.at(&["target"]).set("digest", name(manifest)))
+            .set("mediatype", image.media_type.as_str())
+            .set("size", signed(image.manifest.len() as u64));
+        Ok(())
+    }
+
+    /// `keeps` is what the garbage collector must leave while this blob is there.
+    fn add_blob(
+        &mut self,
+        bytes: &[u8],
+        keeps: Option<(&str, Sha256Digest)>,
+    ) -> Result<Sha256Digest> {
+        let digest = Sha256Digest::of(bytes);
+        let path = format!("{}/io.containerd.content.v1.content/blobs/sha256/{digest}", self.root);
+        self.files.add(&path, Member::File { mode: 0o444, data: Data::Bytes(bytes.into()) })?;
+        let record = self.meta.at(&["v1", NAMESPACE, "content", "blob", &name(digest)]);
+        dated(record, &self.time).set("size", signed(bytes.len() as u64));
+        if let Some((kind, kept)) = keeps {
+            record.at(&["labels"]).set(format!("containerd.io/gc.ref.{kind}"), name(kept));
+        }
+        Ok(digest)
+    }
+
+    fn finish(mut self) -> Result<Archive> {
+        for (path, database) in [
+            ("io.containerd.metadata.v1.bolt/meta.db", &self.meta),
+            (&format!("{SNAPSHOTTER}/metadata.db"), &self.snapshots),
+        ] {
+            let data = Data::Bytes(bolt::write(database)?);
+            self.files.add(&format!("{}/{path}", self.root), Member::File { mode: 0o600, data })?;
+        }
+        Ok(self.files)
+    }
+}
+
+fn name(digest: Sha256Digest) -> String {
+    format!("sha256:{digest}")
+}
+
+fn dated<'a>(record: &'a mut Bucket, time: &[u8]) -> &'a mut Bucket {
+    record.set("createdat", time).set("updatedat", time)
+}
+
+/// As Go's `binary.PutUvarint`.
+fn unsigned(mut number: u64) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    while number >= 0x80 {
+        bytes.push(number as u8 | 0x80);
+        number >>= 7;
+    }
+    bytes.push(number as u8);
+    bytes
+}
+
+/// As Go's `binary.PutVarint`.
+fn signed(number: u64) -> Vec<u8> {
+    unsigned(number << 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The bytes are from a database that containerd 1.7 wrote.
+    #[test]
+    fn numbers_and_times_are_as_go_writes_them() {
+        assert_eq!([signed(3), signed(401), unsigned(5)], [&b"\x06"[..], b"\xa2\x06", b"\x05"]);
+        let time = Merger::new("/store", 0xe_e2bd_56b8 - GO_SECONDS_AT_1970).unwrap().time;
+        assert_eq!(time, b"\x01\0\0\0\x0e\xe2\xbd\x56\xb8\0\0\0\0\xff\xff");
+    }
+
+    #[test]
+    fn a_shared_layer_has_one_snapshot_which_knows_its_children() {
+        let mut merger = Merger::new("/store", 0).unwrap();
+        let [base, one, other] = ["base", "one", "other"].map(Sha256Digest::of);
+        let mut add = |id, parent| merger.add_snapshot(id, parent, &Layer::default()).unwrap();
+        let folders =
+            [add(base, None), add(one, Some(base)), add(base, None), add(other, Some(base))];
+        let folder = |number| Some(format!("/store/{SNAPSHOTTER}/snapshots/{number}/fs"));
+        assert_eq!(folders, [folder(1), folder(2), None, folder(3)]);
+        let parents = &merger.snapshots.at(&["v1", "parents"]).values;
+        assert_eq!(Vec::from_iter(parents.keys()), [&[1, 0, 2], &[1, 0, 3]]);
+        let all = merger.meta.at(&["v1", NAMESPACE, "snapshots", "overlayfs"]);
+        assert_eq!((all.sequence, all.at(&[&name(base), "children"]).values.len()), (3, 2));
     }
 }

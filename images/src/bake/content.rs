@@ -11,7 +11,7 @@ use nodekiln_store::{
     archive::{Archive, Data, Member},
 };
 
-use super::{Kiln, oci, tools};
+use super::{Kiln, oci, tools, unpacked};
 use crate::{
     bake::libraries,
     lock::{conda, kubernetes},
@@ -48,15 +48,24 @@ pub(super) fn member(kiln: &Kiln, file: &File) -> Result<Member> {
     Ok(Member::File { mode, data: Data::File(path) })
 }
 
-/// The recipe's own files under `prefix`, with its OCI images if those are to be files too.
-pub(super) fn node_files(kiln: &Kiln, prefix: &str) -> Result<Archive> {
+/// The recipe's own files under `prefix`, with its OCI images if those are to be files too. The
+/// archives that a disk has unpacked go on its `shelf`.
+pub(super) fn node_files(kiln: &Kiln, prefix: &str, shelf: Option<&str>) -> Result<Archive> {
+    let place = |path: &str, is_unpacked: bool| match (shelf, path.rsplit_once('/')) {
+        (Some(shelf), Some((_, name))) if is_unpacked => format!("{prefix}{shelf}/{name}"),
+        _ => format!("{prefix}{path}"),
+    };
     let mut archive = Archive::default();
     for file in &kiln.recipe.files {
-        archive.add(&format!("{prefix}{}", file.path), member(kiln, file)?)?;
+        let is_unpacked = unpacked::release_archive(kiln, file).is_some();
+        archive.add(&place(&file.path, is_unpacked), member(kiln, file)?)?;
     }
     if let Some(image_prefix) = &kiln.recipe.image_prefix {
-        for (name, image) in oci::bake_all(kiln)? {
-            archive.add_file(&format!("{prefix}{image_prefix}{name}"), Data::File(image))?;
+        for (index, (name, image)) in oci::bake_all(kiln)?.into_iter().enumerate() {
+            // Our own stay in sight: RKE2 takes a folder with no archive as a sign to pull.
+            let is_pulled = index >= kiln.recipe.oci_images.len();
+            archive
+                .add_file(&place(&format!("{image_prefix}{name}"), is_pulled), Data::File(image))?;
         }
     }
     Ok(archive)
@@ -91,7 +100,7 @@ pub(super) fn unpack_conda_packages(kiln: &Kiln) -> Result<()> {
     parallel::map(&packages, parallel::cores(), |it| unpack_conda(kiln, &it.name)).map(drop)
 }
 
-fn asset_entry(kiln: &Kiln, role: AssetRole) -> Result<Entry> {
+pub(super) fn asset_entry(kiln: &Kiln, role: AssetRole) -> Result<Entry> {
     super::entry("asset", kubernetes::asset(kiln.release_pins()?, role)?.sha256)
 }
 

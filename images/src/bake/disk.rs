@@ -8,10 +8,11 @@ use nodekiln_host::parallel;
 use nodekiln_profiles::Sha256Digest;
 use nodekiln_store::Entry;
 
-use super::{Kiln, containerd, content, custom, modules, os, tools};
+use super::{Kiln, containerd, content, custom, modules, os, tools, unpacked};
 use crate::{gpu::proof, os::repositories, sandbox::Sandbox};
 
-pub(super) const HYGIENE: &str = include_str!("hygiene.sh");
+/// Defines the shell function `check_hygiene`, which a benchmark runs by itself too.
+pub const HYGIENE: &str = include_str!("hygiene.sh");
 const PROOF: &str = "gpu.json";
 
 /// The serial port comes last, and so takes what programs write to the console.
@@ -23,7 +24,7 @@ pub(super) fn entry(kiln: &Kiln) -> Result<Entry> {
         .additions
         .clone()
         .with("the operating system", os::entry(kiln)?)?
-        .with("the OCI images", (containerd::entry(kiln)?, &recipe.image_prefix))?
+        .with("the OCI images", (unpacked::entries(kiln)?, &recipe.image_prefix, &recipe.unpacked))?
         .with("Kubernetes' files", (&recipe.files, content::entries(kiln, &recipe.files)?))?
         .with("Kubernetes' units and users", (&recipe.enabled_units, &recipe.users))?
         .with("the GPU modules", modules::entry(kiln)?)?
@@ -37,12 +38,17 @@ pub(super) fn bake(kiln: &Kiln) -> Result<PathBuf> {
         return Ok(folder);
     }
     let (tools, system) = (tools::bake(kiln)?, os::bake(kiln)?);
-    let images = kiln.recipe.image_prefix.is_none().then(|| containerd::bake(kiln)).transpose()?;
-    let (files, modules) = (content::node_files(kiln, "")?, modules::bake(kiln)?);
+    let (images, modules) = (unpacked::bake_all(kiln)?, modules::bake(kiln)?);
+    let unpacked = kiln.recipe.unpacked.as_ref();
+    let mut files = content::node_files(kiln, "", unpacked.and_then(|it| it.shelf.as_deref()))?;
+    for file in unpacked.iter().flat_map(|it| &it.files) {
+        files.add(&file.path, content::member(kiln, file)?)?;
+    }
     kiln.stage(&entry, "the disk", |work| {
         let mut sandbox = system.sandbox(&tools, work)?;
-        for (name, layer) in images.iter().flatten() {
-            sandbox.link(name, layer)?;
+        if let Some(unpacked) = unpacked {
+            containerd::lay_out(unpacked, &images, system.epoch()?, &sandbox)?;
+            fs::write(sandbox.input("after-images")?, &unpacked.script)?;
         }
         modules.iter().try_for_each(|layer| sandbox.link("modules.tar", layer))?;
         if let Some(gpu) = &profile.gpu {

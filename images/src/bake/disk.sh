@@ -1,7 +1,7 @@
 # Joins the layers, applies the profile's additions, and writes /out/disk.raw, with a copy of its
 # kernel and initramfs and a list of its packages.
 
-for layer in os modules containerd containerd-metadata files; do
+for layer in os modules files; do
     [ ! -e "/in/$layer.tar" ] || unpack "/in/$layer.tar"
 done
 mount_system
@@ -74,11 +74,25 @@ make_esp $esp_size
 unmount_system
 check_hygiene /in/host-name /in/mirrors /in/custom-paths
 
+lay_out_layer() {
+    mkdir -p "$2"
+    tar --extract --file "$1" --directory "$2" --numeric-owner --warning no-timestamp
+}
+if [ -e /in/containerd.tar ]; then
+    unpack /in/containerd.tar
+    # shellcheck source=/dev/null
+    . /in/lay-out-images
+    mount_system
+    in_root sh -e </in/after-images
+    unmount_system
+fi
+
 # Stamps as new as /usr tell systemd that the caches under /etc and /var are current.
 # shellcheck disable=SC2174
 mkdir -p -m 700 "$root/lost+found"
 touch "$root/usr" "$root/etc/.updated" "$root/var/.updated"
 copy_xattrs >/work/xattrs
+[ ! -e /in/image-fixes ] || cat /in/image-fixes >>/work/xattrs
 [ "$SELINUX" = false ] || label_files >>/work/xattrs
 find "$root" -newermt "@$SOURCE_DATE_EPOCH" \
     -exec touch --no-dereference --date "@$SOURCE_DATE_EPOCH" {} +

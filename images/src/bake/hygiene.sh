@@ -19,16 +19,34 @@ check_hygiene() (
                     find "./$path" -type d \( -name containerd -o -name dpkg \) -prune -o -type f "$@"
             done
     }
-    # grep holds a whole line in memory, so a large file's lines are cut for it.
-    search() {
-        {
-            find_files -size -17M -exec grep -lI "$@" {} +
-            find_files -size +16M -print | while IFS= read -r path; do
-                fold -b -w 1048576 "$path" 2>/dev/null | grep -lI --label "$path" "$@"
-            done
-        } | cut -c 3- | sort -u
+    # Prints a few of the lines of a large text file that hold a secret. It is read once, by every core,
+    # in pieces that overlap: grep keeps a whole line in memory. Plain words are far quicker to find.
+    excerpt() {
+        head -c 32768 "$1" | grep -qI '' || return 0
+        # shellcheck disable=SC2016
+        seq 0 33554432 "$(stat -c %s "$1")" | xargs -P "$(nproc)" -n 1 sh -c '
+            dd if="$1" iflag=skip_bytes,count_bytes skip="$4" count=33558528 bs=64K status=none |
+                grep -aE "$2" | grep -aE -m 8 "$3" | grep -aoE "$3"' piece "$1" "$words" "$any"
     }
+    # Takes a file's name, and its text as standard input.
+    judge() {
+        text=$(cat)
+        holds() {
+            printf '%s\n' "$text" | grep -aqE "$2" && echo "${1#./}" | report "$3"
+        }
+        holds "$1" "$password" 'a password'
+        holds "$1" "$key" 'a private key'
+        holds "$1" "$token" 'a token'
+        [ -z "$mirrors" ] || holds "$1" "$mirrors" "the address of the build's mirror"
+    }
+    export LC_ALL=C
     more=$3
+    password='^[ -]*(password|plain_text_passwd|hashed_passwd): *[^ #]'
+    key='^ *-----BEGIN [A-Z ]*PRIVATE KEY'
+    token='K10[0-9a-f]{64}::|^ *(agent-)?token: *[^ #]|(token|TOKEN).*\b[a-z0-9]{6}\.[a-z0-9]{16}\b'
+    mirrors=$(sed 's/[][\\.*^$+?(){}|]/\\&/g' "$2" | paste -sd '|')
+    any="$password|$key|$token${mirrors:+|$mirrors}"
+    words="passw|PRIVATE KEY|K10|token|TOKEN${mirrors:+|$mirrors}"
     findings=$(
         set +e
         present etc/machine-id var/lib/dbus/machine-id | report 'a machine id'
@@ -36,11 +54,12 @@ check_hygiene() (
         present var/lib/systemd/random-seed var/lib/systemd/credential.secret \
             var/lib/urandom/random-seed boot/efi/loader/random-seed | report 'a random seed'
         grep -lE '^[^:]+:([^:]*[^:!*][^:]*)?:' etc/shadow | report 'a password, or an empty one'
-        search -E '^[ -]*(password|plain_text_passwd|hashed_passwd): *[^ #]' | report 'a password'
-        search -E '^ *-----BEGIN [A-Z ]*PRIVATE KEY' | report 'a private key'
-        search -E 'K10[0-9a-f]{64}::|^ *(agent-)?token: *[^ #]|(token|TOKEN).*\b[a-z0-9]{6}\.[a-z0-9]{16}\b' |
-            report 'a token'
-        [ ! -s "$2" ] || search -Ff "$2" | report "the address of the build's mirror"
+        find_files -size -17M -exec grep -lIE "$any" {} + | sort -u | while IFS= read -r path; do
+            grep -aE "$any" "$path" | judge "$path"
+        done
+        find_files -size +16M -print | sort -u | while IFS= read -r path; do
+            excerpt "$path" 2>/dev/null | judge "$path"
+        done
         [ ! -s "$1" ] || grep -lswFf "$1" etc/hostname etc/hosts etc/mailname etc/machine-info |
             report "the build host's name"
         true

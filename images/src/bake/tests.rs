@@ -32,7 +32,7 @@ fn stages_to_redo(before: &Kiln, after: &Kiln) -> Vec<&'static str> {
     let stages = [
         ("tools", differs(tools::entry)),
         ("os", differs(os::entry)),
-        ("containerd", differs(containerd::entry)),
+        ("unpacked", unpacked::entries(before).unwrap() != unpacked::entries(after).unwrap()),
         ("disk", differs(disk::entry)),
     ];
     stages.into_iter().filter(|(_, differs)| *differs).map(|(name, _)| name).collect()
@@ -51,15 +51,15 @@ fn a_change_redoes_only_the_stages_that_it_reaches() {
     assert_eq!(after(|_| {}), [""; 0]);
     assert_eq!(after(|it| it.files[0].content = Content::Text("new".into())), ["disk"]);
     assert_eq!(after(|it| it.enabled_units.push("new.service")), ["disk"]);
-    assert_eq!(after(|it| it.oci_images[0].env.push("NEW=1")), ["containerd", "disk"]);
-    assert_eq!(stages_to_redo(&kiln(&old), &kiln(&new)), ["containerd", "disk"]);
+    assert_eq!(after(|it| it.oci_images[0].env.push("NEW=1")), ["unpacked", "disk"]);
+    assert_eq!(stages_to_redo(&kiln(&old), &kiln(&new)), ["unpacked", "disk"]);
 
     let mut pins = old.pins().clone();
     pins.os.packages[0].sha256 = Sha256Digest::of("a security update");
     let lock = Lock::new([(Architecture::X86_64, pins)].into());
     fs::write(store.builtin_lock(OLD), lock.to_toml().unwrap()).unwrap();
     let patched = builtin(OLD, &store);
-    assert_eq!(stages_to_redo(&kiln(&old), &kiln(&patched)), ["os", "containerd", "disk"]);
+    assert_eq!(stages_to_redo(&kiln(&old), &kiln(&patched)), ["os", "disk"]);
 }
 
 #[test]
@@ -186,7 +186,8 @@ fn the_hygiene_check_names_each_thing_that_an_image_must_not_hold() {
         (output.status.success(), String::from_utf8(output.stdout).unwrap())
     };
     assert_eq!(check(&[]), (true, String::new()));
-    let large = format!("{}\ntoken: open\n", "x".repeat(16 << 20));
+    // The secret lies across the edge of two pieces.
+    let large = format!("{}\ntoken: open\n", "x".repeat((32 << 20) - 4));
     let (_, findings) = check(&[("root/var/large", &large)]);
     assert!(findings.starts_with("hygiene: /var/large holds a token\nRemove"), "{findings}");
     let (passed, findings) = check(&[

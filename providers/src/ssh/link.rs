@@ -2,6 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
+    io,
     net::{Ipv4Addr, TcpListener},
     path::{Path, PathBuf},
     process::Stdio,
@@ -10,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use nodekiln_bootstrap::{API_PORT, text::quote};
-use nodekiln_cluster::{Output, SHELL};
+use nodekiln_cluster::{Lines, Output, SHELL};
 use nodekiln_host::files;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
@@ -89,18 +90,33 @@ impl Link {
     }
 
     pub(super) async fn run(&self, script: &str) -> Result<Output> {
-        self.feed(&format!("exec 2>&1\n{script}"), Stdio::piped()).await
+        self.follow(script, &|_| {}).await
+    }
+
+    pub(super) async fn follow(&self, script: &str, seen: &dyn Fn(&str)) -> Result<Output> {
+        let mut lines = Lines::new(seen);
+        let rest = self.feed(&format!("exec 2>&1\n{script}"), &mut lines).await?;
+        Ok(lines.before(rest))
     }
 
     /// Standard output goes to `out`.
-    pub(super) async fn feed(&self, script: &str, out: Stdio) -> Result<Output> {
-        let mut child = Command::from(self.remote(SHELL)).stdout(out).kill_on_drop(true).spawn()?;
+    pub(super) async fn feed(&self, script: &str, out: &mut impl io::Write) -> Result<Output> {
+        let mut child = Command::from(self.remote(SHELL)).kill_on_drop(true).spawn()?;
         let mut stdin = child.stdin.take().context("ssh has no input")?;
         // If it reads nothing, what it prints says why.
         let send = async move {
             stdin.write_all(format!("{ENVIRONMENT}\n{script}").as_bytes()).await.ok()
         };
-        outcome(tokio::join!(send, child.wait_with_output()).1?)
+        let mut stdout = BufReader::new(child.stdout.take().context("ssh has no output")?);
+        let receive = async {
+            while let part @ [_, ..] = stdout.fill_buf().await? {
+                let size = out.write(part)?;
+                stdout.consume(size);
+            }
+            anyhow::Ok(())
+        };
+        let (_, received, output) = tokio::join!(send, receive, child.wait_with_output());
+        received.and(outcome(output?))
     }
 
     /// Gives `script` a file as its standard input, and tells `sent` of each part's size.

@@ -1,6 +1,6 @@
 //! Image manifests and indexes, in OCI's form and in Docker's.
 
-use std::{fmt, path::Path};
+use std::{collections::BTreeMap, fmt, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use fs_err as fs;
@@ -30,6 +30,8 @@ pub(super) struct Descriptor {
     pub(super) digest: Sha256Digest,
     pub(super) size: u64,
     platform: Option<Platform>,
+    #[serde(default)]
+    pub(super) annotations: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -73,7 +75,13 @@ impl Manifest {
 
 impl Descriptor {
     pub(super) fn new(media_type: &str, digest: Sha256Digest, size: u64) -> Self {
-        Self { media_type: media_type.to_owned(), digest, size, platform: None }
+        Self {
+            media_type: media_type.to_owned(),
+            digest,
+            size,
+            platform: None,
+            annotations: BTreeMap::new(),
+        }
     }
 }
 

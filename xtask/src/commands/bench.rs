@@ -5,7 +5,9 @@ mod baking;
 mod booting;
 mod mkosi;
 mod planning;
+mod released;
 mod scratch;
+mod searching;
 mod simulated;
 
 use anyhow::{Context, Result};
@@ -36,7 +38,9 @@ enum Benchmark {
     Memory,
     Plan,
     Apply,
+    Secrets,
     Boot,
+    Released,
 }
 
 #[derive(Serialize)]
@@ -51,7 +55,7 @@ struct Comparison {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    super::checkout()
+    let checkout = super::checkout()
         .context("`bench` needs the source\nhint: run `cargo xtask bench` in a checkout")?;
     let chosen =
         if args.benchmarks.is_empty() { Benchmark::value_variants() } else { &args.benchmarks };
@@ -64,6 +68,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
             Benchmark::Memory => vec![baking::memory(&scratch)?],
             Benchmark::Plan => vec![planning::compare(&scratch)?],
             Benchmark::Apply => vec![applying::compare(&scratch)?],
+            Benchmark::Secrets => vec![searching::compare(&scratch)?],
+            Benchmark::Released => released::compare(&scratch, &checkout)?,
             Benchmark::Boot => vec![booting::compare(&scratch)?],
         });
     }

@@ -9,7 +9,7 @@ use super::{
     KUBECTL, Kubeadm, api_address, config, image,
     node::{AWAIT_CONTAINERD, CONFIG},
     pod_network,
-    rollback::{FORCE_RELIST, control_plane, etcd_client, etcdctl},
+    rollback::{FORCE_RELIST, containers, etcd_client, etcdctl},
     upgrade::{self, RESTART_KUBELET},
 };
 use crate::{
@@ -117,7 +117,7 @@ impl Care for Kubeadm {
              for container in $(ctr -n k8s.io containers list -q {}); do\n    \
                  ctr -n k8s.io tasks kill -s KILL \"$container\" 2>/dev/null || true\n\
              done\n{own}",
-            control_plane()
+            containers(&image::CONTROL_PLANE)
         )
     }
 

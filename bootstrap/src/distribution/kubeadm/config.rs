@@ -59,6 +59,16 @@ pub(super) fn join(plan: &Plan, node: &Node, secrets: &Secrets) -> Result<Vec<Va
     Ok(vec![join])
 }
 
+/// What renders a server's manifests, beside the cluster's stored configuration.
+pub(super) fn of_server(plan: &Plan, node: &Node) -> Value {
+    json!({
+        "apiVersion": API_VERSION,
+        "kind": "InitConfiguration",
+        "localAPIEndpoint": api_endpoint(node),
+        "nodeRegistration": registration(plan, node),
+    })
+}
+
 fn cluster(plan: &Plan, node: &Node, software: &Software) -> Result<Value> {
     let mut cluster = json!({
         "apiVersion": API_VERSION,

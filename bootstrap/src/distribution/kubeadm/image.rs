@@ -11,7 +11,7 @@ use crate::{
     gpu,
     recipe::{
         CondaRequest, Content, File, IMAGE_REPOSITORY, NodeComponent, OciImage, Recipe,
-        Requirements, Versions,
+        Requirements, Unpacked, Versions,
     },
 };
 
@@ -91,6 +91,7 @@ pub(crate) fn recipe(software: &Software) -> Result<Recipe> {
         oci_images,
         pulled_images: versions.images.clone(),
         image_prefix: None,
+        unpacked: Some(Unpacked { store: "/var/lib/containerd".into(), ..Unpacked::default() }),
     })
 }
 

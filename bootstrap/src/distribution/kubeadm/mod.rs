@@ -29,7 +29,7 @@ use crate::{
         is_bootstrap_token,
         pki::{Certified, Pki},
     },
-    step::{Leap, Replacement, Step, Units},
+    step::{Leap, Milestone, Replacement, Step, Units},
 };
 
 const KUBECTL: &str = "kubectl --kubeconfig /etc/kubernetes/admin.conf";
@@ -142,6 +142,21 @@ impl Bootstrap for Kubeadm {
 
     fn units(&self, _: Role) -> Units {
         Units { join: join_unit::NAME, kubelet: "kubelet.service" }
+    }
+
+    fn milestones(&self, role: Role) -> Vec<Milestone> {
+        let milestones: &[_] = match role {
+            Role::Server => &[
+                ("/etc/kubernetes/kubeadm.yaml", "making certificates"),
+                ("/var/lib/kubelet/config.yaml", "starting the kubelet"),
+                ("/var/lib/etcd/member", "starting the control plane"),
+            ],
+            Role::Agent => &[
+                ("/etc/kubernetes/kubeadm.yaml", "waiting for a server"),
+                ("/var/lib/kubelet/config.yaml", "starting the kubelet"),
+            ],
+        };
+        milestones.iter().map(|(file, doing)| Milestone { file: (*file).into(), doing }).collect()
     }
 
     fn ctr(&self) -> &'static str {

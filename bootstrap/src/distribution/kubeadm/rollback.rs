@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::{image, upgrade::RESTART_KUBELET};
 use crate::{
-    Node, Plan, Software,
+    Plan, Software,
     distribution::backup::{self, FOLDER},
     step::Step,
 };
@@ -33,14 +33,14 @@ pub(super) fn steps(plan: &Plan, from: &Software) -> Result<Vec<Step>> {
          hint: finish the upgrade, or restore etcd by hand from {FOLDER}/etcd.db on {}",
         plan.first_server().name
     );
-    let Node { name, address, .. } = plan.first_server();
+    let server = plan.first_server();
     let datastore = format!(
         include_str!("files/restore-etcd.sh"),
         restore =
             format_args!("{} snapshot restore {FOLDER}/etcd.db {FORCE_RELIST}", etcdctl(from)?),
-        name = name,
-        peer = format_args!("https://{address}:2380"),
-        control_plane = control_plane(),
+        name = server.full_name(),
+        peer = format_args!("https://{}:2380", server.address),
+        control_plane = containers(&image::CONTROL_PLANE),
     );
     let files = backup::put_back() + RESTART_KUBELET;
     // No kubelet may be newer than its API server.
@@ -50,11 +50,12 @@ pub(super) fn steps(plan: &Plan, from: &Software) -> Result<Vec<Step>> {
     ])
 }
 
-/// The words by which `ctr` selects the control plane's containers.
-pub(super) fn control_plane() -> String {
-    image::CONTROL_PLANE
-        .map(|name| format!("'labels.\"io.kubernetes.container.name\"=={name}'"))
-        .join(" ")
+/// The words by which `ctr` selects these containers of the control plane.
+pub(super) fn containers(names: &[&str]) -> String {
+    let label = "labels.\"io.kubernetes";
+    let filter =
+        |name| format!("'{label}.pod.namespace\"==kube-system,{label}.container.name\"=={name}'");
+    Vec::from_iter(names.iter().map(filter)).join(" ")
 }
 
 /// As [`etcdctl`], logged in to the server's own member.

@@ -4,17 +4,24 @@ use anyhow::Result;
 use nodekiln_profiles::{Name, Role};
 use serde_json::json;
 
-use super::{KUBECTL, coredns, image, rollback};
+use super::{
+    KUBECTL, config, coredns, image,
+    rollback::{self, containers},
+};
 use crate::{
-    Plan, Software,
-    distribution::rolling,
+    API_PORT, Node, Plan, Software,
+    distribution::{backup, rolling},
     recipe::{IMAGE_REPOSITORY, OciImage, Recipe, pulled_id},
-    step::{BUNDLE_VARIABLE, Leap, Replacement, Step},
-    text::quote,
+    step::{BUNDLE_VARIABLE, EXTRACT, Leap, Replacement, Step, announce},
+    text::{quote, yaml_documents},
 };
 
 pub(super) const RESTART_KUBELET: &str =
     "systemctl daemon-reload\nsystemctl restart kubelet.service\n";
+
+/// Of `kubeadm upgrade apply`: the phases that come before a server restarts, and after.
+const FIRST_PHASES: &str = "preflight,upload-config,kubelet-config,bootstrap-token";
+const LAST_PHASES: &str = "control-plane,addon,post-upgrade";
 
 pub(super) fn steps(plan: &Plan, leap: &Leap) -> Result<Vec<Step>> {
     let (first, from, to) = (plan.first_server(), &leap.from.cluster, &leap.to.cluster);
@@ -32,21 +39,49 @@ pub(super) fn steps(plan: &Plan, leap: &Leap) -> Result<Vec<Step>> {
         steps.push(Step::run("pin the new etcd", first, repin("imageTag", &old_etcd, &new_etcd)?));
     }
 
-    // A running kubelet keeps its old program until it is restarted, after the control plane.
-    let install =
-        format!("tar -xf \"${BUNDLE_VARIABLE}\" -C / --touch --strip-components=1 files\n");
+    // A running kubelet keeps its old program until it is restarted.
+    let install = format!("{EXTRACT} files\n");
+    // Only kubeadm can take a failed upgrade of etcd back.
+    let at_once = from.kubernetes.minor != to.kubernetes.minor && old_etcd == new_etcd;
     steps.extend(rolling::servers(plan, leap, "upgrade the control plane", |server| {
-        let upgrade = match server == first {
-            true => format!("apply {} --yes", to.kubernetes),
-            false => "node".to_owned(),
+        let (upgrade, before) = match server == first {
+            true => (format!("apply {} --yes", to.kubernetes), FIRST_PHASES),
+            false => ("node".to_owned(), "preflight,kubelet-config"),
         };
-        format!("{install}kubeadm upgrade {upgrade} {etcd}\n{RESTART_KUBELET}")
-    }));
+        let upgrade = format!("kubeadm upgrade {upgrade} {etcd}");
+        Ok(match at_once {
+            true => format!(
+                "{install}{upgrade} --skip-phases {LAST_PHASES}\n{}{}{upgrade} --skip-phases {before}\n",
+                restart_control_plane(plan, server, to)?,
+                announce("upgrading the add-ons")?,
+            ),
+            false => format!("{install}{upgrade}\n{RESTART_KUBELET}"),
+        })
+    })?);
     steps.extend(upgrade_dns(plan, from, to)?);
     steps.extend(rolling::agents(plan, leap, |_| {
         format!("{install}kubeadm upgrade node\n{RESTART_KUBELET}")
     }));
     Ok(steps)
+}
+
+/// A kubelet of a new minor starts every static pod anew. So the new manifests go in while it is
+/// stopped, and the API is away once. kubeadm then finds them as it would have written them.
+fn restart_control_plane(plan: &Plan, server: &Node, to: &Software) -> Result<String> {
+    let script = format!(
+        include_str!("files/restart-control-plane.sh"),
+        kubectl = KUBECTL,
+        own = quote(yaml_documents(&[config::of_server(plan, server)])?)?,
+        leaders = containers(&["kube-controller-manager", "kube-scheduler"]),
+        api_server = containers(&["kube-apiserver"]),
+        etcd = containers(&["etcd"]),
+        starting = announce("starting the new control plane")?,
+        port = format_args!("/dev/tcp/{}/{API_PORT}", server.address),
+        pod = format_args!("kube-apiserver-{}", server.full_name()),
+        version = to.kubernetes,
+        backup = backup::FOLDER,
+    );
+    Ok(announce("stopping the old control plane")? + &script)
 }
 
 /// A server that joins takes its versions from the cluster's stored configuration. Each node has
@@ -110,20 +145,22 @@ fn upgrade_dns(plan: &Plan, from: &Software, to: &Software) -> Result<Option<Ste
 pub(super) fn load(recipe: &Recipe, role: Role) -> Result<String> {
     let needed =
         |image: &&OciImage| role == Role::Server || !image::CONTROL_PLANE.contains(&image.id);
-    let own = recipe
-        .oci_images
-        .iter()
-        .filter(needed)
-        .map(|image| (image.id.to_owned(), image.reference.clone()));
-    let pulled = recipe.pulled_images.iter().map(|image| (pulled_id(image), image.to_string()));
-    let import = |(id, reference): (String, String)| {
-        Ok(format!(
-            "tar -xOf \"${BUNDLE_VARIABLE}\" images/{id}.tar | ctr -n k8s.io images import -\n\
-             ctr -n k8s.io images label {} io.cri-containerd.pinned=pinned\n",
-            quote(reference)?,
-        ))
-    };
-    own.chain(pulled).map(import).collect()
+    let own = recipe.oci_images.iter().filter(needed);
+    let own = own.map(|image| (format!("load_image {}", image.id), image.reference.clone()));
+    let pulled = recipe.pulled_images.iter().map(|image| {
+        let archive = format!("tar -xOf \"${BUNDLE_VARIABLE}\" images/{}.tar", pulled_id(image));
+        (format!("{archive} | ctr -n k8s.io images import -"), image.to_string())
+    });
+    let (images, mut script) =
+        (Vec::from_iter(own.chain(pulled)), include_str!("files/load-image.sh").to_owned());
+    for (index, (import, reference)) in images.iter().enumerate() {
+        script += &announce(&format!("importing images, {} of {}", index + 1, images.len()))?;
+        script += &format!(
+            "{import}\nctr -n k8s.io images label {} io.cri-containerd.pinned=pinned\n",
+            quote(reference)?
+        );
+    }
+    Ok(script)
 }
 
 /// Changes a version in the configuration that kubeadm stores in the cluster.

@@ -9,7 +9,7 @@ use nodekiln_profiles::{
     release::{AssetRole, Ingress},
 };
 
-use super::{Rancher, cluster_api, ingress};
+use super::{Rancher, cluster_api, ingress, unpacked};
 use crate::{
     Software,
     distribution::common_image::{BUSYBOX_PACKAGE, kernel_settings, toolbox_image},
@@ -138,6 +138,7 @@ pub(super) fn recipe(rancher: Rancher, software: &Software) -> Result<Recipe> {
         oci_images: vec![toolbox_image()],
         pulled_images: software.versions.images.clone(),
         image_prefix: Some(image_prefix(rancher)),
+        unpacked: Some(unpacked::of(rancher, software)?),
     })
 }
 

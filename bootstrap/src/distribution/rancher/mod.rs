@@ -26,6 +26,7 @@ mod selinux;
 mod settings;
 #[cfg(test)]
 mod tests;
+mod unpacked;
 mod upgrade;
 
 use anyhow::{Context, Result};
@@ -43,7 +44,7 @@ use crate::{
     plan::{Check, Rules},
     recipe::{File, Recipe, Requirements, Versions},
     secrets::pki::{Certified, Pki},
-    step::{Leap, Reach, Replacement, Step, Units},
+    step::{Leap, Milestone, Reach, Replacement, Step, Units},
 };
 pub use cni_chart::CniChart;
 
@@ -226,6 +227,19 @@ impl Bootstrap for Rancher {
         Units { join: join_unit::NAME, kubelet: self.unit(role) }
     }
 
+    fn milestones(&self, role: Role) -> Vec<Milestone> {
+        let first = match role {
+            Role::Server => "starting the control plane",
+            Role::Agent => "waiting for a server",
+        };
+        let milestones = [
+            (self.config_path("config.yaml"), first),
+            (self.data_path("agent/containerd/containerd.log"), "starting containerd"),
+            ("/var/lib/kubelet/pods".to_owned(), "starting the kubelet"),
+        ];
+        milestones.map(|(file, doing)| Milestone { file, doing }).into()
+    }
+
     fn ctr(&self) -> &'static str {
         match self {
             Self::K3s => "k3s ctr",
@@ -261,6 +275,10 @@ impl Bootstrap for Rancher {
 
     fn upgrade(&self, plan: &Plan, leap: &Leap) -> Result<Vec<Step>> {
         upgrade::steps(*self, plan, leap)
+    }
+
+    fn discard(&self) -> String {
+        unpacked::discard(*self)
     }
 
     fn replacement(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Replacement> {

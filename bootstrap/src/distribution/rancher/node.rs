@@ -6,7 +6,7 @@ use nodekiln_profiles::{Role, cluster::Host};
 use super::{
     Rancher, care,
     config::{self, Entry},
-    data_dir, manifests, registries,
+    data_dir, manifests, registries, unpacked,
 };
 use crate::{
     API_PORT, Node, Plan,
@@ -22,6 +22,7 @@ pub(super) fn setup(rancher: Rancher, payloads: &Payloads, node: &Node) -> Resul
     let config_path = rancher.config_path("config.yaml");
     let config = |entry| config::config(rancher, payloads, node, entry);
     let (mut files, mut script) = (Vec::new(), data_dir::script(rancher, plan, node)?);
+    script += &unpacked::join_script(rancher, plan);
 
     let peers = peers(plan, node);
     let may_found = node.name == plan.first_server().name && (!plan.founded || peers.is_empty());

@@ -3,12 +3,12 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{Rancher, image::image_prefix, rollback, selinux::RELABEL};
+use super::{Rancher, image::image_prefix, rollback, selinux::RELABEL, unpacked};
 use crate::{
     Node, Plan, Software,
     distribution::{Bootstrap, rolling},
     recipe::INSTALLER,
-    step::{BUNDLE_VARIABLE, Leap, Step},
+    step::{EXTRACT, Leap, Step},
     text::yaml_documents,
 };
 
@@ -22,9 +22,9 @@ pub(super) fn prepare(
 ) -> Result<[Step; 2]> {
     let prefix = image_prefix(rancher);
     let load = format!(
-        "rm -f {prefix}*\n{} {}\n\
+        "{}rm -f {prefix}*\n{EXTRACT} {}\n\
          for archive in {prefix}*; do zstd -dcf \"$archive\" | {} -n k8s.io images import -; done\n",
-        extract(),
+        unpacked::unpin(rancher),
         archives(rancher),
         rancher.ctr()
     );
@@ -33,25 +33,21 @@ pub(super) fn prepare(
 }
 
 pub(super) fn steps(rancher: Rancher, plan: &Plan, leap: &Leap) -> Result<Vec<Step>> {
-    let (extract, images) = (extract(), archives(rancher));
+    let images = archives(rancher);
     let upgrade = |node: &Node| {
         let unit = rancher.unit(node.role);
         format!(
-            "{extract} --exclude {images} --exclude files{INSTALLER} files\n{RELABEL}\n\
+            "{EXTRACT} --exclude {images} --exclude files{INSTALLER} files\n{RELABEL}\n\
              systemctl daemon-reload\nsystemctl restart {unit}\n"
         )
     };
     let prepare = prepare(rancher, plan, &leap.from.cluster, &leap.to.cluster)?.into();
     Ok([
         prepare,
-        rolling::servers(plan, leap, "upgrade", upgrade),
+        rolling::servers(plan, leap, "upgrade", |server| Ok(upgrade(server)))?,
         rolling::agents(plan, leap, upgrade),
     ]
     .concat())
-}
-
-fn extract() -> String {
-    format!("tar -xf \"${BUNDLE_VARIABLE}\" -C / --touch --strip-components=1")
 }
 
 /// The folder of air-gap archives, within the bundle.

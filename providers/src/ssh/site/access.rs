@@ -15,8 +15,12 @@ impl Shell for Hosts {
         self.link(node).await?.run(script).await
     }
 
+    async fn follow(&self, node: &Name, script: &str, seen: &dyn Fn(&str)) -> Result<Output> {
+        self.link(node).await?.follow(script, seen).await
+    }
+
     async fn download(&self, node: &Name, script: &str, file: &Path) -> Result<Output> {
-        self.link(node).await?.feed(script, fs_err::File::create(file)?.into_file().into()).await
+        self.link(node).await?.feed(script, &mut fs_err::File::create(file)?).await
     }
 
     /// A host keeps the last file under its digest, so that a run which resumes need not copy it again.

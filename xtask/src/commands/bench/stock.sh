@@ -1,5 +1,5 @@
 # Puts back Debian's own initramfs and generators, and leaves the OCI images as archives.
-rm -r /var/lib/containerd/* /etc/systemd/system-generators/*
+rm -r /etc/systemd/system-generators/*
 for initrd in /boot/initrd.img-*; do
     mkinitramfs -o "$initrd" "${initrd#*.img-}"
 done

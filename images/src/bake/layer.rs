@@ -1,0 +1,331 @@
+//! Rewrites an OCI layer as the files of an overlay's lower folder, which `tar` can then lay out
+//! with no privilege.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io::{self, BufRead, BufReader, BufWriter, Read, Write},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
+
+use anyhow::{Context, Result, ensure};
+use fs_err as fs;
+use nodekiln_profiles::Sha256Digest;
+use nodekiln_store::{digest::Sha256, registry::plain};
+use serde::{Deserialize, Serialize};
+use tar::{EntryType, Header};
+
+pub(super) const ARCHIVE: &str = "files.tar";
+
+/// A larger file stays on disk while the root is assembled in memory.
+const LARGE: u64 = 4 << 20;
+const BUFFER: usize = 1 << 20;
+const WHITEOUT: &str = ".wh.";
+const OPAQUE: &str = ".wh..wh..opq";
+
+/// What goes with a layer's [`ARCHIVE`], in which everything belongs to root.
+#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Layer {
+    pub(super) size: u64,
+    pub(super) inodes: u64,
+    /// The files that the archive has empty, each with the name of its content beside it.
+    pub(super) large: BTreeMap<PathBuf, String>,
+    pub(super) fixes: BTreeMap<PathBuf, Vec<Fix>>,
+}
+
+/// What is set in the finished file system, since the sandbox may not be allowed to.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Fix {
+    Owner(u64, u64),
+    /// Of a regular file.
+    Mode(u32),
+    Attribute(String, Vec<u8>),
+}
+
+/// The mode and owner of each folder that a layer has.
+pub(super) type Folders = BTreeMap<PathBuf, (u32, u64, u64)>;
+
+struct Writer<'a> {
+    folder: &'a Path,
+    tar: tar::Builder<BufWriter<fs::File>>,
+    layer: Layer,
+    folders: Folders,
+    seen: BTreeSet<PathBuf>,
+    /// Of the layers beneath, from the bottom up.
+    below: &'a [&'a Folders],
+}
+
+struct Hashing<R>(R, Sha256);
+
+/// Writes the layer into `folder`. `digest` is what it must have once decompressed.
+pub(super) fn rewrite(
+    source: impl Read,
+    digest: Sha256Digest,
+    below: &[&Folders],
+    folder: &Path,
+) -> Result<(Layer, Folders)> {
+    fs::create_dir(folder)?;
+    let archive = BufWriter::with_capacity(BUFFER, fs::File::create(folder.join(ARCHIVE))?);
+    let (layer, folders, seen) = Default::default();
+    let mut writer =
+        Writer { folder, tar: tar::Builder::new(archive), layer, folders, seen, below };
+    let hashing = Hashing(decompressed(source)?, Sha256::default());
+    let mut source = tar::Archive::new(BufReader::with_capacity(BUFFER, hashing));
+    for member in source.entries()? {
+        writer.take(member?)?;
+    }
+    let mut rest = source.into_inner();
+    io::copy(&mut rest, &mut io::sink())?;
+    let found = Sha256Digest::from(rest.into_inner().1);
+    ensure!(found == digest, "its layer sha256:{digest} has SHA-256 {found}");
+    writer.tar.into_inner()?.flush()?;
+    Ok((writer.layer, writer.folders))
+}
+
+/// An archive of `docker save` does not say how its layers are compressed.
+pub(super) fn decompressed<'a>(source: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
+    let mut source = BufReader::with_capacity(BUFFER, source);
+    Ok(match source.fill_buf()? {
+        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(source)),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::with_buffer(source)?),
+        [b'B', b'Z', b'h', _, b'1', b'A', ..] => {
+            Box::new(bzip2::bufread::MultiBzDecoder::new(source))
+        }
+        _ => Box::new(source),
+    })
+}
+
+impl Writer<'_> {
+    fn take(&mut self, mut member: tar::Entry<impl Read>) -> Result<()> {
+        let (path, kind) = (plain(&member.path()?), member.header().entry_type());
+        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(()) };
+        // A container is given its devices, and containerd's import without root skips them too.
+        if kind.is_block_special() || kind.is_character_special() || kind.is_pax_global_extensions()
+        {
+            return Ok(());
+        }
+        self.add_folder(parent)?;
+        if name == OPAQUE {
+            let opaque = Fix::Attribute("trusted.overlay.opaque".into(), b"y".into());
+            self.layer.fixes.entry(parent.into()).or_default().push(opaque);
+            return Ok(());
+        }
+        if let Some(hidden) = name.to_str().and_then(|it| it.strip_prefix(WHITEOUT)) {
+            return self.add(header(EntryType::Char, 0), &parent.join(hidden), io::empty());
+        }
+
+        let given = member.header().clone();
+        let (mode, owner) = (given.mode()? & 0o7777, (given.uid()?, given.gid()?));
+        let mut fixes = attributes(&mut member)?;
+        fixes.extend((owner != (0, 0)).then_some(Fix::Owner(owner.0, owner.1)));
+        let mut header = header(kind, mode);
+        header.set_mtime(given.mtime()?);
+        self.layer.large.remove(&path);
+        match member.link_name()?.filter(|_| kind.is_symlink() || kind.is_hard_link()) {
+            Some(target) if kind.is_symlink() => self.link(header, &path, &target)?,
+            Some(target) => {
+                let target = plain(&target);
+                ensure!(self.seen.contains(&target), "{} links out of its layer", path.display());
+                self.layer
+                    .large
+                    .extend(self.layer.large.get(&target).map(|it| (path.clone(), it.clone())));
+                self.link(header, &path, &target)?;
+            }
+            None if kind.is_dir() => {
+                self.folders.insert(path.clone(), (mode, owner.0, owner.1));
+                self.add(header, &path, io::empty())?;
+                self.layer.fixes.entry(path).or_default().extend(fixes);
+                return Ok(());
+            }
+            None if kind.is_fifo() => self.add(header, &path, io::empty())?,
+            None => {
+                self.layer.size += member.size();
+                header.set_entry_type(EntryType::Regular);
+                if member.size() > LARGE {
+                    let name = self.layer.inodes.to_string();
+                    write_large(&mut member, &self.folder.join(&name))?;
+                    self.layer.large.insert(path.clone(), name);
+                    fixes.push(Fix::Mode(mode));
+                    self.add(header, &path, io::empty())?;
+                } else {
+                    header.set_size(member.size());
+                    self.add(header, &path, member)?;
+                }
+            }
+        }
+        self.layer.fixes.remove(&path);
+        self.layer.fixes.extend((!fixes.is_empty()).then_some((path, fixes)));
+        Ok(())
+    }
+
+    /// A folder that the layer only implies is as the layers beneath have it.
+    fn add_folder(&mut self, path: &Path) -> Result<()> {
+        let Some(parent) = path.parent().filter(|_| !self.seen.contains(path)) else {
+            return Ok(());
+        };
+        self.add_folder(parent)?;
+        let inherited = self.below.iter().rev().find_map(|it| it.get(path));
+        let (mode, user, group) = inherited.copied().unwrap_or((0o755, 0, 0));
+        if (user, group) != (0, 0) {
+            self.layer.fixes.insert(path.into(), vec![Fix::Owner(user, group)]);
+        }
+        self.add(header(EntryType::Directory, mode), path, io::empty())
+    }
+
+    fn add(&mut self, mut header: Header, path: &Path, content: impl Read) -> Result<()> {
+        self.count(path);
+        Ok(self.tar.append_data(&mut header, path, content)?)
+    }
+
+    fn link(&mut self, mut header: Header, path: &Path, target: &Path) -> Result<()> {
+        self.count(path);
+        Ok(self.tar.append_link(&mut header, path, target)?)
+    }
+
+    fn count(&mut self, path: &Path) {
+        self.seen.insert(path.into());
+        self.layer.inodes += 1;
+    }
+}
+
+impl Fix {
+    /// As debugfs takes it.
+    pub(super) fn commands(&self, path: &Path) -> Result<String> {
+        let quote = |text: &str| format!("\"{}\"", text.replace('"', "\"\""));
+        let text = path.to_str().filter(|it| !it.contains('\n'));
+        let path = quote(text.with_context(|| format!("{path:?} is no name for a file"))?);
+        Ok(match self {
+            Self::Owner(user, group) => format!("sif {path} uid {user}\nsif {path} gid {group}\n"),
+            Self::Mode(mode) => format!("sif {path} mode 0{:o}\n", 0o100_000 | mode),
+            Self::Attribute(name, value) => {
+                let value = String::from_iter(value.iter().map(|byte| format!("\\x{byte:02x}")));
+                format!("ea_set {path} {} \"{value}\"\n", quote(name))
+            }
+        })
+    }
+}
+
+impl<R: Read> Read for Hashing<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).inspect(|count| self.1.update(&buffer[..*count]))
+    }
+}
+
+fn header(kind: EntryType, mode: u32) -> Header {
+    let mut header = Header::new_gnu();
+    header.set_entry_type(kind);
+    header.set_mode(mode);
+    header.set_size(0);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_mtime(0);
+    header.set_device_major(0).and(header.set_device_minor(0)).ok();
+    header
+}
+
+/// Capabilities and the user's own. The rest would steer the overlay, or the node's policy.
+fn attributes(member: &mut tar::Entry<impl Read>) -> Result<Vec<Fix>> {
+    let mut fixes = Vec::new();
+    for record in member.pax_extensions()?.into_iter().flatten().flatten() {
+        let name = record.key().ok().and_then(|key| key.strip_prefix("SCHILY.xattr."));
+        let is_kept = |name: &&str| {
+            *name == "security.capability" || name.starts_with("user.") && !name.contains('\n')
+        };
+        fixes.extend(
+            name.filter(is_kept).map(|it| Fix::Attribute(it.into(), record.value_bytes().into())),
+        );
+    }
+    Ok(fixes)
+}
+
+/// It is mounted into the root as it is, so it takes no date, group or ACL from this machine.
+fn write_large(content: &mut impl Read, path: &Path) -> Result<()> {
+    let mut writer = BufWriter::with_capacity(BUFFER, fs::File::create(path)?.into_file());
+    io::copy(content, &mut writer)?;
+    let file = writer.into_inner()?;
+    #[cfg(target_os = "linux")]
+    rustix::fs::fremovexattr(&file, "system.posix_acl_access").ok();
+    rustix::fs::fchown(&file, None, Some(rustix::process::getegid()))?;
+    file.set_permissions(std::fs::Permissions::from_mode(0o444))?;
+    Ok(file.set_modified(SystemTime::UNIX_EPOCH)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn layer(members: &[(&str, EntryType, &str)]) -> Vec<u8> {
+        let mut tar = tar::Builder::new(Vec::new());
+        for (path, kind, text) in members {
+            let mut header = header(*kind, 0o750);
+            header.set_uid(if path.contains("own") { 100_000 } else { 0 });
+            if path.contains("ping") {
+                tar.append_pax_extensions([("SCHILY.xattr.security.capability", &b"\x01\0"[..])])
+                    .unwrap();
+            }
+            if kind.is_hard_link() {
+                tar.append_link(&mut header, path, text).unwrap();
+            } else {
+                header.set_size(text.len() as u64);
+                tar.append_data(&mut header, path, text.as_bytes()).unwrap();
+            }
+        }
+        tar.into_inner().unwrap()
+    }
+
+    #[test]
+    fn a_layer_becomes_a_lower_folder_of_an_overlay() {
+        let (out, large) = (tempfile::tempdir().unwrap(), "x".repeat(LARGE as usize + 1));
+        let tar = layer(&[
+            ("./tmp/own", EntryType::Regular, "text"),
+            ("etc/.wh.gone", EntryType::Regular, ""),
+            ("var/.wh..wh..opq", EntryType::Regular, ""),
+            ("dev/sda", EntryType::Block, ""),
+            ("ping", EntryType::Regular, &large),
+            ("same", EntryType::Link, "./ping"),
+        ]);
+        let (folder, below) =
+            (out.path().join("1"), Folders::from([("tmp".into(), (0o1777, 0, 0))]));
+        let compressed = zstd::encode_all(&tar[..], 1).unwrap();
+        let (layer, _) =
+            rewrite(&compressed[..], Sha256Digest::of(&tar), &[&below], &folder).unwrap();
+
+        let mut archive = tar::Archive::new(fs::File::open(folder.join(ARCHIVE)).unwrap());
+        let members = archive.entries().unwrap().map(Result::unwrap).map(|it| {
+            let (kind, mode) = (it.header().entry_type(), it.header().mode().unwrap());
+            format!("{} {kind:?} {mode:o} {}", it.path().unwrap().display(), it.size())
+        });
+        let expected = [
+            "tmp Directory 1777 0",
+            "tmp/own Regular 750 4",
+            "etc Directory 755 0",
+            "etc/gone Char 0 0",
+            "var Directory 755 0",
+            "ping Regular 750 0",
+            "same Link 750 0",
+        ];
+        assert_eq!(Vec::from_iter(members), expected);
+        assert_eq!(layer.large[Path::new("same")], layer.large[Path::new("ping")]);
+        assert!(fs::read_to_string(folder.join(&layer.large[Path::new("ping")])).unwrap() == large);
+        let commands = layer
+            .fixes
+            .iter()
+            .flat_map(|(path, fixes)| fixes.iter().map(|it| it.commands(path).unwrap()));
+        assert_eq!(
+            String::from_iter(commands),
+            "ea_set \"ping\" \"security.capability\" \"\\x01\\x00\"\n\
+             sif \"ping\" mode 0100750\n\
+             sif \"tmp/own\" uid 100000\nsif \"tmp/own\" gid 0\n\
+             ea_set \"var\" \"trusted.overlay.opaque\" \"\\x79\"\n"
+        );
+    }
+
+    #[test]
+    fn a_layer_cannot_pass_for_another() {
+        let (out, tar) = (tempfile::tempdir().unwrap(), layer(&[("a", EntryType::Regular, "")]));
+        let error =
+            rewrite(&tar[..], Sha256Digest::of(""), &[], &out.path().join("1")).unwrap_err();
+        assert!(error.to_string().contains("has SHA-256"), "{error}");
+    }
+}

@@ -1,0 +1,111 @@
+//! The images of one archive with their layers rewritten, a stage for each archive.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use fs_err as fs;
+use nodekiln_bootstrap::recipe::{Content, File};
+use nodekiln_host::parallel;
+use nodekiln_profiles::{OciReference, Sha256Digest, release::AssetRole};
+use nodekiln_store::{Entry, Work, registry::Layout};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Kiln, content,
+    layer::{self, Folders, Layer},
+    oci,
+};
+
+const LIST: &str = "images.json";
+
+/// The stage's output. Each layer has a folder, named by its chain id.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Contents {
+    pub(super) images: Vec<OciImage>,
+    pub(super) layers: BTreeMap<Sha256Digest, Layer>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct OciImage {
+    pub(super) name: OciReference,
+    pub(super) media_type: String,
+    pub(super) manifest: Vec<u8>,
+    pub(super) config: Vec<u8>,
+    /// Its layers' chain ids, from the bottom up.
+    pub(super) chain: Vec<Sha256Digest>,
+}
+
+/// The role of a release's archive of images, if it is one that can be unpacked here.
+pub(super) fn release_archive(kiln: &Kiln, file: &File) -> Option<AssetRole> {
+    let Content::Asset { role, member: None } = file.content else { return None };
+    let is_archive = file.path.starts_with(kiln.recipe.image_prefix.as_ref()?);
+    (is_archive && !file.path.ends_with(".lz4")).then_some(role)
+}
+
+pub(super) fn entries(kiln: &Kiln) -> Result<Vec<Entry>> {
+    let assets = roles(kiln).map(|role| content::asset_entry(kiln, role));
+    let archives = oci::entries(kiln)?.into_iter().map(Ok).chain(assets);
+    archives.map(|archive| super::entry("unpacked", archive?)).collect()
+}
+
+/// In the order of [`entries`]. There are none where the node imports its images.
+pub(super) fn bake_all(kiln: &Kiln) -> Result<Vec<(PathBuf, Contents)>> {
+    if kiln.recipe.unpacked.is_none() {
+        return Ok(Vec::new());
+    }
+    let assets = roles(kiln).map(|role| Ok((format!("the asset `{role}`"), kiln.asset(role)?)));
+    let archives: Vec<_> =
+        oci::bake_all(kiln)?.into_iter().map(Ok).chain(assets).collect::<Result<_>>()?;
+    let stages = Vec::from_iter(entries(kiln)?.into_iter().zip(archives));
+    kiln.progress.activity("unpacking the OCI images");
+    parallel::map(&stages, parallel::cores(), |(entry, (name, archive))| {
+        let folder = kiln.store.stage(entry, |work| {
+            kiln.store.require_space(fs::metadata(archive)?.len().saturating_mul(8), name)?;
+            unpack(archive, work).with_context(|| format!("cannot unpack the images of {name}"))
+        })?;
+        let contents = serde_json::from_slice(&fs::read(folder.join(LIST))?)?;
+        Ok((folder, contents))
+    })
+}
+
+fn roles(kiln: &Kiln) -> impl Iterator<Item = AssetRole> {
+    kiln.recipe.files.iter().filter_map(|file| release_archive(kiln, file))
+}
+
+fn unpack(archive: &Path, work: &Work) -> Result<()> {
+    // Its list of images may come last, so a compressed one is written out first.
+    let layout = Layout::open(archive).or_else(|_| {
+        let plain = work.path().join("images.tar");
+        let mut copy = io::BufWriter::with_capacity(1 << 20, fs::File::create(&plain)?);
+        io::copy(&mut layer::decompressed(fs::File::open(archive)?)?, &mut copy)?;
+        copy.into_inner()?;
+        Layout::open(&plain)
+    })?;
+    let (mut contents, mut folders) = (Contents::default(), BTreeMap::<_, Folders>::new());
+    for image in layout.images()? {
+        let mut chain: Vec<Sha256Digest> = Vec::new();
+        for (member, digest) in &image.layers {
+            let id = match chain.last() {
+                Some(parent) => Sha256Digest::of(format!("sha256:{parent} sha256:{digest}")),
+                None => *digest,
+            };
+            if !folders.contains_key(&id) {
+                let below = Vec::from_iter(chain.iter().filter_map(|it| folders.get(it)));
+                let out = work.out().join(id.to_string());
+                let (layer, own) = layer::rewrite(layout.member(member)?, *digest, &below, &out)
+                    .with_context(|| image.name.to_string())?;
+                contents.layers.insert(id, layer);
+                folders.insert(id, own);
+            }
+            chain.push(id);
+        }
+        let (name, media_type) = (image.name, image.media_type);
+        let (manifest, config) = (image.manifest, image.config);
+        contents.images.push(OciImage { name, media_type, manifest, config, chain });
+    }
+    Ok(fs::write(work.out().join(LIST), serde_json::to_vec(&contents)?)?)
+}
