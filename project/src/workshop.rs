@@ -107,11 +107,20 @@ impl Workshop {
 
     /// Its disk is baked only if `with_disk`.
     pub fn image(&self, source: &ProfileSource, with_disk: bool) -> Result<NodeImage> {
-        let locked = self.locked(source)?;
+        Ok(self.image_of(source, self.locked(source)?, with_disk)?.1)
+    }
+
+    fn image_of(
+        &self,
+        source: &ProfileSource,
+        locked: Locked,
+        with_disk: bool,
+    ) -> Result<(Locked, NodeImage)> {
         if with_disk {
-            return Ok(self.node_image(source, locked)?.1);
+            return self.node_image(source, locked);
         }
-        Ok(NodeImage { profile: source.to_string(), software: software(&locked)?, image: None })
+        let (profile, software) = (source.to_string(), software(&locked)?);
+        Ok((locked, NodeImage { profile, software, image: None }))
     }
 
     /// The profile's programs and OCI images, as a tar archive.
@@ -125,13 +134,15 @@ impl Workshop {
         hop: &ByPool<ProfileSource>,
         with_disks: bool,
     ) -> Result<UpgradeTarget> {
-        let (_, mut target) =
-            self.upgrade_target(&hop.cluster, self.locked(&hop.cluster)?, false)?;
-        target.image = Some(self.image(&hop.cluster, with_disks)?);
+        let open =
+            |source| self.locked(source).and_then(|it| self.image_of(source, it, with_disks));
+        let (locked, image) = open(&hop.cluster)?;
+        let (_, mut target) = self.upgrade_target(&hop.cluster, locked, false)?;
+        target.image = Some(image);
         for (pool, source) in &hop.pools {
-            target
-                .pools
-                .insert(pool.clone(), (self.image(source, with_disks)?, self.bundle(source)?));
+            let (locked, image) = open(source)?;
+            let (_, bundle) = self.bake_or_relock(source, locked, nodekiln_images::bundle)?;
+            target.pools.insert(pool.clone(), (image, bundle));
         }
         Ok(target)
     }

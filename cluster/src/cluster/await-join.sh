@@ -1,7 +1,7 @@
 # Given: $unit, and the array $milestones of files. Prints how many of those are there whenever that
 # changes, and then the unit's state. Starting a program is dear under emulation, so systemd is asked
 # only when the unit has no process, and now and then.
-told= round=0
+told='' round=0
 while :; do
     passed=0
     for index in "${!milestones[@]}"; do

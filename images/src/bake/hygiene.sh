@@ -25,8 +25,8 @@ check_hygiene() (
         head -c 32768 "$1" | grep -qI '' || return 0
         # shellcheck disable=SC2016
         seq 0 33554432 "$(stat -c %s "$1")" | xargs -P "$(nproc)" -n 1 sh -c '
-            dd if="$1" iflag=skip_bytes,count_bytes skip="$4" count=33558528 bs=64K status=none |
-                grep -aE "$2" | grep -aE -m 8 "$3" | grep -aoE "$3"' piece "$1" "$words" "$any"
+            dd if="$1" iflag=skip_bytes,count_bytes skip="$4" count=33558528 bs=256K status=none |
+                grep -aE "$2" | grep -aoE -m 8 "$3"' piece "$1" "$words" "$any"
     }
     # Takes a file's name, and its text as standard input.
     judge() {
@@ -53,7 +53,7 @@ check_hygiene() (
         present etc/ssh/ssh_host_*_key | report 'an SSH host key'
         present var/lib/systemd/random-seed var/lib/systemd/credential.secret \
             var/lib/urandom/random-seed boot/efi/loader/random-seed | report 'a random seed'
-        grep -lE '^[^:]+:([^:]*[^:!*][^:]*)?:' etc/shadow | report 'a password, or an empty one'
+        grep -slE '^[^:]+:([^:]*[^:!*][^:]*)?:' etc/shadow | report 'a password, or an empty one'
         find_files -size -17M -exec grep -lIE "$any" {} + | sort -u | while IFS= read -r path; do
             grep -aE "$any" "$path" | judge "$path"
         done

@@ -21,6 +21,10 @@ use super::{
 };
 
 const LIST: &str = "images.json";
+/// A compressed archive is written out, and then its layers are.
+const GROWTH: u64 = 8;
+/// Smaller ones are done before anybody could read of it.
+const SLOW: u64 = 128 << 20;
 
 /// The stage's output. Each layer has a folder, named by its chain id.
 #[derive(Default, Serialize, Deserialize)]
@@ -61,10 +65,13 @@ pub(super) fn bake_all(kiln: &Kiln) -> Result<Vec<(PathBuf, Contents)>> {
     let archives: Vec<_> =
         oci::bake_all(kiln)?.into_iter().map(Ok).chain(assets).collect::<Result<_>>()?;
     let stages = Vec::from_iter(entries(kiln)?.into_iter().zip(archives));
-    kiln.progress.activity("unpacking the OCI images");
     parallel::map(&stages, parallel::cores(), |(entry, (name, archive))| {
         let folder = kiln.store.stage(entry, |work| {
-            kiln.store.require_space(fs::metadata(archive)?.len().saturating_mul(8), name)?;
+            let size = fs::metadata(archive)?.len();
+            kiln.store.require_space(size.saturating_mul(GROWTH), name)?;
+            if size > SLOW {
+                kiln.progress.activity(&format!("unpacking the images of {name}"));
+            }
             unpack(archive, work).with_context(|| format!("cannot unpack the images of {name}"))
         })?;
         let contents = serde_json::from_slice(&fs::read(folder.join(LIST))?)?;
