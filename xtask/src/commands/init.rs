@@ -116,7 +116,7 @@ impl Args {
     fn profile(&self) -> Result<&'static str> {
         let oldest = |distribution| {
             let prefix = format!("{}-{distribution}-", self.os);
-            Builtin::ALL.iter().map(|it| it.name).find(|name| name.starts_with(&prefix))
+            Builtin::ALL.iter().map(|it| it.name).filter(|name| name.starts_with(&prefix)).min()
         };
         let found = match self.distribution {
             Some(distribution) => oldest(distribution),
