@@ -60,8 +60,10 @@ impl<S: Site> Cluster<S> {
             files.join(" "),
             include_str!("await-join.sh")
         );
+        // A host has the first one's file all the while that it installs.
+        let least = 1 + usize::from(self.site.installer().is_some());
         let seen = |line: &str| {
-            let Ok(passed @ 1..) = line.parse::<usize>() else { return };
+            let Some(passed) = line.parse::<usize>().ok().filter(|it| *it >= least) else { return };
             if let [now, ahead @ ..] = milestones.get(passed - 1..).unwrap_or_default() {
                 self.agenda.turn(name, now.doing, ahead.first().map(|it| it.doing));
             }
