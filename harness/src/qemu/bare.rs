@@ -3,13 +3,16 @@
 use std::{net::Ipv4Addr, path::Path};
 
 use anyhow::{Context, Result, ensure};
-use nodekiln_bootstrap::{Network, Node, payload::DATA_DISK_SERIAL};
+use nodekiln_bootstrap::{Network, Node};
 use nodekiln_host::programs::{HostNeed, ISO_WRITER, SEED_CD};
 use nodekiln_images::Image;
 use nodekiln_profiles::keyword_enum;
 use serde::{Deserialize, Serialize};
 
-use super::{Accelerator, emulator, machine::option_value};
+use super::{
+    Accelerator,
+    options::{Disk, Options},
+};
 
 keyword_enum! {
     pub(crate) enum Firmware {
@@ -79,20 +82,16 @@ pub(crate) async fn write_seed_cd(folder: &Path, iso: &Path) -> Result<()> {
 impl BareMachine<'_> {
     /// The program and its arguments.
     pub(crate) fn command(&self) -> Result<Vec<String>> {
-        let mut options = Vec::new();
-        let mut add = |name: &str, value: &str| options.push([format!("-{name}"), value.into()]);
-        let drive = |id: &str, path: &Path, format: &str| {
-            anyhow::Ok(format!(
-                "if=none,id={id},format={format},cache=unsafe,file={}",
-                option_value(path)?
-            ))
-        };
-
+        let mut options = Options::new(self.node, self.console, self.monitor)?;
+        options.flag("no-reboot");
         match self.hardware.firmware {
-            Firmware::Bios => add("machine", "pc"),
+            Firmware::Bios => options.add("machine", "pc"),
             Firmware::Uefi => {
-                add("machine", "q35");
-                add("drive", &format!("if=pflash,format=raw,readonly=on,file={}", ovmf().program));
+                options.add("machine", "q35");
+                options.add(
+                    "drive",
+                    format!("if=pflash,format=raw,readonly=on,file={}", ovmf().program),
+                );
             }
         }
         // On a CPU by AMD the kernel does without page-table isolation, which is slow to emulate.
@@ -101,18 +100,11 @@ impl BareMachine<'_> {
             Accelerator::Tcg { .. } if self.image.needs_avx2 => ("tcg", "EPYC"),
             Accelerator::Tcg { .. } => ("tcg", "Westmere,vendor=AuthenticAMD"),
         };
-        add("accel", accel);
-        add("cpu", cpu);
-        add("smp", &self.node.cpus.to_string());
-        add("m", &format!("{}M", self.node.memory.as_mib()));
-        add("display", "none");
-        add("serial", &format!("file:{}", self.console.display()));
-        add("qmp", &format!("unix:{},server=on,wait=off", option_value(self.monitor)?));
+        options.add("accel", accel);
+        options.add("cpu", cpu);
 
-        add("device", "virtio-scsi-pci,id=scsi");
-        add("drive", &drive("root", self.overlay, "qcow2")?);
-        add("device", "scsi-hd,bus=scsi.0,drive=root,bootindex=1");
-        add("drive", &format!("{},readonly=on", drive("seed", self.seed, "raw")?));
+        options.add("device", "virtio-scsi-pci,id=scsi");
+        options.disk("root", Disk::Qcow2(self.overlay), "scsi-hd,bus=scsi.0,bootindex=1")?;
         let (controller, seed) = match (self.hardware.seed, self.hardware.firmware) {
             (SeedDrive::IdeCd, Firmware::Bios) => (None, "ide-cd,bus=ide.1"),
             (SeedDrive::IdeCd, Firmware::Uefi) => (Some("piix4-ide,id=cd"), "ide-cd,bus=cd.1"),
@@ -121,23 +113,18 @@ impl BareMachine<'_> {
             (SeedDrive::ScsiCd, _) => (None, "scsi-cd,bus=scsi.0"),
             (SeedDrive::VirtioDisk, _) => (None, "virtio-blk-pci"),
         };
-        controller.into_iter().for_each(|controller| add("device", controller));
-        add("device", &format!("{seed},drive=seed"));
-        if let Some(data) = self.data {
-            add("drive", &drive("data", data, "raw")?);
-            add("device", &format!("virtio-blk-pci,drive=data,serial={DATA_DISK_SERIAL}"));
-        }
+        controller.into_iter().for_each(|controller| options.add("device", controller));
+        options.disk("seed", Disk::ReadOnly(self.seed), seed)?;
+        options.data_disk(self.data)?;
 
         // The first cable is the cluster network's. Every one is sealed.
         let mut lan = self.lan();
         for (index, mac) in self.node.nics.iter().flat_map(|nic| &nic.macs).enumerate() {
             let lan = lan.take().unwrap_or_default();
-            add("netdev", &format!("user,id=nic{index},restrict=on,ipv6=off{lan}"));
-            add("device", &format!("virtio-net-pci,netdev=nic{index},mac={mac},romfile="));
+            options.add("netdev", format!("user,id=nic{index},restrict=on,ipv6=off{lan}"));
+            options.nic(&format!("nic{index}"), *mac);
         }
-
-        let start = [emulator().program, "-nodefaults", "-no-user-config", "-no-reboot"];
-        Ok(start.map(String::from).into_iter().chain(options.into_iter().flatten()).collect())
+        Ok(options.command())
     }
 
     /// Whether a loopback port leads to SSH at the node's own address.

@@ -1,4 +1,4 @@
-//! A node's QEMU command line. This is the only module that uses `qemu-command-builder`.
+//! A cluster's node as a machine, which boots its kernel directly and is cabled to the switch.
 
 use std::{
     collections::BTreeSet,
@@ -6,37 +6,17 @@ use std::{
     path::Path,
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::Result;
 use jiff::Timestamp;
-use nodekiln_bootstrap::{API_PORT, Node, payload::DATA_DISK_SERIAL};
+use nodekiln_bootstrap::{API_PORT, Node};
 use nodekiln_images::Image;
 use nodekiln_profiles::cluster::MacAddress;
-use qemu_command_builder::{
-    QemuInstanceForX86_64,
-    args::{
-        accel::{Accel, TCGThreadType},
-        cpu::CpuX86,
-        cpu_type::CpuTypeX86_64,
-        device::Device,
-        display::QemuDisplay,
-        drive::{Drive, DriveCacheType, DriveInterface},
-        incoming::Incoming,
-        machine::{self, MachineX86_64},
-        machine_type::MachineTypeX86_64,
-        memory::{Memory, MemoryUnit},
-        netdev::{NetDev, Socket, SocketRegular},
-        rtc::Rtc,
-        serial::{SpecialDevice, Unix},
-        smp::SMP,
-    },
-    common::{AccelType, OnOff},
-    shell_path::ShellPath,
-    shell_string::ShellString,
-    to_command::ToCommand,
-};
 use serde::{Deserialize, Serialize};
 
-use super::{Accelerator, Aid, emulator};
+use super::{
+    Accelerator, Aid,
+    options::{Disk, Options},
+};
 
 /// Every node has these on its control NIC. The address is from a range kept for documentation,
 /// so no cluster file has reason to use it.
@@ -89,142 +69,78 @@ impl Ports {
 impl Machine<'_> {
     /// The program and its arguments. Its standard input must be a socket to the cluster's switch.
     pub(crate) fn command(&self) -> Result<Vec<String>> {
+        let mut options = Options::new(self.node, self.console, self.monitor)?;
+        let emulated = format!("tcg,tb-size={TRANSLATION_CACHE_MIB},thread=multi");
         let (accel, cpu) = match self.accelerator {
-            Accelerator::Kvm => {
-                (Accel::builder().accel_type(AccelType::Kvm).build(), CpuTypeX86_64::Host)
-            }
+            Accelerator::Kvm => ("kvm", "host"),
+            Accelerator::Tcg { .. } if self.image.needs_avx2 => (&*emulated, "Haswell-noTSX"),
             // A model without AVX: Go programs start a third faster on it than on `max`.
-            Accelerator::Tcg { .. } => (
-                (Accel::builder().accel_type(AccelType::Tcg).thread(TCGThreadType::Multi))
-                    .tb_size(TRANSLATION_CACHE_MIB)
-                    .build(),
-                if self.image.needs_avx2 {
-                    CpuTypeX86_64::HaswellnoTSX
-                } else {
-                    CpuTypeX86_64::Westmere
-                },
-            ),
+            Accelerator::Tcg { .. } => (&*emulated, "Westmere"),
         };
-        let q35 = machine::Machine::builder().machine_type(MachineTypeX86_64::Q35).build();
+        options.add("machine", "q35");
+        options.add("accel", accel);
+        options.add("cpu", cpu);
+
         let added = self.aids.iter().filter_map(|aid| aid.kernel_arguments(self.accelerator));
-        let kernel_arguments =
-            format!("{} {}", self.image.cmdline, Vec::from_iter(added).join(" "));
-        let (clock, incoming) = match self.start {
-            Start::Boot(clock) => (clock, None),
-            Start::Restore => (Timestamp::now(), Some(vec![Incoming::Defer])),
+        options.path("kernel", &self.image.kernel)?;
+        options.path("initrd", &self.image.initrd)?;
+        options
+            .add("append", format!("{} {}", self.image.cmdline, Vec::from_iter(added).join(" ")));
+        let clock = match self.start {
+            Start::Boot(clock) => clock,
+            Start::Restore => {
+                options.add("incoming", "defer");
+                Timestamp::now()
+            }
         };
-        let clock = clock.strftime("%Y-%m-%dT%H:%M:%S").to_string();
-        let clock =
-            clock.parse().map_err(|()| anyhow!("QEMU cannot start its clock at {clock}"))?;
-        let monitor =
-            Unix::builder().path(self.monitor.into()).server(OnOff::On).wait(OnOff::Off).build();
-        let mut drives =
-            vec![drive("root", self.overlay, "qcow2")?, drive("seed", self.seed, "raw")?];
-        drives.extend(self.data.map(|path| drive("data", path, "raw")).transpose()?);
-        let qemu = QemuInstanceForX86_64::builder()
-            .qemu_binary(emulator().program.into())
-            .machine(MachineX86_64::builder().m(q35).build())
-            .accel(accel)
-            .cpu(CpuX86::new(cpu))
-            .smp(SMP::new(self.node.cpus.into()))
-            .m(Memory::builder().mem(MemoryUnit::MegaBytes(self.node.memory.as_mib())).build())
-            .rtc(Rtc::builder().base(clock).build())
-            .nodefaults(true)
-            .no_user_config(true)
-            .display(QemuDisplay::None)
-            .kernel(self.image.kernel.clone())
-            .initrd(self.image.initrd.clone())
-            .append(ShellString::new(kernel_arguments))
-            .drive(drives)
-            .netdev(networks(self.macs().count(), self.ports)?)
-            .device(self.devices())
-            .serial(vec![SpecialDevice::File(self.console.into())])
-            .qmp(vec![SpecialDevice::Unix(monitor)])
-            .maybe_incoming(incoming)
-            .build();
-        Ok(qemu.to_command())
+        options.add("rtc", clock.strftime("base=%Y-%m-%dT%H:%M:%S"));
+
+        self.add_networks(&mut options);
+        self.add_devices(&mut options)?;
+        Ok(options.command())
     }
 
     fn macs(&self) -> impl Iterator<Item = &MacAddress> {
         self.node.nics.iter().flat_map(|nic| &nic.macs)
     }
 
-    fn devices(&self) -> Vec<Device> {
-        let device = |driver, properties: &[(&str, &str)]| {
-            let mut device = Device::new(driver);
-            for (key, value) in properties {
-                device.add_prop(key, value);
-            }
-            device
-        };
-        let nic = |network: &str, mac: MacAddress| {
-            let mac = mac.to_string();
-            device("virtio-net-pci", &[("netdev", network), ("mac", &mac), ("romfile", "")])
-        };
-        let mut devices = vec![
-            device("virtio-blk-pci", &[("drive", "root")]),
-            device("virtio-blk-pci", &[("drive", "seed")]),
-            nic("control", CONTROL_MAC),
-            device("virtio-rng-pci", &[]),
-            device("pcie-root-port", &[("id", SPARE_PORT), ("chassis", "1")]),
-        ];
-        devices
-            .extend(self.macs().enumerate().map(|(index, mac)| nic(&format!("nic{index}"), *mac)));
-        devices.extend(
-            self.data.map(|_| {
-                device("virtio-blk-pci", &[("drive", "data"), ("serial", DATA_DISK_SERIAL)])
-            }),
+    /// The control network is sealed.
+    /// A node has one cable to the switch, so several NICs share it through a hub.
+    fn add_networks(&self, options: &mut Options) {
+        let nics = self.macs().count();
+        let cable = if nics == 1 { "nic0" } else { "cable" };
+        options.add("netdev", format!("socket,id={cable},fd=0"));
+        let forward = |host, port| format!("hostfwd=tcp:127.0.0.1:{host}-{CONTROL_ADDRESS}:{port}");
+        let (ssh, api) = (forward(self.ports.ssh, 22), forward(self.ports.api, API_PORT));
+        options.add(
+            "netdev",
+            format!("user,id=control,net=192.0.2.0/24,ipv6=off,restrict=on,{ssh},{api}"),
         );
-        for (index, address) in self.node.vfio.iter().enumerate() {
-            let (port, chassis) = (format!("gpu{index}"), (index + 2).to_string());
-            devices.push(device("pcie-root-port", &[("id", &port), ("chassis", &chassis)]));
-            devices.push(device(
-                "vfio-pci",
-                &[("host", address.as_str()), ("bus", &port), ("rombar", "0")],
-            ));
+        if nics > 1 {
+            options.add("netdev", format!("hubport,id=uplink,hubid=0,netdev={cable}"));
+            (0..nics).for_each(|it| options.add("netdev", format!("hubport,id=nic{it},hubid=0")));
         }
-        devices
     }
-}
 
-/// Guest flushes are ignored: an overlay need not survive a crash of the host.
-fn drive(id: &str, path: &Path, format: &str) -> Result<Drive> {
-    Ok(Drive::builder()
-        .id(id.into())
-        .file(ShellPath::new(option_value(path)?))
-        .format(format.into())
-        .interface(DriveInterface::None)
-        .cache(DriveCacheType::Unsafe)
-        .build())
-}
-
-/// A path as it must be written among QEMU's comma-separated options.
-pub(super) fn option_value(path: &Path) -> Result<String> {
-    let text = path.to_str().with_context(|| format!("{} is not UTF-8", path.display()))?;
-    Ok(text.replace(',', ",,"))
-}
-
-/// The control network is sealed.
-/// A node has one cable to the switch, so several NICs share it through a hub.
-fn networks(nics: usize, ports: Ports) -> Result<Vec<NetDev>> {
-    let forward = |host, port| format!("hostfwd=tcp:127.0.0.1:{host}-{CONTROL_ADDRESS}:{port}");
-    let control = format!(
-        "user,id=control,net=192.0.2.0/24,ipv6=off,restrict=on,{},{}",
-        forward(ports.ssh, 22),
-        forward(ports.api, API_PORT)
-    );
-    let mut networks = vec![control];
-    let cable = if nics == 1 { "nic0" } else { "cable" };
-    if nics > 1 {
-        networks.push(format!("hubport,id=uplink,hubid=0,netdev={cable}"));
-        networks.extend((0..nics).map(|index| format!("hubport,id=nic{index},hubid=0")));
+    fn add_devices(&self, options: &mut Options) -> Result<()> {
+        options.disk("root", Disk::Qcow2(self.overlay), "virtio-blk-pci")?;
+        options.disk("seed", Disk::Raw(self.seed), "virtio-blk-pci")?;
+        options.nic("control", CONTROL_MAC);
+        options.add("device", "virtio-rng-pci");
+        options.add("device", format!("pcie-root-port,id={SPARE_PORT},chassis=1"));
+        for (index, mac) in self.macs().enumerate() {
+            options.nic(&format!("nic{index}"), *mac);
+        }
+        options.data_disk(self.data)?;
+        for (index, address) in self.node.vfio.iter().enumerate() {
+            options.add("device", format!("pcie-root-port,id=gpu{index},chassis={}", index + 2));
+            options.add(
+                "device",
+                format!("vfio-pci,host={},bus=gpu{index},rombar=0", address.as_str()),
+            );
+        }
+        Ok(())
     }
-    let cable = SocketRegular::builder().id(cable.into()).fd("0".into()).build();
-    let parse =
-        |text: &String| text.parse().map_err(|error| anyhow!("cannot describe `{text}`: {error}"));
-    std::iter::once(Ok(NetDev::Socket(Socket::SocketRegular(cable))))
-        .chain(networks.iter().map(parse))
-        .collect()
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ mod aids;
 mod bare;
 mod machine;
 mod memory;
+mod options;
 mod qmp;
 mod vfio;
 

@@ -1,0 +1,85 @@
+//! QEMU's command line, with what every kind of machine has on it.
+
+use std::{fmt::Display, path::Path};
+
+use anyhow::{Context, Result};
+use nodekiln_bootstrap::{Node, payload::DATA_DISK_SERIAL};
+use nodekiln_profiles::cluster::MacAddress;
+
+use super::emulator;
+
+/// Devices get their PCI addresses in the order that they are added, and a checkpoint loads only
+/// into a machine that has the same.
+pub(super) struct Options(Vec<String>);
+
+#[derive(Clone, Copy)]
+pub(super) enum Disk<'a> {
+    Qcow2(&'a Path),
+    Raw(&'a Path),
+    ReadOnly(&'a Path),
+}
+
+impl Options {
+    /// A machine of the node's size, with no device.
+    pub(super) fn new(node: &Node, console: &Path, monitor: &Path) -> Result<Self> {
+        let start = [emulator().program, "-nodefaults", "-no-user-config"];
+        let mut options = Self(start.map(String::from).into());
+        options.add("display", "none");
+        options.add("smp", node.cpus);
+        options.add("m", format!("{}M", node.memory.as_mib()));
+        options.add("serial", format!("file:{}", text(console)?));
+        options.add("qmp", format!("unix:{},server=on,wait=off", escaped(monitor)?));
+        Ok(options)
+    }
+
+    pub(super) fn flag(&mut self, name: &str) {
+        self.0.push(format!("-{name}"));
+    }
+
+    pub(super) fn add(&mut self, name: &str, value: impl Display) {
+        self.flag(name);
+        self.0.push(value.to_string());
+    }
+
+    /// For an option whose whole value is a path.
+    pub(super) fn path(&mut self, name: &str, path: &Path) -> Result<()> {
+        text(path).map(|path| self.add(name, path))
+    }
+
+    /// A `device` with that disk in it. Guest flushes are ignored: no disk need survive a crash of
+    /// the host.
+    pub(super) fn disk(&mut self, id: &str, disk: Disk, device: &str) -> Result<()> {
+        let (path, format) = match disk {
+            Disk::Qcow2(path) => (path, "qcow2"),
+            Disk::Raw(path) => (path, "raw"),
+            Disk::ReadOnly(path) => (path, "raw,readonly=on"),
+        };
+        let file = escaped(path)?;
+        self.add("drive", format!("if=none,id={id},format={format},cache=unsafe,file={file}"));
+        self.add("device", format!("{device},drive={id}"));
+        Ok(())
+    }
+
+    pub(super) fn data_disk(&mut self, path: Option<&Path>) -> Result<()> {
+        let device = format!("virtio-blk-pci,serial={DATA_DISK_SERIAL}");
+        path.map_or(Ok(()), |path| self.disk("data", Disk::Raw(path), &device))
+    }
+
+    pub(super) fn nic(&mut self, network: &str, mac: MacAddress) {
+        self.add("device", format!("virtio-net-pci,netdev={network},mac={mac},romfile="));
+    }
+
+    /// The program and its arguments.
+    pub(super) fn command(self) -> Vec<String> {
+        self.0
+    }
+}
+
+fn text(path: &Path) -> Result<&str> {
+    path.to_str().with_context(|| format!("{} is not UTF-8", path.display()))
+}
+
+/// A path as it must be written among comma-separated options.
+fn escaped(path: &Path) -> Result<String> {
+    Ok(text(path)?.replace(',', ",,"))
+}
