@@ -32,11 +32,7 @@ use std::{path::PathBuf, sync::Mutex, time::Instant};
 
 use anyhow::{Context, Result};
 use nodekiln_bootstrap::{payload::Payload, recipe::Recipe};
-use nodekiln_profiles::{
-    Name, Sha256Digest,
-    lock::{PackageSet, ReleasePins},
-    release::AssetRole,
-};
+use nodekiln_profiles::{Name, Sha256Digest, lock::PackageSet, release::AssetRole};
 use nodekiln_store::digest::sha256_of_file;
 
 use crate::{
@@ -55,10 +51,10 @@ pub use self::{
     explain::StageRun,
     image::{DiskFormat, Image},
 };
-use nodekiln_host::{Progress, parallel};
+use nodekiln_host::Progress;
 use nodekiln_store::{Entry, Inputs, Store, Work, registry};
 
-use crate::{Locked, check_sandbox, lock::kubernetes::Release, os::Family, sandbox};
+use crate::{Locked, check_sandbox, os::Family, sandbox};
 
 /// Bakes the node image, or finds it in the store.
 pub fn build(
@@ -141,21 +137,6 @@ impl<'a> Kiln<'a> {
             return Image::read(&folder, self.locked.profile());
         }
         check_sandbox()?;
-        if self.store.find(&disk::entry(self)?).is_none() {
-            let pins = self.locked.pins();
-            // All downloads come first, so that a dropped file is known before any long stage.
-            self.fetch_kubernetes()?;
-            let mut sets = vec![&pins.conda];
-            for (stage, set) in [(tools::entry(self)?, &pins.tools), (os::entry(self)?, &pins.os)] {
-                sets.extend(self.store.find(&stage).is_none().then_some(set));
-            }
-            self.fetch(&sets)?;
-            // A driver that does not compile is the likeliest failure.
-            modules::bake(self)?;
-            let images =
-                || content::unpack_conda_packages(self).and_then(|()| unpacked::bake_all(self));
-            parallel::join(|| os::bake(self), images)?;
-        }
         Image::read(&image::bake(self, format)?, self.locked.profile())
     }
 
@@ -183,32 +164,21 @@ impl<'a> Kiln<'a> {
         self.locked.fetch_packages(sets, self.store, self.progress)
     }
 
-    /// Fetches the release's files, the profile's downloads and the extra OCI images.
-    fn fetch_kubernetes(&self) -> Result<()> {
-        for role in self.locked.pins().kubernetes.iter().flat_map(|pins| pins.assets.keys()) {
-            self.asset(*role)?;
+    /// All that a disk needs, so that a dropped file is known before any long stage.
+    fn fetch_for_disk(&self) -> Result<()> {
+        let (pins, store) = (self.locked.pins(), self.store);
+        self.locked.fetch_loose_files(store, self.progress)?;
+        let pull = |image| registry::pull(image, store, self.progress).map(drop);
+        self.recipe.pulled_images.iter().try_for_each(pull)?;
+        let mut sets = vec![&pins.conda];
+        for (stage, set) in [(tools::entry(self)?, &pins.tools), (os::entry(self)?, &pins.os)] {
+            sets.extend(store.find(&stage).is_none().then_some(set));
         }
-        self.locked.fetch_downloads(self.store, self.progress)?;
-        self.locked.take_archives(self.store)?;
-        let pull = |image| registry::pull(image, self.store, self.progress).map(drop);
-        self.recipe.pulled_images.iter().try_for_each(pull)
-    }
-
-    fn release_pins(&self) -> Result<&ReleasePins> {
-        self.locked.pins().kubernetes.as_ref().context("the lock pins no release")
+        self.fetch(&sets)
     }
 
     fn asset(&self, role: AssetRole) -> Result<PathBuf> {
-        let profile = self.locked.profile();
-        let wanted = nodekiln_bootstrap::requirements(profile)?
-            .release
-            .context("the profile has no release")?;
-        Release::new(profile, wanted).with_settings(self.store.settings()).fetch(
-            self.release_pins()?,
-            role,
-            self.store,
-            self.progress,
-        )
+        self.locked.fetch_asset(role, self.store, self.progress)
     }
 
     /// As [`Store::stage`], for a stage long enough to report. `what` is its output, as a noun.

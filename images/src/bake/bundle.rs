@@ -19,8 +19,8 @@ pub(super) fn bake(kiln: &Kiln) -> Result<PathBuf> {
         kiln.fetch(&[&pins.tools, &pins.conda])?;
         let mut bundle = content::node_files(kiln, "files", None)?;
         if kiln.recipe.image_prefix.is_none() {
-            for (name, image) in oci::bake_all(kiln)? {
-                bundle.add_file(&format!("images/{name}"), Data::File(image))?;
+            for image in oci::bake_all(kiln)? {
+                bundle.add_file(&format!("images/{}", image.name), Data::File(image.archive))?;
             }
         }
         kiln.store.require_space(unpacked_size(&pins.conda), "it")?;

@@ -61,11 +61,10 @@ pub(super) fn node_files(kiln: &Kiln, prefix: &str, shelf: Option<&str>) -> Resu
         archive.add(&place(&file.path, is_unpacked), member(kiln, file)?)?;
     }
     if let Some(image_prefix) = &kiln.recipe.image_prefix {
-        for (index, (name, image)) in oci::bake_all(kiln)?.into_iter().enumerate() {
+        for image in oci::bake_all(kiln)? {
             // Our own stay in sight: RKE2 takes a folder with no archive as a sign to pull.
-            let is_pulled = index >= kiln.recipe.oci_images.len();
-            archive
-                .add_file(&place(&format!("{image_prefix}{name}"), is_pulled), Data::File(image))?;
+            let path = place(&format!("{image_prefix}{}", image.name), image.is_pulled);
+            archive.add_file(&path, Data::File(image.archive))?;
         }
     }
     Ok(archive)
@@ -101,7 +100,7 @@ pub(super) fn unpack_conda_packages(kiln: &Kiln) -> Result<()> {
 }
 
 pub(super) fn asset_entry(kiln: &Kiln, role: AssetRole) -> Result<Entry> {
-    super::entry("asset", kubernetes::asset(kiln.release_pins()?, role)?.sha256)
+    super::entry("asset", kubernetes::asset(kiln.locked.release_pins()?, role)?.sha256)
 }
 
 fn unpack_asset(kiln: &Kiln, role: AssetRole) -> Result<PathBuf> {

@@ -37,8 +37,12 @@ pub(super) fn bake(kiln: &Kiln) -> Result<PathBuf> {
     if let Some(folder) = kiln.store.find(&entry) {
         return Ok(folder);
     }
-    let (tools, system) = (tools::bake(kiln)?, os::bake(kiln)?);
-    let (images, modules) = (unpacked::bake_all(kiln)?, modules::bake(kiln)?);
+    kiln.fetch_for_disk()?;
+    // A driver that does not compile is the likeliest failure.
+    let modules = modules::bake(kiln)?;
+    let images = || content::unpack_conda_packages(kiln).and_then(|()| unpacked::bake_all(kiln));
+    let (system, images) = parallel::join(|| os::bake(kiln), images)?;
+    let tools = tools::bake(kiln)?;
     let unpacked = kiln.recipe.unpacked.as_ref();
     let mut files = content::node_files(kiln, "", unpacked.and_then(|it| it.shelf.as_deref()))?;
     for file in unpacked.iter().flat_map(|it| &it.files) {

@@ -46,6 +46,12 @@ pub(super) enum Fix {
 /// The mode and owner of each folder that a layer has.
 pub(super) type Folders = BTreeMap<PathBuf, (u32, u64, u64)>;
 
+/// A file's bytes, and whether it holds them as they are.
+pub(super) enum Stream<'a> {
+    Plain(Box<dyn Read + 'a>),
+    Decompressed(Box<dyn Read + 'a>),
+}
+
 struct Writer<'a> {
     folder: &'a Path,
     tar: tar::Builder<BufWriter<fs::File>>,
@@ -70,7 +76,8 @@ pub(super) fn rewrite(
     let (layer, folders, seen) = Default::default();
     let mut writer =
         Writer { folder, tar: tar::Builder::new(archive), layer, folders, seen, below };
-    let hashing = Hashing(decompressed(source)?, Sha256::default());
+    let (Stream::Plain(source) | Stream::Decompressed(source)) = Stream::of(source)?;
+    let hashing = Hashing(source, Sha256::default());
     let mut source = tar::Archive::new(BufReader::with_capacity(BUFFER, hashing));
     for member in source.entries()? {
         writer.take(member?)?;
@@ -83,17 +90,19 @@ pub(super) fn rewrite(
     Ok((writer.layer, writer.folders))
 }
 
-/// An archive of `docker save` does not say how its layers are compressed.
-pub(super) fn decompressed<'a>(source: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
-    let mut source = BufReader::with_capacity(BUFFER, source);
-    Ok(match source.fill_buf()? {
-        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(source)),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::with_buffer(source)?),
-        [b'B', b'Z', b'h', _, b'1', b'A', ..] => {
-            Box::new(bzip2::bufread::MultiBzDecoder::new(source))
-        }
-        _ => Box::new(source),
-    })
+impl<'a> Stream<'a> {
+    /// An archive of `docker save` does not say how its layers are compressed.
+    pub(super) fn of(source: impl Read + 'a) -> Result<Self> {
+        let mut source = BufReader::with_capacity(BUFFER, source);
+        Ok(Self::Decompressed(match source.fill_buf()? {
+            [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(source)),
+            [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::with_buffer(source)?),
+            [b'B', b'Z', b'h', _, b'1', b'A', ..] => {
+                Box::new(bzip2::bufread::MultiBzDecoder::new(source))
+            }
+            _ => return Ok(Self::Plain(Box::new(source))),
+        }))
+    }
 }
 
 impl Writer<'_> {

@@ -16,24 +16,28 @@ use crate::bake::libraries;
 
 const ARCHIVE: &str = "image.tar";
 
+pub(super) struct Baked {
+    /// Of its file on a node.
+    pub(super) name: String,
+    pub(super) archive: PathBuf,
+    pub(super) is_pulled: bool,
+}
+
 pub(super) fn entries(kiln: &Kiln) -> Result<Vec<Entry>> {
     let pulled = kiln.recipe.pulled_images.iter().map(|image| super::entry("pulled", image));
     kiln.recipe.oci_images.iter().map(|image| entry(kiln, image)).chain(pulled).collect()
 }
 
-/// Each image's file name, and its archive.
-pub(super) fn bake_all(kiln: &Kiln) -> Result<Vec<(String, PathBuf)>> {
+pub(super) fn bake_all(kiln: &Kiln) -> Result<Vec<Baked>> {
     let mut images = parallel::map(&kiln.recipe.oci_images, parallel::cores(), |image| {
         let archive = bake(kiln, image)
             .with_context(|| format!("cannot assemble the OCI image {}", image.reference))?;
-        Ok((format!("{}.tar", image.id), archive))
+        Ok(Baked { name: format!("{}.tar", image.id), archive, is_pulled: false })
     })?;
     kiln.locked.take_archives(kiln.store)?;
     for image in &kiln.recipe.pulled_images {
-        images.push((
-            format!("{}.tar", pulled_id(image)),
-            registry::pull(image, kiln.store, kiln.progress)?,
-        ));
+        let archive = registry::pull(image, kiln.store, kiln.progress)?;
+        images.push(Baked { name: format!("{}.tar", pulled_id(image)), archive, is_pulled: true });
     }
     Ok(images)
 }

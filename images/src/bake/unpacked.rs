@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Kiln, content,
-    layer::{self, Folders, Layer},
+    layer::{self, Folders, Layer, Stream},
     oci,
 };
 
@@ -62,8 +62,8 @@ pub(super) fn bake_all(kiln: &Kiln) -> Result<Vec<(PathBuf, Contents)>> {
         return Ok(Vec::new());
     }
     let assets = roles(kiln).map(|role| Ok((format!("the asset `{role}`"), kiln.asset(role)?)));
-    let archives: Vec<_> =
-        oci::bake_all(kiln)?.into_iter().map(Ok).chain(assets).collect::<Result<_>>()?;
+    let own = oci::bake_all(kiln)?.into_iter().map(|it| Ok((it.name, it.archive)));
+    let archives: Vec<_> = own.chain(assets).collect::<Result<_>>()?;
     let stages = Vec::from_iter(entries(kiln)?.into_iter().zip(archives));
     parallel::map(&stages, parallel::cores(), |(entry, (name, archive))| {
         let folder = kiln.store.stage(entry, |work| {
@@ -85,13 +85,16 @@ fn roles(kiln: &Kiln) -> impl Iterator<Item = AssetRole> {
 
 fn unpack(archive: &Path, work: &Work) -> Result<()> {
     // Its list of images may come last, so a compressed one is written out first.
-    let layout = Layout::open(archive).or_else(|_| {
-        let plain = work.path().join("images.tar");
-        let mut copy = io::BufWriter::with_capacity(1 << 20, fs::File::create(&plain)?);
-        io::copy(&mut layer::decompressed(fs::File::open(archive)?)?, &mut copy)?;
-        copy.into_inner()?;
-        Layout::open(&plain)
-    })?;
+    let layout = match Stream::of(fs::File::open(archive)?)? {
+        Stream::Plain(_) => Layout::open(archive)?,
+        Stream::Decompressed(mut stream) => {
+            let plain = work.path().join("images.tar");
+            let mut copy = io::BufWriter::with_capacity(1 << 20, fs::File::create(&plain)?);
+            io::copy(&mut stream, &mut copy)?;
+            copy.into_inner()?;
+            Layout::open(&plain)?
+        }
+    };
     let (mut contents, mut folders) = (Contents::default(), BTreeMap::<_, Folders>::new());
     for image in layout.images()? {
         let mut chain: Vec<Sha256Digest> = Vec::new();

@@ -7,7 +7,8 @@ use fs_err as fs;
 use nodekiln_host::{MIB, Progress, with_hint};
 use nodekiln_profiles::{
     Sha256Digest,
-    lock::{PackageSet, Repository},
+    lock::{PackageSet, ReleasePins, Repository},
+    release::AssetRole,
 };
 use nodekiln_store::{
     Store,
@@ -18,7 +19,7 @@ use nodekiln_store::{
     url::Url,
 };
 
-use super::Locked;
+use super::{Locked, kubernetes::Release};
 use crate::os::repositories;
 
 /// A download states no size, so this only stops a server that never ends.
@@ -62,7 +63,32 @@ impl Locked {
         self.profile.images.archives.values().try_for_each(|it| registry::take_archive(it, store))
     }
 
-    pub(crate) fn fetch_downloads(&self, store: &Store, progress: &dyn Progress) -> Result<()> {
+    /// What is neither a package nor in a registry: the release's files, the profile's downloads and
+    /// its archives of images.
+    pub(crate) fn fetch_loose_files(&self, store: &Store, progress: &dyn Progress) -> Result<()> {
+        for role in self.pins.kubernetes.iter().flat_map(|pins| pins.assets.keys()) {
+            self.fetch_asset(*role, store, progress)?;
+        }
+        self.fetch_downloads(store, progress)?;
+        self.take_archives(store)
+    }
+
+    pub(crate) fn fetch_asset(
+        &self,
+        role: AssetRole,
+        store: &Store,
+        progress: &dyn Progress,
+    ) -> Result<PathBuf> {
+        let wanted = nodekiln_bootstrap::requirements(&self.profile)?.release;
+        let release = Release::new(&self.profile, wanted.context("the profile has no release")?);
+        release.with_settings(store.settings()).fetch(self.release_pins()?, role, store, progress)
+    }
+
+    pub(crate) fn release_pins(&self) -> Result<&ReleasePins> {
+        self.pins.kubernetes.as_ref().context("the lock pins no release")
+    }
+
+    fn fetch_downloads(&self, store: &Store, progress: &dyn Progress) -> Result<()> {
         let mut downloads =
             self.profile.custom.files.values().filter_map(|it| it.content.download());
         downloads.try_for_each(|(url, sha256)| download(url, sha256, store, progress).map(drop))

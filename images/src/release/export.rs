@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, path::Path};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use nodekiln_host::Progress;
 use nodekiln_profiles::Sha256Digest;
 use nodekiln_store::{
@@ -11,7 +11,7 @@ use nodekiln_store::{
     registry,
 };
 
-use crate::{Locked, lock::kubernetes::Release};
+use crate::Locked;
 
 /// Fetches what the store lacks, and writes the archive whole or not at all.
 pub fn export(
@@ -33,18 +33,9 @@ fn gather(
     store: &Store,
     progress: &dyn Progress,
 ) -> Result<BTreeSet<Sha256Digest>> {
-    let (pins, profile) = (locked.pins(), locked.profile());
+    let pins = locked.pins();
     locked.fetch_packages(&pins.sets(), store, progress)?;
-    locked.fetch_downloads(store, progress)?;
-    locked.take_archives(store)?;
-    if let Some(pinned) = &pins.kubernetes {
-        let wanted = nodekiln_bootstrap::requirements(profile)?.release;
-        let release = Release::new(profile, wanted.context("the profile has no release")?)
-            .with_settings(store.settings());
-        for role in pinned.assets.keys() {
-            release.fetch(pinned, *role, store, progress)?;
-        }
-    }
+    locked.fetch_loose_files(store, progress)?;
     let mut files = pinned_files(pins);
     for (image, digest) in &pins.images {
         files.extend(registry::fetch(&image.with_digest(*digest), store, progress)?);

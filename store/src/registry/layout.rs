@@ -76,6 +76,10 @@ impl Layout {
         Ok(file.take(*size))
     }
 
+    pub(super) fn index(&self) -> Result<Manifest> {
+        self.json(Path::new("index.json"))
+    }
+
     /// These have no manifest, so each gets one, as it would from containerd.
     fn saved_images(&self) -> Result<Vec<Listed>> {
         let mut images = Vec::new();
@@ -108,7 +112,7 @@ impl Layout {
     fn indexed_images(&self) -> Result<Vec<Listed>> {
         let blob = |digest| PathBuf::from(format!("blobs/sha256/{digest}"));
         let mut images = Vec::new();
-        for entry in self.json::<Manifest>(Path::new("index.json"))?.manifests {
+        for entry in self.index()?.manifests {
             let Some(name) = entry.annotations.get(oci::NAME) else { continue };
             let mut digest = entry.digest;
             let mut manifest: Manifest = self.json(&blob(digest))?;

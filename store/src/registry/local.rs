@@ -1,30 +1,19 @@
 //! Reads an OCI archive on this machine, in place of a registry.
 
-use std::{io::Read, path::Path};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use fs_err as fs;
 use nodekiln_profiles::{OciReference, Sha256Digest};
 
-use super::{LARGEST_MANIFEST, Manifest};
+use super::Layout;
 use crate::{Store, digest::sha256_of_file};
 
 const HINT: &str = "hint: write it uncompressed, with `docker save` from Docker 25, `podman save --format oci-archive` or `skopeo copy`";
 
 /// The digest of the archive's one image. Only its index is read.
 pub fn archived(image: &OciReference, archive: &Path) -> Result<Sha256Digest> {
-    let read = || {
-        let mut tar = tar::Archive::new(fs::File::open(archive)?);
-        for member in tar.entries_with_seek()? {
-            let member = member.ok().context("it is no whole tar archive")?;
-            if member.path()?.strip_prefix(".").unwrap_or(&member.path()?)
-                == Path::new("index.json")
-            {
-                return Ok(serde_json::from_reader::<_, Manifest>(member.take(LARGEST_MANIFEST))?);
-            }
-        }
-        anyhow::bail!("it has no index.json")
-    };
+    let read = || Layout::open(archive)?.index();
     let path = archive.display();
     let index =
         read().map_err(|error| anyhow::anyhow!("{path} is no OCI archive: {error:#}\n{HINT}"))?;
