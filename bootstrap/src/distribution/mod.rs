@@ -30,6 +30,9 @@ use crate::{
     step::{Leap, Milestone, Reach, Replacement, Step, Units},
 };
 
+/// Defines the shell function `kill_pods`.
+pub(crate) const KILL_PODS: &str = include_str!("kill-pods.sh");
+
 pub(crate) trait Bootstrap: Rules + care::Care {
     // The image.
     fn requirements(&self, profile: &Profile) -> Result<Requirements>;

@@ -133,10 +133,11 @@ pub(crate) fn configure(payloads: &Payloads, node: &Node) -> Result<String> {
 pub fn uninstall(plan: &Plan, node: &Node, data: bool) -> Result<String> {
     let bootstrap = distribution::of(plan.distribution);
     Ok(format!(
-        "{CLAIMS}{}retire {UNIT} {} {ROUTES_UNIT}\n{}\
+        "{CLAIMS}{}{}retire {UNIT} {} {ROUTES_UNIT}\n{}\
          while read -r path; do [[ $path == /etc/rancher/* || $path == /var/lib/rancher/* ]] || release \"$path\"; done <{HOME}/claimed\n\
          systemctl daemon-reload\n\
          rm -rf /run/nodekiln-jobs {HOME}/{{backup,claimed,install.sh,install.tar,originals,restore,settings,node}}\n",
+        distribution::KILL_PODS,
         include_str!("uninstall.sh"),
         join_unit::NAME,
         bootstrap.uninstall(plan, node, data)?,

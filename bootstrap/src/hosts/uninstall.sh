@@ -5,20 +5,10 @@ retire() {
     done
 }
 
-# Pods are under the kubelet's cgroup, and their shims in those of the given units.
+# Takes the units that have run pods.
 end_pods() {
-    local patterns=(-e /kubepods) pids
-    for unit; do patterns+=(-e "/$unit"); done
-    for _ in $(seq 30); do
-        pids=$(cd /proc && grep -lsF "${patterns[@]}" [0-9]*/cgroup | cut -d/ -f1 || true)
-        [ -n "$pids" ] || break
-        xargs kill -KILL <<<"$pids" 2>/dev/null || true
-        sleep 1
-    done
     local mounts='^(/run/k3s/|/run/netns/cni-|/var/lib/kubelet/)'
-    { findmnt --raw --noheadings --output TARGET | grep -E "$mounts" || true; } | LC_ALL=C sort -r | while read -r mount; do
-        timeout -s KILL 30 umount --lazy --no-canonicalize "$(printf %b "$mount")" || true
-    done
+    kill_pods "$mounts" "$@"
     # To delete through a mount would delete a volume's data.
     if findmnt --raw --noheadings --output TARGET | grep -E "$mounts"; then
         echo 'that mount would not go'

@@ -202,6 +202,8 @@ mod tests {
         let two = SMALL.replace("'server'", "'server'\ncount = 2");
         insta::assert_snapshot!("rollback-rke2", back("rke2", &two, "1.37.1+rke2r1").unwrap());
         insta::assert_snapshot!("rollback-k3s", back("k3s", SMALL, "1.37.1+k3s1").unwrap());
+        let named = back("kubeadm", &format!("domain = 'example.com'\n{SMALL}"), "1.32.3").unwrap();
+        assert!(named.contains("-cp-1.example.com=https://"), "etcd's member is misnamed: {named}");
         let refusal = back("kubeadm", &two, "1.32.3").unwrap_err().to_string();
         assert!(refusal.contains("several servers cannot be rolled back"), "{refusal}");
     }

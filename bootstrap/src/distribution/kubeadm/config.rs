@@ -18,15 +18,11 @@ pub(super) fn init(
     software: &Software,
     secrets: &Secrets,
 ) -> Result<Vec<Value>> {
+    let mut init = of_server(plan, node);
+    // The token never expires, so that a payload emitted today joins a node next year.
+    init["bootstrapTokens"] = json!([{"token": secrets.bootstrap_token, "ttl": "0s"}]);
     Ok(vec![
-        json!({
-            "apiVersion": API_VERSION,
-            "kind": "InitConfiguration",
-            // The token never expires, so that a payload emitted today joins a node next year.
-            "bootstrapTokens": [{"token": secrets.bootstrap_token, "ttl": "0s"}],
-            "localAPIEndpoint": api_endpoint(node),
-            "nodeRegistration": registration(plan, node),
-        }),
+        init,
         cluster(plan, node, software)?,
         json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1",

@@ -78,7 +78,11 @@ fn restore(rancher: Rancher, plan: &Plan, node: &Node) -> String {
     let mut script = format!("systemctl stop {unit}\n");
     // Pods outlive the unit. K3s has a script for this only where its installer has run.
     script += &match rancher {
-        Rancher::K3s => format!(include_str!("files/end-pods.sh"), unit = unit),
+        // Nothing is deleted, so a mount that stays loses no data.
+        Rancher::K3s => format!(
+            "{}kill_pods \"^(/run/k3s/|/run/netns/cni-|/var/lib/kubelet/(pods|plugins)/)\" {unit}\n",
+            crate::distribution::KILL_PODS
+        ),
         Rancher::Rke2 => "rke2-killall.sh\n".to_owned(),
     };
     if node.role == Role::Server {
