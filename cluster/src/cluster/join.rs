@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result};
 use nodekiln_bootstrap::{operations, text::quote};
-use nodekiln_profiles::Name;
+use nodekiln_profiles::{Name, Role};
 use serde::Deserialize;
 
 use super::Cluster;
@@ -77,7 +77,12 @@ impl<S: Site> Cluster<S> {
             return Err(Fault::fatal(name, Log::Journal, cause));
         }
         self.agenda.rest(name);
-        self.progress.note(&format!("{name} has joined"));
+        // A K3s agent's unit is active at once, whether or not a server has answered.
+        let passed = output.text.lines().filter_map(|line| line.parse::<usize>().ok()).next_back();
+        self.progress.note(&match role == Role::Agent && passed < Some(milestones.len()) {
+            true => format!("{name} has started {join}"),
+            false => format!("{name} has joined"),
+        });
         Ok(())
     }
 }
