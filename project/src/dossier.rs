@@ -129,3 +129,37 @@ impl Dossier {
         Ok(note)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use nodekiln_profiles::ClusterFile;
+
+    use super::*;
+    use crate::NeedsSecrets;
+
+    #[test]
+    fn secrets_that_could_not_be_saved_are_saved_with_the_next_change() {
+        let folder = tempfile::tempdir().unwrap();
+        let [file, secrets, record] =
+            ["edge.toml", "edge.secrets.age", "edge.nodes.toml"].map(|it| folder.path().join(it));
+        let recipient = age::pq::Identity::generate().to_public().to_string();
+        let text = toml::toml! {
+            name = "edge"
+            profile = "debian13-k3s-1.36"
+            secrets.recipients = [recipient]
+            pools.cp.role = "server"
+        };
+        fs_err::write(&file, text.to_string()).unwrap();
+        let (settings, home) = (Settings::default(), Home::at(folder.path().join("home")));
+        let file = ClusterFile::load(&file, None).unwrap();
+        let project = Project::new(file, None, NeedsSecrets::Yes, &settings).unwrap();
+        let mut dossier = Dossier::open(project, &home, &settings).unwrap();
+
+        fs_err::create_dir(&secrets).unwrap();
+        assert!(dossier.begin(1, Sha256Digest::of("goal")).is_err());
+        assert!(!record.exists());
+        fs_err::remove_dir(&secrets).unwrap();
+        dossier.begin(1, Sha256Digest::of("goal")).unwrap();
+        assert!(secrets.is_file() && record.is_file());
+    }
+}
