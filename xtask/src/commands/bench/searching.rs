@@ -19,6 +19,8 @@ pub(super) fn compare(scratch: &Scratch) -> Result<Comparison> {
     files::write(&scratch.path("root/var/large"), "no PRIVATE KEY is here\n")?;
     let mut large = fs_err::File::options().append(true).open(scratch.path("root/var/large"))?;
     (0..SIZE.div_ceil(block.len())).try_for_each(|_| large.write_all(block.as_bytes()))?;
+    // Otherwise the kernel writes it back during the first side's turn.
+    large.sync_all()?;
     files::write(&scratch.path("mirrors"), "mirror.example.com/debian\n")?;
     files::write(&scratch.path("none"), "")?;
 
