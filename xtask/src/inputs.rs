@@ -68,16 +68,26 @@ impl UpgradeArgs {
 }
 
 impl EnvArgs {
+    /// For a command that was given no cluster file.
+    pub(crate) fn warn_if_given(&self) {
+        if let Some(name) = &self.env {
+            say!("warning: `--env {name}` does nothing without a cluster file");
+        }
+    }
+
     /// `None` unless `source` is a cluster file, which must have add-ons for `command`.
     pub(crate) fn with_addons(
         self,
         source: &ProfileSource,
         command: &str,
     ) -> Result<Option<Project>> {
-        let Some(file) = source.path() else { return Ok(None) };
-        if !ClusterFile::is_one(&Text::load(file)?) {
-            return Ok(None);
-        }
+        let file = match source.path() {
+            Some(file) if ClusterFile::is_one(&Text::load(file)?) => file,
+            _ => {
+                self.warn_if_given();
+                return Ok(None);
+            }
+        };
         let project = FileArgs { file: file.to_owned(), env: self }.load(NeedsSecrets::No)?;
         ensure!(
             !project.plan.addons().is_empty(),

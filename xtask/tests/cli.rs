@@ -133,6 +133,15 @@ fn doctor_names_what_is_missing_and_the_command_that_installs_it() {
 }
 
 #[test]
+fn an_environment_without_a_cluster_file_is_warned_of() {
+    let project = Project::new(&[]);
+    for line in ["status", "ssh edge", "destroy edge --yes", "upgrade edge"] {
+        let said = project.run(&format!("{line} --env prod"));
+        assert!(said.contains("warning: `--env prod` does nothing without a cluster"), "{said}");
+    }
+}
+
+#[test]
 fn commands_on_a_cluster_that_does_not_exist_say_so() {
     let project = Project::new(&[]);
     for line in ["ssh edge", "kubeconfig edge", "destroy edge --yes"] {

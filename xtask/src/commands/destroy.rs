@@ -38,7 +38,10 @@ pub(crate) async fn run(
     Args { name, env, yes, confirm, delete_data, catch_up }: Args,
 ) -> Result<()> {
     let file = match name {
-        Target::Local(name) => return local(&name, yes).await,
+        Target::Local(name) => {
+            env.warn_if_given();
+            return local(&name, yes).await;
+        }
         Target::Real(file) => FileArgs { file, env },
     };
     let name = ClusterFile::load(&file.file, file.env.env.as_deref())?.spec.name;

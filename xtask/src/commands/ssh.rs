@@ -41,6 +41,7 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
                 .map_or(ExitCode::FAILURE, ExitCode::from));
         }
     };
+    args.env.warn_if_given();
     let cluster = super::inspect(&name).await?;
     let node = args.node.as_ref().unwrap_or(&cluster.plan().first_server().name);
     Err(cluster.site().ssh_command(node)?.arg("--").args(args.command).exec())

@@ -35,6 +35,7 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
         Some(Target::Local(name)) => vec![ClusterFolder::existing(&home, &name)?],
         None => ClusterFolder::all(&home)?,
     };
+    args.env.warn_if_given();
     let mut clusters = Vec::new();
     for folder in folders {
         clusters.push(folder.status(crate::progress::start()).await?);

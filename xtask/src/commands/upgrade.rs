@@ -48,12 +48,13 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
+    let is_file =
+        args.name.as_ref().is_some_and(|it| it.parse::<Name>().is_err() && Path::new(it).is_file());
+    if !is_file {
+        args.env.warn_if_given();
+    }
     ensure!(
-        args.emit_plans
-            || !args
-                .name
-                .as_ref()
-                .is_some_and(|it| it.parse::<Name>().is_err() && Path::new(it).is_file()),
+        args.emit_plans || !is_file,
         "`upgrade` takes the name of a local cluster\nhint: for a real one, change the file's `profile` and `apply` it"
     );
     let Some(to) = &args.to else {
