@@ -10,7 +10,7 @@ mod scratch;
 mod searching;
 mod simulated;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
 use serde::Serialize;
 
@@ -59,10 +59,9 @@ pub(crate) fn run(args: Args) -> Result<()> {
         .context("`bench` needs the source\nhint: run `cargo xtask bench` in a checkout")?;
     let chosen =
         if args.benchmarks.is_empty() { Benchmark::value_variants() } else { &args.benchmarks };
-    let mut comparisons = Vec::new();
-    for benchmark in chosen {
+    let comparisons = in_turn(chosen, |benchmark| {
         let scratch = Scratch::new()?;
-        comparisons.extend(match benchmark {
+        Ok(match benchmark {
             Benchmark::Mkosi => mkosi::compare(&scratch)?,
             Benchmark::Build => baking::rebuilds(&scratch)?,
             Benchmark::Memory => vec![baking::memory(&scratch)?],
@@ -71,11 +70,30 @@ pub(crate) fn run(args: Args) -> Result<()> {
             Benchmark::Secrets => vec![searching::compare(&scratch)?],
             Benchmark::Released => released::compare(&scratch, &checkout)?,
             Benchmark::Boot => vec![booting::compare(&scratch)?],
-        });
+        })
+    })?;
+    args.output.print(table(&comparisons), &serde_json::json!({"comparisons": comparisons}))
+}
+
+/// A failure carries the figures from before it, which may have taken an hour.
+fn in_turn(
+    chosen: &[Benchmark],
+    measure: impl Fn(Benchmark) -> Result<Vec<Comparison>>,
+) -> Result<Vec<Comparison>> {
+    let mut comparisons = Vec::new();
+    for benchmark in chosen {
+        match measure(*benchmark) {
+            Ok(more) => comparisons.extend(more),
+            Err(error) if comparisons.is_empty() => return Err(error),
+            Err(error) => bail!("{error:#}\nmeasured until then:\n{}", table(&comparisons)),
+        }
     }
+    Ok(comparisons)
+}
+
+fn table(comparisons: &[Comparison]) -> String {
     let header = ["WORK", "TOOK", "BESIDE", "TOOK", "RATIO", "TARGET"].map(String::from);
-    let table = output::table([header].into_iter().chain(comparisons.iter().map(Comparison::row)));
-    args.output.print(table, &serde_json::json!({"comparisons": comparisons}))
+    output::table([header].into_iter().chain(comparisons.iter().map(Comparison::row)))
 }
 
 impl Comparison {
@@ -85,5 +103,22 @@ impl Comparison {
         let verdict = if ratio <= self.target { "met" } else { "missed" };
         let target = format!("{} {verdict}", self.target);
         [self.work.into(), ours, self.beside.into(), theirs, format!("{ratio:.3}"), target]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_keeps_the_figures_from_before_it() {
+        let outcome = in_turn(&[Benchmark::Plan, Benchmark::Mkosi], |benchmark| {
+            let Benchmark::Plan = benchmark else { bail!("no depmod") };
+            let figures = [1.0, 4.0];
+            Ok(vec![Comparison { work: "plan", beside: "less", unit: "s", figures, target: 0.2 }])
+        });
+        let error = outcome.err().unwrap().to_string();
+        assert!(error.starts_with("no depmod\n"), "{error}");
+        assert!(error.contains("0.250") && error.contains("0.2 missed"), "{error}");
     }
 }
