@@ -46,7 +46,8 @@ check_hygiene() (
     token='K10[0-9a-f]{64}::|^ *(agent-)?token: *[^ #]|(token|TOKEN).*\b[a-z0-9]{6}\.[a-z0-9]{16}\b'
     mirrors=$(sed 's/[][\\.*^$+?(){}|]/\\&/g' "$2" | paste -sd '|')
     any="$password|$key|$token${mirrors:+|$mirrors}"
-    words="passw|PRIVATE KEY|K10|token|TOKEN${mirrors:+|$mirrors}"
+    # Each of those holds one of these. grep skips fastest when they start with few, rare letters.
+    words="word:|wd:|KEY|K10|KEN|ken${mirrors:+|$mirrors}"
     findings=$(
         set +e
         present etc/machine-id var/lib/dbus/machine-id | report 'a machine id'

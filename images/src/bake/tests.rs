@@ -190,6 +190,19 @@ fn the_hygiene_check_names_each_thing_that_an_image_must_not_hold() {
     let large = format!("{}\ntoken: open\n", "x".repeat((32 << 20) - 4));
     let (_, findings) = check(&[("root/var/large", &large)]);
     assert!(findings.starts_with("hygiene: /var/large holds a token\nRemove"), "{findings}");
+    // A large file is first sifted for plain words, which must let every spelling through.
+    for (secret, kind) in [
+        ("password: open", "a password"),
+        ("hashed_passwd: x", "a password"),
+        ("-----BEGIN EC PRIVATE KEY-----", "a private key"),
+        (&format!("K10{}::server:x", "0".repeat(64)), "a token"),
+        ("TOKEN=abcdef.0123456789abcdef", "a token"),
+        ("deb http://mirror.test/debian", "the address of the build's mirror"),
+    ] {
+        let large = format!("{}\n{secret}\n", "x".repeat(17 << 20));
+        let (_, findings) = check(&[("root/var/large", &large)]);
+        assert!(findings.starts_with(&format!("hygiene: /var/large holds {kind}\n")), "{secret}");
+    }
     let (passed, findings) = check(&[
         ("root/etc/machine-id", "0123456789abcdef0123456789abcdef\n"),
         ("root/etc/ssh/ssh_host_ed25519_key", "x"),
