@@ -3,6 +3,7 @@
 //! A [`LocalCluster`] is state on disk plus a supervisor process that owns its QEMUs. A
 //! [`scenario::Runner`] takes one through steps, and yields a [`report::Report`].
 
+pub mod cache_limit;
 pub mod host;
 mod local;
 mod qemu;

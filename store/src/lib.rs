@@ -20,4 +20,4 @@ mod store;
 mod testing;
 pub mod url;
 
-pub use store::{Entry, Garbage, Inputs, Owner, Store, Sweep, Work};
+pub use store::{Entry, Garbage, Inputs, Owner, Store, Sweep, Work, cache};

@@ -4,6 +4,7 @@
 //! or absent, two processes never make the same one, and what a killed process left behind is
 //! known by its free lock. Everything belongs to the user: other owners exist only inside archives.
 
+pub mod cache;
 mod entry;
 mod root;
 mod seal;
@@ -57,6 +58,7 @@ struct Memory {
     /// The entries that were made or checked, so that none is checked twice.
     sound: BTreeSet<PathBuf>,
     said: BTreeSet<String>,
+    has_baked: bool,
 }
 
 impl Store {
@@ -163,7 +165,14 @@ impl Store {
         self.hold(&entry.name());
         self.record_use(&entry.name());
         let damage = |path: &Path| Seal::damage(path, &seal_path(path));
-        Some(self.stage_path(entry)).filter(|path| self.is_sound(path, damage))
+        Some(self.stage_path(entry))
+            .filter(|path| self.is_sound(path, damage))
+            .inspect(|path| cache::mark_used(&seal_path(path)))
+    }
+
+    /// Whether this store, or a clone of it, has made a stage.
+    pub fn has_baked(&self) -> bool {
+        self.memory().has_baked
     }
 
     /// The entry's folder. If it is missing or damaged, `make` fills [`Work::out`] to become it.
@@ -177,6 +186,7 @@ impl Store {
             Seal::apply(&work.out(), &seal_path(&path))?;
             fs::rename(work.out(), &path)?;
             self.record_making();
+            self.memory().has_baked = true;
             Ok(())
         })
     }

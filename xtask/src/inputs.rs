@@ -1,6 +1,10 @@
 //! The arguments that several commands share, and what they open.
 
-use std::{path::PathBuf, rc::Rc, sync::Arc};
+use std::{
+    path::PathBuf,
+    rc::Rc,
+    sync::{Arc, Mutex, PoisonError},
+};
 
 use anyhow::{Result, ensure};
 use nodekiln_apicheck::Ignores;
@@ -9,9 +13,13 @@ use nodekiln_host::{Home, Progress, programs::HostNeed};
 use nodekiln_images::{LockMode, Locked};
 use nodekiln_profiles::{ClusterFile, ProfileSource, read::Text};
 use nodekiln_project::{NeedsSecrets, Project, Workshop, workshop};
-use nodekiln_store::Store;
+use nodekiln_store::{Store, cache};
 
 use crate::{host_packages, progress, settings};
+
+/// Every store that the command has opened. Each one keeps the stages that were used through it, so
+/// the cache's size limit never drops an image whose path the command has printed.
+static STORES: Mutex<Vec<Store>> = Mutex::new(Vec::new());
 
 #[derive(clap::Args)]
 pub(crate) struct FileArgs {
@@ -123,7 +131,22 @@ pub(crate) fn project(
 }
 
 pub(crate) fn store(progress: &Arc<dyn Progress>) -> Result<Store> {
-    Ok(Store::open(Home::of(settings())?.store())?.with_settings(settings()).reporting_to(progress))
+    cache::limit(settings())?;
+    let store = Store::open(Home::of(settings())?.store())?;
+    let store = store.with_settings(settings()).reporting_to(progress);
+    STORES.lock().unwrap_or_else(PoisonError::into_inner).push(store.clone());
+    Ok(store)
+}
+
+/// Ends a command. If the command made a stage, this applies the cache's size limit.
+pub(crate) fn close_stores() {
+    let stores = std::mem::take(&mut *STORES.lock().unwrap_or_else(PoisonError::into_inner));
+    if stores.iter().any(Store::has_baked)
+        && let Ok(home) = Home::of(settings())
+        && let Some(line) = nodekiln_harness::cache_limit::trim_cache(&home, settings())
+    {
+        say!("{line}");
+    }
 }
 
 impl LockArgs {
@@ -133,6 +156,8 @@ impl LockArgs {
 
     /// Installs the host programs that are missing, unless that takes a network that is forbidden.
     pub(crate) fn ensure_installed(self, needs: &[HostNeed]) -> Result<()> {
+        // Installing is slow, so a bad limit is reported first.
+        cache::limit(settings())?;
         match self.is_offline() {
             true => host_packages::require_installed(needs),
             false => host_packages::ensure_installed(needs),

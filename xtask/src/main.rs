@@ -50,7 +50,9 @@ async fn main() -> ExitCode {
         Err(error) if error.print().is_err() || error.use_stderr() => return ExitCode::FAILURE,
         Err(_) => return ExitCode::SUCCESS,
     };
-    cli.command.run().await.unwrap_or_else(|error| {
+    let outcome = cli.command.run().await;
+    inputs::close_stores();
+    outcome.unwrap_or_else(|error| {
         say!("error: {error:#}");
         ExitCode::FAILURE
     })

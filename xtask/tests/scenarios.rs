@@ -84,3 +84,12 @@ fn gc_deletes_cached_checkpoints_with_their_secrets() {
     assert!(project.run("gc --dry-run").contains("deploy-1") && project.path(secrets).exists());
     assert!(project.run("gc").starts_with("exit 0") && !project.path(secrets).exists());
 }
+
+#[test]
+fn a_bad_cache_limit_is_refused_before_anything_is_baked() {
+    let project = Project::new(&[]);
+    let mut build = project.command("build debian13-kubeadm-1.32 --offline");
+    let said = project.transcript(build.env("NODEKILN_CACHE_LIMIT", "20"));
+    assert!(said.starts_with("exit 1\nerror: NODEKILN_CACHE_LIMIT: "), "{said}");
+    assert!(said.contains("\nhint: ") && !project.path("home/store").exists(), "{said}");
+}

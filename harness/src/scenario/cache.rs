@@ -1,16 +1,20 @@
 //! The checkpoints that scenarios start from, kept from one run to the next.
 
-use std::path::{Path, PathBuf};
+use std::{
+    ops::Deref,
+    path::{Path, PathBuf},
+};
 
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 use nodekiln_host::{Home, files};
 use nodekiln_profiles::Sha256Digest;
+use nodekiln_project::cache::{self, Lease};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Runner, Scenario, steps::Memory};
-use crate::{Checkpoint, LocalCluster, qemu};
+use crate::{Checkpoint, LocalCluster, cache_limit, qemu};
 
 const FORMAT: u32 = 1;
 const NOTE: &str = "scenario.json";
@@ -25,6 +29,20 @@ struct Note {
     memory: Memory,
 }
 
+/// A checkpoint that the cache's size limit cannot drop while this value lives.
+pub(super) struct LeasedCheckpoint {
+    checkpoint: Checkpoint,
+    _lease: Lease,
+}
+
+impl Deref for LeasedCheckpoint {
+    type Target = Checkpoint;
+
+    fn deref(&self) -> &Checkpoint {
+        &self.checkpoint
+    }
+}
+
 /// Each cached checkpoint's folder, with the bytes that it holds.
 pub fn cached_checkpoints(home: &Home) -> Result<Vec<(PathBuf, u64)>> {
     let size = |folder: PathBuf| {
@@ -35,12 +53,15 @@ pub fn cached_checkpoints(home: &Home) -> Result<Vec<(PathBuf, u64)>> {
 }
 
 /// The cluster as `scenario` leaves it, if one that is still good was saved.
-pub(super) fn find(run: &Runner, scenario: &Scenario) -> Option<(Checkpoint, Memory)> {
+pub(super) fn find(run: &Runner, scenario: &Scenario) -> Option<(LeasedCheckpoint, Memory)> {
     let checkpoint = place(run, scenario).ok()?;
     let note: Note = files::load_json(&checkpoint.path.join(NOTE), FORMAT).ok()?;
     let is_fresh = Timestamp::now().duration_since(checkpoint.taken().ok()?) < LIFETIME;
     let fits = checkpoint.fingerprint(&run.blueprint, run.accelerator).ok()? == note.fingerprint;
-    (is_fresh && fits).then_some((checkpoint, note.memory))
+    (is_fresh && fits).then(|| {
+        cache::mark_used(&checkpoint.path);
+        (checkpoint, note.memory)
+    })
 }
 
 pub(super) async fn save(
@@ -50,12 +71,18 @@ pub(super) async fn save(
     memory: Memory,
 ) -> Result<()> {
     let checkpoint = place(run, scenario)?;
+    let drafts = cache_limit::lease_drafts(&run.home)?;
     cluster.checkpoint(&checkpoint).await?;
+    drop(drafts);
     let fingerprint = checkpoint.fingerprint(&run.blueprint, run.accelerator)?;
-    files::save_json(&checkpoint.path.join(NOTE), FORMAT, &Note { fingerprint, memory })
+    files::save_json(&checkpoint.path.join(NOTE), FORMAT, &Note { fingerprint, memory })?;
+    if let Some(line) = cache_limit::trim_cache(&run.home, &run.settings) {
+        run.progress.note(&line);
+    }
+    Ok(())
 }
 
-fn place(run: &Runner, scenario: &Scenario) -> Result<Checkpoint> {
+fn place(run: &Runner, scenario: &Scenario) -> Result<LeasedCheckpoint> {
     let mut steps = Vec::from_iter(scenario.all_steps().cloned());
     let mut read = Vec::new();
     for path in steps.iter_mut().flat_map(|step| step.paths()) {
@@ -73,7 +100,9 @@ fn place(run: &Runner, scenario: &Scenario) -> Result<Checkpoint> {
         "files": read,
     });
     let key = Sha256Digest::of(inputs.to_string()).to_string();
-    Ok(Checkpoint::at(run.home.checkpoints().join(format!("{}-{key:.32}", scenario.name))))
+    let path = run.home.checkpoints().join(format!("{}-{key:.32}", scenario.name));
+    let lease = cache_limit::lease_checkpoint(&run.home, &path)?;
+    Ok(LeasedCheckpoint { checkpoint: Checkpoint::at(path), _lease: lease })
 }
 
 /// Notes the size and time of each file, since an OCI archive is too large to read on every run.

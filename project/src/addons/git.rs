@@ -34,7 +34,7 @@ pub(super) fn fetch(
     store: &Store,
     progress: &dyn Progress,
 ) -> Result<PathBuf> {
-    let entry = Entry::new("git", &(commit, path))?;
+    let entry = Entry::new(nodekiln_store::cache::GIT_STAGE, &(commit, path))?;
     let stage = store.stage(&entry, |work| {
         progress.activity(&format!("fetching commit {commit:.12}"));
         let tree = work.path().join("tree");

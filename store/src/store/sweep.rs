@@ -76,7 +76,7 @@ impl Store {
 }
 
 /// Takes a file or folder from its name at once, then deletes it.
-fn discard(path: &Path) -> io::Result<()> {
+pub(super) fn discard(path: &Path) -> io::Result<()> {
     let doomed = path.with_extension(DOOMED);
     if path.is_dir() && path != doomed {
         remove(&doomed)?;

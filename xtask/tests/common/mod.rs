@@ -87,6 +87,8 @@ impl Project {
         command.args(line.split(' ')).current_dir(self.0.path());
         command.env("NODEKILN_HOME", self.path("home")).env_remove("NODEKILN_CHECKOUT");
         command.env("NODEKILN_DEBIAN_SNAPSHOTS", "off");
+        // A kept store may be another home's, whose clusters this home cannot see.
+        command.env("NODEKILN_CACHE_LIMIT", "1024TiB");
         command.env_remove("NODEKILN_K3S_MIRROR").env_remove("NODEKILN_RKE2_MIRROR");
         command
     }

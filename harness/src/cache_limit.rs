@@ -1,0 +1,111 @@
+//! Applies the cache's size limit to a home: to its store's stages and its scenario checkpoints.
+
+use std::{
+    ffi::OsStr,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+use nodekiln_host::{Home, Settings, files};
+use nodekiln_project::{
+    Store,
+    cache::{self, CacheEntry, Kind, Lease, Room},
+};
+
+use crate::held_files;
+
+/// The lease that covers every hidden folder among the checkpoints. Such a folder is a checkpoint
+/// that is being saved, or what a killed process left of one.
+const DRAFTS: &str = "checkpoint drafts";
+
+/// Drops what the cache has no room for, and returns the line that tells the user, if there is
+/// anything to tell. A failure is only a warning, since the work that filled the cache is done.
+pub fn trim_cache(home: &Home, settings: &Settings) -> Option<String> {
+    let trim = || {
+        let store = Store::open(home.store())?.with_settings(settings);
+        store.trim_cache(&[&Checkpoints(home.checkpoints())], || held_files(home))
+    };
+    match trim() {
+        Ok(trimmed) => trimmed.map(|trimmed| trimmed.to_string()),
+        Err(error) => Some(format!("warning: cannot keep the cache within its limit: {error:#}")),
+    }
+}
+
+/// Keeps the scenario checkpoint at `path` in the cache, whether or not it exists yet.
+pub(crate) fn lease_checkpoint(home: &Home, path: &Path) -> Result<Lease> {
+    Store::open(home.store())?.lease(&lease_name(path))
+}
+
+/// Keeps the folder in which a checkpoint is written before it gets its name.
+pub(crate) fn lease_drafts(home: &Home) -> Result<Lease> {
+    Store::open(home.store())?.lease(DRAFTS)
+}
+
+fn lease_name(path: &Path) -> String {
+    match path.file_name().and_then(OsStr::to_str) {
+        Some(name) if !name.starts_with('.') => format!("checkpoint {name}"),
+        _ => DRAFTS.to_owned(),
+    }
+}
+
+/// The folder of scenario checkpoints. A cluster's own checkpoints are in the cluster's folder.
+struct Checkpoints(PathBuf);
+
+impl Kind for Checkpoints {
+    fn noun(&self) -> &'static str {
+        "scenario checkpoint"
+    }
+
+    fn entries(&self) -> Result<Vec<CacheEntry>> {
+        let entries = files::list(&self.0)?.into_iter().map(|path| CacheEntry {
+            lease: lease_name(&path),
+            last_used: cache::last_used(&path),
+            room: Room::of(&path),
+            path,
+        });
+        Ok(entries.collect())
+    }
+
+    fn delete(&self, path: &Path) -> Result<()> {
+        let doomed = self.0.join(".doomed");
+        if path.exists() && path != doomed {
+            files::remove_if_there(&doomed)?;
+            fs_err::rename(path, &doomed)?;
+        }
+        files::remove_if_there(&doomed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_scenario_checkpoint_is_dropped_only_without_a_lease_and_a_clusters_own_never() {
+        let folder = tempfile::tempdir().unwrap();
+        let home = Home::at(folder.path().to_owned());
+        let settings = Settings::new([("NODEKILN_CACHE_LIMIT", "0MiB")]);
+        let checkpoints = [
+            home.checkpoints().join("idle-1"),
+            home.checkpoints().join("restoring-1"),
+            home.checkpoints().join(".draft"),
+            home.clusters().join("edge/checkpoints/named"),
+        ];
+        for checkpoint in &checkpoints {
+            fs_err::create_dir_all(checkpoint).unwrap();
+            fs_err::write(checkpoint.join("node.memory"), [1; 8192]).unwrap();
+        }
+        let left = || checkpoints.each_ref().map(|checkpoint| checkpoint.exists());
+
+        let leases = [lease_checkpoint(&home, &checkpoints[1]), lease_drafts(&home)];
+        let line = trim_cache(&home, &settings).unwrap();
+        assert!(line.contains("dropped 1 scenario checkpoint,"), "{line}");
+        assert_eq!(left(), [false, true, true, true]);
+        assert_eq!(trim_cache(&home, &settings), None);
+
+        drop(leases);
+        let line = trim_cache(&home, &settings).unwrap();
+        assert!(line.contains("dropped 2 scenario checkpoints,"), "{line}");
+        assert_eq!(left(), [false, false, false, true]);
+    }
+}
