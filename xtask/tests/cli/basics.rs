@@ -1,0 +1,175 @@
+//! What the command line says to bad input. None of it gets as far as a download or a VM.
+
+use insta::assert_snapshot;
+
+use crate::common::Project;
+
+const CLUSTER: &str =
+    "name = 'edge'\nprofile = 'debian13-kubeadm-1.31'\n[pools.cp]\nrole = 'server'\n";
+
+#[test]
+fn usage_errors_exit_1_and_help_exits_0() {
+    let project = Project::new(&[]);
+    assert!(project.run("e2e --bogus").starts_with("exit 1\nerror: unexpected argument"));
+    assert!(project.run("e2e --help").starts_with("exit 0\n"));
+}
+
+#[test]
+fn the_commands_for_a_checkout_are_not_listed_but_answer() {
+    let project = Project::new(&[]);
+    let help = project.run("--help");
+    let is_listed = |name| help.lines().any(|line| line.split_whitespace().next() == Some(name));
+    assert_eq!(["e2e", "test", "bench"].map(is_listed), [true, false, false]);
+    assert!(project.run("test --help").contains("--quick"));
+    assert!(project.run("bench --help").contains("mkosi"));
+}
+
+#[test]
+fn every_example_is_valid() {
+    let examples = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../examples")).unwrap();
+    let project = Project::new(&[]);
+    let validate = |path| project.transcript(project.command("validate").arg(path));
+    let results = Vec::from_iter(examples.map(|entry| validate(entry.unwrap().path())));
+    assert!(
+        !results.is_empty() && results.iter().all(|it| it.starts_with("exit 0")),
+        "{results:#?}"
+    );
+}
+
+#[test]
+fn completions_know_the_commands_and_their_flags() {
+    let script = Project::new(&[]).run("completions fish");
+    assert!(script.contains("cloud-init") && script.contains("-l upgrade-to"), "{script}");
+}
+
+#[test]
+fn an_unknown_profile_or_scenario_gets_a_suggestion() {
+    let project = Project::new(&[]);
+    assert_snapshot!(project.run("e2e --profile debian13-kubeadm-131") + &project.run("e2e upgrde"), @r"
+    exit 1
+    error: `debian13-kubeadm-131` is neither a built-in profile nor a file
+    hint: did you mean `debian13-kubeadm-1.31`? `nodekiln profiles` lists them all
+    exit 1
+    error: unknown scenario `upgrde`
+    hint: did you mean `upgrade`?
+    ");
+}
+
+#[test]
+fn a_misspelt_key_is_named_with_its_line() {
+    let project = Project::new(&[
+        ("edge.toml", &format!("{CLUSTER}memroy = '4GiB'")),
+        ("node.toml", "extends = 'debian13-kubeadm-1.32'\npackges = ['jq']"),
+    ]);
+    assert_snapshot!(project.run("e2e --cluster edge.toml") + &project.run("validate node.toml"), @r"
+    exit 1
+    error: edge.toml:5: unknown key `memroy`
+    hint: did you mean `memory`?
+    exit 1
+    error: node.toml:2: unknown key `packges`
+    hint: did you mean `packages`?
+    ");
+}
+
+#[test]
+fn too_little_memory_stops_a_run_before_it_makes_anything() {
+    let project = Project::new(&[("edge.toml", &format!("{CLUSTER}memory = '900TiB'"))]);
+    let transcript = project.run("e2e deploy --cluster edge.toml");
+    assert!(
+        transcript.starts_with("exit 1\nerror: the cluster needs 943718912MiB of memory"),
+        "{transcript}"
+    );
+    assert!(!project.path("home").exists());
+}
+
+#[test]
+fn a_stale_lock_names_the_entry_and_the_command() {
+    let lock = nodekiln_profiles::Builtin::named("debian13-kubeadm-1.31").unwrap().lock.unwrap();
+    let project = Project::new(&[
+        ("node.toml", "extends = 'debian13-kubeadm-1.31'\npackages = ['jq']"),
+        ("node.lock", lock),
+        ("edge.toml", &CLUSTER.replace("debian13-kubeadm-1.31", "node.toml")),
+    ]);
+    assert_snapshot!(project.run("cloud-init edge.toml --out seeds"));
+    assert_eq!(project.read("node.lock"), lock);
+}
+
+#[test]
+fn an_earlier_nodekilns_lock_is_fresh_and_the_command_says_what_an_update_adds() {
+    let lock = include_str!("../../../images/src/lock/fixture/debian13-rke2-1.36.lock");
+    let project =
+        Project::new(&[("node.toml", "extends = 'debian13-rke2-1.36'"), ("node.lock", lock)]);
+    let note = "note: the lock is from an earlier nodekiln, and \
+                `nodekiln lock node.toml --update` would add apparmor\n";
+    for line in ["lock node.toml --check", "lock node.toml"] {
+        let said = project.run(line);
+        assert!(said.starts_with("exit 0") && said.ends_with(note), "{said}");
+    }
+    assert_eq!(project.read("node.lock"), lock);
+    assert_eq!(
+        project.json("lock node.toml --check"),
+        serde_json::json!({"fresh": true, "update": {"adds": ["apparmor"], "drops": []}})
+    );
+}
+
+#[test]
+fn ci_never_accepts_a_snapshot() {
+    let project = Project::new(&[]);
+    assert_snapshot!(project.transcript(project.command("e2e --update-snapshots").env("CI", "true")), @r"
+    exit 1
+    error: CI never accepts a snapshot
+    hint: run with --update-snapshots by hand, and read the result
+    ");
+}
+
+#[test]
+fn doctor_names_what_is_missing_and_the_command_that_installs_it() {
+    let project = Project::new(&[]);
+    let transcript = project.transcript(project.command("doctor").env("PATH", ""));
+    assert!(transcript.starts_with("exit 1\n"), "{transcript}");
+    let hint = transcript.lines().last().unwrap();
+    assert!(hint.starts_with("hint: sudo sh -c ") && hint.contains(" qemu-system-x86 "), "{hint}");
+}
+
+#[test]
+fn an_environment_without_a_cluster_file_is_warned_of() {
+    let project = Project::new(&[]);
+    for line in ["status", "ssh edge", "destroy edge --yes", "upgrade edge"] {
+        let said = project.run(&format!("{line} --env prod"));
+        assert!(said.contains("warning: `--env prod` does nothing without a cluster"), "{said}");
+    }
+}
+
+#[test]
+fn commands_on_a_cluster_that_does_not_exist_say_so() {
+    let project = Project::new(&[]);
+    for line in ["ssh edge", "kubeconfig edge", "destroy edge --yes"] {
+        assert!(
+            project.run(line).starts_with("exit 1\nerror: there is no cluster `edge`"),
+            "{line}"
+        );
+    }
+}
+
+#[test]
+fn audit_exits_3_on_a_finding_and_1_on_a_lock_of_the_first_release() {
+    let affected = r#"{"package": {"ecosystem": "Debian:13", "name": "glibc"},
+        "ranges": [{"type": "ECOSYSTEM", "events": [{"introduced": "0"}]}]}"#;
+    let advisory =
+        format!(r#"{{"id": "A-1", "modified": "2026-01-02T00:00:00Z", "affected": [{affected}]}}"#);
+    let project = Project::new(&[
+        ("db/a.json", &advisory),
+        ("old.toml", "extends = 'debian13-kubeadm-1.31'"),
+        ("old.lock", include_str!("../../../images/src/lock/fixture/debian13-kubeadm-1.31.lock")),
+        ("new.toml", "extends = 'debian13-kubeadm-1.31'\nsysctls.a = 1\nfiles.'/b'.link = 'c'"),
+    ]);
+    for (line, start, words) in [
+        ("audit new.toml", "exit 3", "A-1: unrated, in glibc"),
+        ("audit new.toml --fixable", "exit 0", "is of 2026-01-02"),
+        ("audit old.toml", "exit 1", "names no source for"),
+        ("diff old.toml new.toml", "exit 0", "- link `/b`: added, to c\n- sysctl `a`: added, 1\n"),
+    ] {
+        let said = project.run(&format!("{line} --database db"));
+        assert!(said.starts_with(start) && said.contains(words), "{line}: {said}");
+    }
+}

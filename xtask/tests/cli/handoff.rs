@@ -1,0 +1,166 @@
+//! `emit`. `ci/providers handoff` gives the same files to the real tools.
+
+use crate::common::Project;
+
+const SECRETS: [(&str, &str); 3] = [
+    ("MIRROR_PASSWORD", "hunter2-mirror"),
+    ("S3_KEY", "hunter2-s3"),
+    ("METRICS_KEY", "hunter2-metrics"),
+];
+
+fn project() -> Project {
+    Project::new(&[
+        ("edge.toml", include_str!("../../../ci/handoff/edge.toml")),
+        ("rbac.yaml", include_str!("../../../ci/handoff/rbac.yaml")),
+    ])
+}
+
+/// The transcript, and then those of the files that `is_shown`.
+fn emit(project: &Project, line: &str, is_shown: fn(&str) -> bool) -> String {
+    let mut text =
+        project.transcript(project.command(&format!("emit {line} --out out")).envs(SECRETS));
+    for name in text.clone().lines().filter(|it| it.starts_with("out/")) {
+        let content = project.read(name);
+        assert!(
+            !content.contains("hunter2")
+                && !content.contains("PRIVATE KEY")
+                && !content.contains("out-of-git"),
+            "{name}"
+        );
+        text.extend(is_shown(name).then(|| format!("\n==> {name}\n{content}")));
+    }
+    assert!(!project.path("edge.nodes.toml").exists() && !project.path("home/secrets").exists());
+    text
+}
+
+#[test]
+fn cluster_api_gets_each_distribution_and_each_platform() {
+    for environment in ["rke2-proxmox", "k3s-cloudstack"] {
+        insta::assert_snapshot!(
+            environment,
+            emit(&project(), &format!("cluster-api edge.toml --env {environment}"), |_| true)
+        );
+    }
+}
+
+#[test]
+fn fleet_gets_a_bundle_for_each_add_on_with_each_clusters_values() {
+    insta::assert_snapshot!(emit(&project(), "fleet edge.toml", |it| !it.contains("cilium")
+        && !it.contains("overlays/edge-k3s")));
+}
+
+#[test]
+fn terraforms_variables_add_to_those_of_cloud_init_and_name_its_files() {
+    for environment in ["rke2-proxmox", "rke2-cloudstack"] {
+        let project = project();
+        project.write(
+            "edge.toml",
+            &project
+                .read("edge.toml")
+                .replace("selector.site = \"lab\"", "selector.site = \"none\""),
+        );
+        let said = emit(&project, &format!("terraform edge.toml --env {environment}"), |_| false);
+        assert!(
+            said.contains("Terraform's state and plans will hold their secrets")
+                && !said.contains("replace-with"),
+            "{said}"
+        );
+        let said = project.transcript(
+            project
+                .command(&format!("cloud-init edge.toml --env {environment} --out out/payloads"))
+                .envs(SECRETS),
+        );
+        assert!(said.starts_with("exit 0"), "{said}");
+
+        let [old, new] = ["out/payloads/nodekiln.tfvars.json", "out/nodekiln.auto.tfvars.json"]
+            .map(|it| serde_json::from_str::<serde_json::Value>(&project.read(it)).unwrap());
+        for key in new.as_object().unwrap().keys() {
+            assert!(project.read("out/variables.tf").contains(&format!("variable \"{key}\"")));
+            assert!(old[key] == new[key] || ["nodes", "platform"].contains(&&**key), "{key}");
+        }
+        for (name, node) in new["nodes"].as_object().unwrap() {
+            assert_eq!(
+                (&node["nics"], node["image"].as_str().and_then(|it| Some(it.rsplit_once('-')?.0))),
+                (&old["nodes"][name]["nics"], Some("nodekiln-debian13-rke2-1.36"))
+            );
+            assert!(
+                ["user_data_file", "seed_file"].iter().all(|it| project
+                    .path("out/payloads")
+                    .join(node[it].as_str().unwrap())
+                    .exists())
+            );
+        }
+    }
+}
+
+#[test]
+fn a_secret_among_manifests_is_left_out_and_named() {
+    let project = project();
+    project.write(
+        "rbac.yaml",
+        "{apiVersion: v1, kind: Secret, metadata: {name: login}, stringData: {a: hunter2}}",
+    );
+    assert!(
+        emit(&project, "fleet edge.toml", |_| false)
+            .contains("the Secret `login` in rbac.yaml is left out")
+    );
+}
+
+#[test]
+fn only_files_that_were_emitted_are_written_over_or_deleted() {
+    let project = project();
+    project.write("out/gitrepo.yaml", "mine");
+    assert!(
+        project
+            .run("emit fleet edge.toml --out out")
+            .contains("out/gitrepo.yaml is not a file that nodekiln wrote")
+    );
+    assert!(!project.path("out/rbac").exists());
+    std::fs::rename(project.path("out/gitrepo.yaml"), project.path("out/notes.yaml")).unwrap();
+    emit(&project, "fleet edge.toml", |_| false);
+    project.write("edge.toml", &project.read("edge.toml").replace("addons.rbac", "addons.roles"));
+    emit(&project, "fleet edge.toml", |_| false);
+    assert_eq!(
+        ["rbac", "roles", "notes.yaml"].map(|it| project.path("out").join(it).exists()),
+        [false, true, true]
+    );
+}
+
+#[test]
+fn what_cannot_be_handed_over_is_refused_with_a_hint() {
+    let file = |profile: &str, more: &str| {
+        format!("name = 'edge'\nprofile = 'debian13-{profile}'\npools.cp.role = 'server'\n{more}")
+    };
+    for (system, text, cause) in [
+        ("terraform", file("k3s-1.36", ""), "names no platform"),
+        (
+            "cluster-api",
+            file("kubeadm-1.31", "provider.proxmox = {}"),
+            "only a K3s or RKE2 cluster",
+        ),
+        (
+            "cluster-api",
+            file("k3s-1.36", "provider.proxmox = {}\npools.more.role = 'server'"),
+            "2 pools of servers",
+        ),
+        ("fleet", file("k3s-1.36", ""), "has no add-on"),
+        (
+            "terraform",
+            file(
+                "k3s-1.36",
+                "provider.proxmox = {}\nnetworks.cluster = { cidr = '10.0.0.0/24', netbox = { url = 'http://127.0.0.1:9', token.env = 'T' } }",
+            ),
+            "NetBox has yet to give",
+        ),
+    ] {
+        let project = Project::new(&[("edge.toml", &text)]);
+        let said = project.run(&format!("emit {system} edge.toml --out out"));
+        assert!(
+            said.starts_with("exit 1")
+                && said.contains(cause)
+                && said.contains("hint: ")
+                && !project.path("out").exists(),
+            "{said}"
+        );
+    }
+}

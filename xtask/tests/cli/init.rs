@@ -1,0 +1,79 @@
+//! The projects that `init` writes, as they stand.
+
+use std::process::Command;
+
+use nodekiln_bootstrap::addons::read_yaml;
+
+use crate::common::Project;
+
+#[test]
+fn every_choice_gives_a_project_that_validates_and_plans() {
+    for (choices, profile, vendor) in [
+        ("--provider ssh", "debian13-kubeadm-1.31", "debian"),
+        ("--os Debian12 --provider cloudstack", "debian12-kubeadm-1.32", "debian"),
+        (
+            "--os ubuntu2404 --distribution RKE2 --provider proxmox",
+            "ubuntu2404-rke2-1.35",
+            "ubuntu",
+        ),
+        ("--os ubuntu2204 --provider cloudstack", "ubuntu2204-k3s-1.35", "ubuntu"),
+        ("--os rocky9 --distribution rke2 --provider ssh", "rocky9-rke2-1.35", "rocky"),
+        ("--os rocky10 --provider proxmox", "rocky10-k3s-1.35", "rocky"),
+    ] {
+        let project = Project::new(&[]);
+        for line in [
+            &format!("init {choices}"),
+            "validate node.toml cluster.toml scenarios/hello.toml",
+            "plan cluster.toml",
+            "plan cluster.toml --env prod",
+        ] {
+            let said = project.run(line);
+            assert!(said.starts_with("exit 0"), "{choices}: {line}: {said}");
+        }
+        assert!(project.read("node.toml").contains(&format!("extends = \"{profile}\"")));
+        assert!(project.read("scenarios/hello.toml").contains(&format!("\"{vendor}\"")));
+    }
+}
+
+#[test]
+fn a_pair_that_is_not_built_in_writes_nothing() {
+    let project = Project::new(&[]);
+    assert_eq!(
+        project.run("init --os rocky9 --distribution kubeadm"),
+        "exit 1\nerror: no built-in profile has that on rocky9\nhint: use --distribution k3s or rke2\n"
+    );
+    assert!(!project.path("cluster.toml").exists());
+}
+
+#[test]
+fn each_pipeline_is_yaml_that_runs_e2e_with_flags_that_it_has() {
+    for (ci, file) in [("github", ".github/workflows/nodekiln.yml"), ("gitlab", ".gitlab-ci.yml")] {
+        let project = Project::new(&[]);
+        project.run(&format!("init --ci {ci}"));
+        let text = project.read(file);
+        assert_eq!(read_yaml::<serde_json::Value>(file, &text).unwrap().len(), 1);
+        let flags = text.lines().find_map(|line| line.split_once("nodekiln e2e ")).unwrap().1;
+        let listed = project.run(&format!("e2e {flags} --list"));
+        assert!(listed.starts_with("exit 0") && listed.contains("hello"), "{listed}");
+    }
+}
+
+#[test]
+fn git_sees_the_record_and_no_key_and_earlier_rules_stay() {
+    let project = Project::new(&[(".gitignore", "mine"), ("mine", "")]);
+    project.run("init --distribution k3s");
+    let said = project.run("cloud-init cluster.toml --out elsewhere");
+    assert!(said.starts_with("exit 0"), "{said}");
+    let git = |line: &str| {
+        let output =
+            Command::new("git").args(line.split(' ')).current_dir(project.path("")).output();
+        String::from_utf8(output.unwrap().stdout).unwrap()
+    };
+    git("init -q");
+    let seen = git("ls-files --others --exclude-standard --exclude home");
+    assert!(seen.contains("cluster.nodes.toml") && !seen.contains("mine"), "{seen}");
+    for file in seen.lines() {
+        let text = project.read(file);
+        assert!(!text.contains("PRIVATE KEY") && !text.contains("client-key-data"), "{file}");
+    }
+}

@@ -1,0 +1,20 @@
+//! The quick tests, which need no network and no VM. They are one program, so that they link once.
+//!
+//! `ci/secrets` runs the ignored ones in `team`.
+
+mod architecture;
+mod basics;
+mod check_apis;
+mod cloud_init;
+#[path = "../common/mod.rs"]
+mod common;
+mod handoff;
+mod hosts;
+mod init;
+mod platforms;
+mod proxmox;
+mod scenarios;
+mod store;
+mod supervisor;
+mod team;
+mod workflow;

@@ -1,0 +1,83 @@
+//! `apply` and `destroy` on a stand-in for Proxmox, as far as they get with VMs that never answer.
+
+#[path = "../../../providers/src/testing"]
+#[cfg(test)]
+#[allow(dead_code, reason = "the providers' own tests use the rest")]
+mod standin {
+    pub(crate) mod proxmox;
+    pub(crate) mod server;
+}
+
+use std::{
+    io::{BufRead, BufReader},
+    process::Stdio,
+};
+
+use nodekiln_profiles::Sha256Digest;
+use serde_json::json;
+use standin::{
+    proxmox::{Pve, TOKEN},
+    server::{Mishap, Server},
+};
+
+use crate::common::Project;
+
+/// Its profile is a release, so nothing is baked. Its nodes are reached at a closed port.
+fn project(server: &Server<Pve>) -> Project {
+    let file = format!(
+        "name = 'edge'\nprofile = 'dist'\nprovider.proxmox = {{ url = '{}', token.file = 'token' }}\n\
+         pools.cp = {{ role = 'server', nodes = [{{ name = 'a', ssh = '127.0.0.1:9' }}], data_disk = {{ size = '1GiB', mount = '/data' }} }}\n\
+         pools.work = {{ role = 'agent', nodes = [{{ name = 'b', ssh = '127.0.0.1:9' }}] }}\n",
+        server.url
+    );
+    let disk =
+        json!({"format": "qcow2", "path": "disk", "sha256": Sha256Digest::of("bytes"), "size": 5});
+    let manifest = json!({"format": 1, "profile": "node.toml", "files": [disk], "boot": {"kernel": disk, "initrd": disk, "cmdline": ""}});
+    Project::new(&[
+        ("edge.toml", &file),
+        ("token", TOKEN),
+        ("dist/disk", "bytes"),
+        ("dist/release.json", &manifest.to_string()),
+        ("dist/node.toml", include_str!("../../../profiles/builtin/debian13-k3s-1.36.toml")),
+        ("dist/node.lock", include_str!("../../../profiles/builtin/debian13-k3s-1.36.lock")),
+    ])
+}
+
+#[test]
+fn vms_are_made_from_a_releases_bytes_only_after_a_yes_and_destroy_keeps_their_data() {
+    let server = Server::start(Pve::default());
+    let project = project(&server);
+    let says = |line: &str, words: &str| {
+        let said = project.run(line);
+        assert!(said.contains(words) && !said.contains(TOKEN), "{said}");
+    };
+    says("apply edge.toml --dry-run", "+ b is added");
+    says("apply edge.toml", "--yes goes on");
+    says("status edge.toml", "no host runs cluster `edge`");
+    assert!(!server.calls().contains(&true) && !project.path("edge.nodes.toml").exists());
+
+    // A first run fails halfway through its first VM, and the second is killed once both run.
+    server.state().withheld.insert("SDN.Use");
+    says("apply edge.toml --yes", "cannot make a: Proxmox refused");
+    server.state().withheld.clear();
+    let mut run = project.command("apply edge.toml --yes").stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(run.stderr.take().unwrap()).lines();
+    assert!(lines.any(|it| it.unwrap().contains("b is VM 101 on pve2")));
+    while !server.state().vms.values().all(|it| it.is_running) {
+        assert!(run.try_wait().unwrap().is_none());
+        std::thread::yield_now();
+    }
+    run.kill().and_then(|()| run.wait()).unwrap();
+    let image = Sha256Digest::of("bytes").to_string();
+    assert_eq!(Vec::from_iter(server.state().disks.values()), [&image, "blank", &image]);
+    says("status edge.toml", "a does not answer at nodekiln@127.0.0.1:9");
+
+    let made = server.state().clone();
+    server.reset(made.clone(), Some((1, Mishap::Down(403))));
+    says("destroy edge.toml --confirm edge", "refused GET cluster/resources");
+    server.reset(made, None);
+    says("destroy edge.toml --confirm edge", "kept a data disk: that of a");
+    assert!(server.state().files.is_empty() && server.state().disks.len() == 1);
+    says("destroy edge.toml --confirm edge --delete-data", "destroyed edge");
+    assert!(server.state().vms.is_empty() && server.state().disks.is_empty());
+}

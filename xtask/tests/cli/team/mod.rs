@@ -1,0 +1,51 @@
+//! A cluster's record and secrets, over time and among several people.
+
+#![allow(clippy::unwrap_used, reason = "the helpers are test code too")]
+#![expect(deprecated, reason = "most people's keys are not post-quantum ones")]
+
+mod custody;
+mod record;
+mod sharing;
+
+use std::{collections::BTreeMap, fs, path::Path};
+
+use crate::common::Project;
+
+const EDGE: &str = "name = 'edge'
+profile = 'debian13-k3s-1.36'
+networks.cluster.dns = ['10.20.0.1']
+networks.cluster.ntp = ['10.20.0.1']
+
+[pools.cp]
+role = 'server'
+
+[pools.work]
+role = 'agent'
+count = 2
+";
+
+const EMIT: &str = "cloud-init edge.toml --out seeds";
+
+/// What a command that must succeed printed.
+#[track_caller]
+fn ok(transcript: String) -> String {
+    transcript.strip_prefix("exit 0\n").unwrap_or_else(|| panic!("{transcript}")).to_owned()
+}
+
+#[track_caller]
+fn refused(transcript: String, cause: &str) {
+    assert!(transcript.starts_with("exit 1") && transcript.contains(cause), "{transcript}");
+}
+
+/// Every file beneath `folder`, by its path from there.
+fn tree(folder: &Path) -> BTreeMap<String, Vec<u8>> {
+    let paths = glob::glob(&format!("{}/**/*", folder.display())).unwrap().flatten();
+    let name = |path: &Path| path.strip_prefix(folder).unwrap().display().to_string();
+    paths.filter(|path| path.is_file()).map(|path| (name(&path), fs::read(path).unwrap())).collect()
+}
+
+/// The token with which an agent joins, which has the digest of the cluster's CA in it.
+fn token(project: &Project, out: &str) -> String {
+    let user_data = project.read(&format!("{out}/edge-work-1/user-data"));
+    user_data.lines().find(|line| line.contains("token: K10")).unwrap().trim().to_owned()
+}
