@@ -21,7 +21,7 @@ pub mod step;
 mod testing;
 pub mod text;
 
-pub use distribution::{CniChart, recipe, requirements};
+pub use distribution::{CniChart, ContainerFile, container_files, recipe, requirements};
 pub use payload::seed_disk;
 pub use plan::{
     API_PORT, Assignments, Balanced, ByNetwork, Cable, Difference, Network, Nic, Node, Plan,

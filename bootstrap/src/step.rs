@@ -36,6 +36,8 @@ pub struct Units {
     pub join: &'static str,
     /// Runs the kubelet.
     pub kubelet: &'static str,
+    /// `None` where the kubelet's unit runs containerd too.
+    pub containerd: Option<&'static str>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -3,6 +3,7 @@
 mod agenda;
 mod apply;
 mod converge;
+mod crashes;
 mod day_two;
 mod drain;
 mod executor;

@@ -19,6 +19,8 @@ pub struct Fault {
 pub enum Log {
     Console,
     Qemu,
+    /// The output of the programs that run a container node.
+    Runc,
     Journal,
     Containers,
     /// The output of the scripts that upgrade a node or take one out.
@@ -78,6 +80,7 @@ impl Log {
         match self {
             Self::Console => "console.log",
             Self::Qemu => "qemu.log",
+            Self::Runc => "runc.log",
             Self::Journal => "journal.log",
             Self::Containers => "containers.log",
             Self::Scripts => "scripts.log",

@@ -1,4 +1,5 @@
-//! Applies the cache's size limit to a home: to its store's stages and its scenario checkpoints.
+//! Applies the cache's size limit to a home: to its store's stages, its scenario checkpoints and its
+//! unpacked roots.
 
 use std::{
     ffi::OsStr,
@@ -7,12 +8,12 @@ use std::{
 
 use anyhow::Result;
 use nodekiln_host::{Home, Settings, files};
-use nodekiln_project::{
+use nodekiln_store::{
     Store,
     cache::{self, CacheEntry, Kind, Lease, Room},
 };
 
-use crate::held_files;
+use crate::{container::SharedRoot, held_files};
 
 /// The lease that covers every hidden folder among the checkpoints. Such a folder is a checkpoint
 /// that is being saved, or what a killed process left of one.
@@ -23,7 +24,7 @@ const DRAFTS: &str = "checkpoint drafts";
 pub fn trim_cache(home: &Home, settings: &Settings) -> Option<String> {
     let trim = || {
         let store = Store::open(home.store())?.with_settings(settings);
-        store.trim_cache(&[&Checkpoints(home.checkpoints())], || held_files(home))
+        store.trim_cache(&[&Checkpoints(home.checkpoints()), &Roots(home.roots())], || held_files(home))
     };
     match trim() {
         Ok(trimmed) => trimmed.map(|trimmed| trimmed.to_string()),
@@ -59,6 +60,7 @@ impl Kind for Checkpoints {
     fn entries(&self) -> Result<Vec<CacheEntry>> {
         let entries = files::list(&self.0)?.into_iter().map(|path| CacheEntry {
             lease: lease_name(&path),
+            is_locked: false,
             last_used: cache::last_used(&path),
             room: Room::of(&path),
             path,
@@ -74,6 +76,47 @@ impl Kind for Checkpoints {
         }
         files::remove_if_there(&doomed)
     }
+}
+
+/// The root file systems that container nodes share.
+struct Roots(PathBuf);
+
+impl Kind for Roots {
+    fn noun(&self) -> &'static str {
+        "unpacked root"
+    }
+
+    fn entries(&self) -> Result<Vec<CacheEntry>> {
+        let entry = |path: PathBuf| {
+            Ok(CacheEntry {
+                lease: path.display().to_string(),
+                is_locked: SharedRoot::is_in_use(&path)?,
+                last_used: cache::last_used(&path),
+                room: Room::of_bytes(SharedRoot::size(&path)),
+                path,
+            })
+        };
+        files::list(&self.0)?.into_iter().map(entry).collect()
+    }
+
+    fn delete(&self, path: &Path) -> Result<()> {
+        SharedRoot::delete_if_idle(path)
+    }
+}
+
+/// Deletes the unpacked roots that no node uses, unless `dry_run`. Returns each with its size.
+pub fn collect_roots(home: &Home, dry_run: bool) -> Result<Vec<(PathBuf, u64)>> {
+    let mut collected = Vec::new();
+    for path in files::list(&home.roots())? {
+        if SharedRoot::is_in_use(&path)? {
+            continue;
+        }
+        collected.push((path.clone(), SharedRoot::size(&path)));
+        if !dry_run {
+            SharedRoot::delete_if_idle(&path)?;
+        }
+    }
+    Ok(collected)
 }
 
 #[cfg(test)]

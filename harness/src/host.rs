@@ -4,29 +4,14 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use nodekiln_bootstrap::Plan;
-use nodekiln_host::{Home, programs::HostNeed};
+use nodekiln_host::Home;
 use nodekiln_profiles::ByteSize;
-
-use crate::qemu;
 
 /// QEMU's own memory beside the guest's, most of it translated code.
 const MEMORY_OVERHEAD: ByteSize = ByteSize::mib(512);
 
 /// What a node writes to its overlay by the end of an upgrade, with room to spare.
 const DISK_PER_NODE: ByteSize = ByteSize::gib(2);
-
-pub fn needs() -> Vec<HostNeed> {
-    vec![
-        qemu::emulator(),
-        HostNeed::new(
-            qemu::IMAGE_PROGRAM,
-            ["qemu-utils", "qemu-img"],
-            "makes the nodes' overlay disks",
-        ),
-        HostNeed::new("setpriv", ["util-linux"; 2], "ends QEMU when its supervisor dies"),
-        HostNeed::new("ssh", ["openssh-client", "openssh-clients"], "opens a shell on a node"),
-    ]
-}
 
 /// Says what kind of host this is, or why it will not do.
 pub fn describe(home: &Home) -> Result<String> {

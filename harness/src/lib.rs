@@ -1,11 +1,15 @@
-//! Boots clusters in QEMU and runs scenarios on them.
+//! Boots clusters of VMs or containers on this host, and runs scenarios on them.
 //!
-//! A [`LocalCluster`] is state on disk plus a supervisor process that owns its QEMUs. A
+//! A [`LocalCluster`] is state on disk plus a supervisor process that owns its machines. A
 //! [`scenario::Runner`] takes one through steps, and yields a [`report::Report`].
 
+mod aids;
 pub mod cache_limit;
+mod container;
+mod driver;
 pub mod host;
 mod local;
+mod network;
 mod qemu;
 pub mod report;
 pub mod scenario;
@@ -14,7 +18,10 @@ pub mod supervisor;
 #[cfg(test)]
 mod testing;
 
+pub use aids::Aid;
+pub use container::{COMMAND as CONTAINER_COMMAND, run_node as run_container_node};
+pub use driver::{Driver, DriverKind};
 pub use local::{
-    Checkpoint, ClusterFolder, LocalCluster, NodeLog, Qemu, Rehearsal, Status, held_files,
+    Checkpoint, ClusterFolder, LocalCluster, LocalSite, NodeLog, Rehearsal, Status, held_files,
 };
-pub use qemu::{Accelerator, Aid};
+pub use qemu::Accelerator;

@@ -44,6 +44,11 @@ impl Home {
         self.cache.join("checkpoints")
     }
 
+    /// The images' root file systems, unpacked for container nodes to share.
+    pub fn roots(&self) -> PathBuf {
+        self.cache.join("roots")
+    }
+
     pub fn clusters(&self) -> PathBuf {
         self.state.join("clusters")
     }

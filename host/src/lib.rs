@@ -4,6 +4,7 @@ pub mod command;
 pub mod files;
 mod hint;
 mod home;
+pub mod id_maps;
 pub mod parallel;
 pub mod programs;
 mod progress;

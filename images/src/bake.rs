@@ -25,6 +25,7 @@ mod modules;
 mod oci;
 mod os;
 mod payloads;
+mod root_tar;
 mod tools;
 mod unpacked;
 

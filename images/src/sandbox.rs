@@ -4,8 +4,6 @@
 //! `/in`, writes `/out`, and assembles trees in `/work`. That is a tmpfs, so no file with a
 //! foreign owner ever reaches the host's disk, and a killed bake leaves none to clean up.
 
-mod id_maps;
-
 use std::{
     env,
     ffi::OsString,
@@ -18,11 +16,10 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use fs_err as fs;
 use nodekiln_host::{
     command,
+    id_maps::{IDS, IdMaps},
     programs::{HostNeed, MOUNT, NEWUIDMAP, SETPRIV, UNSHARE},
 };
 use nodekiln_store::Work;
-
-use self::id_maps::IdMaps;
 
 /// Folders that the tools tree must have.
 pub(crate) const MOUNT_POINTS: [&str; 6] = ["dev", "in", "out", "proc", "tmp", "work"];
@@ -74,7 +71,7 @@ pub fn check_sandbox() -> Result<()> {
     }
     let log = tempfile::NamedTempFile::new()?;
     let probe = "echo; mount -t proc proc /proc; mount -t tmpfs tmpfs /tmp; chown 65534:65534 /tmp";
-    run_isolated(IdMaps::of_user()?, probe, &[], &[], log.path()).map_err(|error| {
+    run_isolated(id_maps()?, probe, &[], &[], log.path()).map_err(|error| {
         let said = command::tail(&fs::read(log.path()).unwrap_or_default());
         anyhow!("cannot make a sandbox: {error:#}\n{said}\nhint: {}", remedy(read_sysctl))
     })
@@ -124,7 +121,7 @@ impl Sandbox {
         fs::write(self.input("script")?, script)?;
         let mut arguments = vec![self.tools, self.inputs, self.out];
         arguments.extend(self.variables.into_iter().map(PathBuf::from));
-        run_isolated(IdMaps::of_user()?, ENTER, &arguments, &self.secret, log).map_err(|error| {
+        run_isolated(id_maps()?, ENTER, &arguments, &self.secret, log).map_err(|error| {
             let said = String::from_utf8_lossy(&fs::read(log).unwrap_or_default()).into_owned();
             let said = command::tail(said.rsplit(CAUSE).next().unwrap_or_default().as_bytes());
             let hint = match said.contains("No space left on device") {
@@ -134,6 +131,14 @@ impl Sandbox {
             anyhow!("{error:#}:\n{said}\nhint: {hint}the whole log is {}", log.display())
         })
     }
+}
+
+/// The sandbox's root is the user who bakes, so that the stage's output belongs to that user.
+fn id_maps() -> Result<IdMaps> {
+    if rustix::process::geteuid().is_root() {
+        return Ok(IdMaps::starting_at(0));
+    }
+    Ok(IdMaps::subordinate(IDS - 1)?.with_own_id_as_root())
 }
 
 /// Runs `script` with the host's shell in new namespaces. It must start by printing a line.
@@ -239,8 +244,7 @@ mod tests {
         }
         let log = tempfile::NamedTempFile::new().unwrap();
         let script = "echo; exec >&2; id -u; echo $$; readlink /proc/self/ns/net; exit 7";
-        let error =
-            run_isolated(IdMaps::of_user().unwrap(), script, &[], &[], log.path()).unwrap_err();
+        let error = run_isolated(id_maps().unwrap(), script, &[], &[], log.path()).unwrap_err();
         assert_eq!(error.to_string(), "the sandbox ended with exit status: 7");
         let said = fs::read_to_string(log.path()).unwrap();
         let network = said.strip_prefix("0\n1\n").unwrap().trim();
@@ -251,8 +255,7 @@ mod tests {
     fn a_script_dies_with_its_parent() {
         if let Some(log) = env::var_os(LOG_VARIABLE) {
             let script = "echo; echo started >&2; sleep 60; echo survived >&2";
-            return run_isolated(IdMaps::of_user().unwrap(), script, &[], &[], Path::new(&log))
-                .unwrap();
+            return run_isolated(id_maps().unwrap(), script, &[], &[], Path::new(&log)).unwrap();
         }
         if !host_has_sandbox() {
             return;
@@ -278,8 +281,7 @@ mod tests {
     fn a_script_finds_programs_that_are_in_no_usual_folder() {
         if let Some(log) = env::var_os(LOG_VARIABLE) {
             let script = "echo; for it in mount chown ln mkdir; do command -v $it; done >&2";
-            return run_isolated(IdMaps::of_user().unwrap(), script, &[], &[], Path::new(&log))
-                .unwrap();
+            return run_isolated(id_maps().unwrap(), script, &[], &[], Path::new(&log)).unwrap();
         }
         if !host_has_sandbox() {
             return;

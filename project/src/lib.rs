@@ -24,7 +24,6 @@ pub use emission::{Emission, Review};
 pub use encryption::{seal, unseal};
 pub use handoff::System;
 pub use kubeconfig::merge_kubeconfig;
-pub use nodekiln_store::{Store, cache};
 pub use out_folder::OutFolder;
 pub use project::{NeedsSecrets, Project};
 pub use route::builtins_after;

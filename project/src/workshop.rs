@@ -15,10 +15,13 @@ use nodekiln_store::{Store, fetch::DroppedFile};
 
 use crate::{NodeImage, UpgradeTarget};
 
+#[derive(Clone)]
 pub struct Workshop {
     pub store: Store,
     pub progress: Arc<dyn Progress>,
     pub mode: LockMode,
+    /// The format that nodes boot.
+    pub format: DiskFormat,
 }
 
 /// Parses a built-in name, or the path of a profile or a release from the working folder.
@@ -27,15 +30,6 @@ pub fn find(reference: &str) -> Result<ProfileSource> {
         return Ok(ProfileSource::File(Path::new(reference).join(release.profile)));
     }
     Ok(ProfileSource::find(reference, Path::new(""))?)
-}
-
-/// `None` unless `source` is the profile of a release.
-fn shipped_image(source: &ProfileSource, locked: &Locked) -> Result<Option<Image>> {
-    let Some((path, folder)) = source.path().and_then(|path| Some((path, path.parent()?))) else {
-        return Ok(None);
-    };
-    let release = Manifest::read(folder)?.filter(|release| path.ends_with(&release.profile));
-    release.map(|release| release.image(folder, locked.profile())).transpose()
 }
 
 /// Says what `lock --update` would add to an earlier nodekiln's lock.
@@ -91,10 +85,10 @@ impl Workshop {
         locked: Locked,
     ) -> Result<(Locked, NodeImage)> {
         locked.must_be_whole()?;
-        let (locked, image) = match shipped_image(source, &locked)? {
+        let (locked, image) = match self.shipped_image(source, &locked)? {
             Some(image) => (locked, image),
             None => self.bake_or_relock(source, locked, |locked, store, progress| {
-                nodekiln_images::build(locked, store, DiskFormat::Qcow2, progress)
+                nodekiln_images::build(locked, store, self.format, progress)
             })?,
         };
         let image = NodeImage {
@@ -103,6 +97,25 @@ impl Workshop {
             image: Some(image),
         };
         Ok((locked, image))
+    }
+
+    /// `None` unless `source` is the profile of a release, and that has an image for these nodes.
+    fn shipped_image(&self, source: &ProfileSource, locked: &Locked) -> Result<Option<Image>> {
+        let Some((path, folder)) = source.path().and_then(|path| Some((path, path.parent()?)))
+        else {
+            return Ok(None);
+        };
+        let release = Manifest::read(folder)?.filter(|release| path.ends_with(&release.profile));
+        let Some(release) = release else { return Ok(None) };
+        let has_tar = release.files.iter().any(|file| file.format == DiskFormat::Tar);
+        if self.format == DiskFormat::Tar && !has_tar {
+            self.progress.note(&format!(
+                "note: {} has no `tar` image, so container nodes boot one that is baked from its lock",
+                folder.display()
+            ));
+            return Ok(None);
+        }
+        release.image(folder, locked.profile(), self.format).map(Some)
     }
 
     /// Its disk is baked only if `with_disk`.

@@ -15,6 +15,7 @@ pub const SCENARIOS: &[(&str, &str)] = &[
     ("upgrade-rollback", include_str!("../scenarios/upgrade-rollback.toml")),
     ("upgrade-replace", include_str!("../scenarios/upgrade-replace.toml")),
     ("scale-ha", include_str!("../scenarios/scale-ha.toml")),
+    ("power-loss", include_str!("../scenarios/power-loss.toml")),
     ("gpu", include_str!("../scenarios/gpu.toml")),
     ("apparmor", include_str!("../scenarios/apparmor.toml")),
     ("first-boot", include_str!("../scenarios/first-boot.toml")),

@@ -8,7 +8,7 @@ pub(crate) const GROUPS: [(&str, &[&str]); 7] = [
     ("Start", &["init", "doctor", "profiles", "validate", "schema", "completions"]),
     ("Bake and release images", &["lock", "build", "verify", "audit", "diff", "release"]),
     ("Test", &["e2e", "check-apis"]),
-    ("Run a cluster in QEMU", &["up", "scale", "upgrade", "checkpoint", "restore"]),
+    ("Run a local cluster", &["up", "scale", "upgrade", "checkpoint", "restore"]),
     (
         "Run a real cluster",
         &["plan", "apply", "backup", "recover", "rotate", "secrets", "cloud-init", "emit"],

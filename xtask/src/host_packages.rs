@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use nodekiln_bootstrap::text::quote;
+use nodekiln_harness::DriverKind;
 use nodekiln_host::programs::{HostNeed, PackageManager};
 
 use crate::prompt;
@@ -15,9 +16,9 @@ const SUDO: HostNeed = HostNeed::new("sudo", ["sudo"; 2], "installs what is miss
 const BACKPORTS_LIST: &str = "/etc/apt/sources.list.d/nodekiln-backports.list";
 
 /// What baking an image and running a cluster need.
-pub(crate) fn for_e2e() -> Vec<HostNeed> {
+pub(crate) fn for_e2e(driver: DriverKind) -> Vec<HostNeed> {
     let mut needs = nodekiln_images::host_needs();
-    for need in nodekiln_harness::host::needs() {
+    for need in driver.needs() {
         if needs.iter().all(|known| known.program != need.program) {
             needs.push(need);
         }

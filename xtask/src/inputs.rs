@@ -6,11 +6,12 @@ use std::{
     sync::{Arc, Mutex, PoisonError},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use nodekiln_apicheck::Ignores;
 use nodekiln_cluster::Allowances;
+use nodekiln_harness::DriverKind;
 use nodekiln_host::{Home, Progress, programs::HostNeed};
-use nodekiln_images::{LockMode, Locked};
+use nodekiln_images::{DiskFormat, LockMode, Locked};
 use nodekiln_profiles::{ClusterFile, ProfileSource, read::Text};
 use nodekiln_project::{NeedsSecrets, Project, Workshop, workshop};
 use nodekiln_store::{Store, cache};
@@ -47,6 +48,13 @@ pub(crate) struct LockArgs {
 }
 
 #[derive(Clone, Copy, clap::Args)]
+pub(crate) struct DriverArgs {
+    /// What local nodes are: `qemu` or `container` [default: qemu] [env: NODEKILN_DRIVER]
+    #[arg(long, value_name = "D")]
+    driver: Option<DriverKind>,
+}
+
+#[derive(Clone, Copy, clap::Args)]
 pub(crate) struct ForceArgs {
     /// Let a drain delete pods that no controller will bring back
     #[arg(long)]
@@ -60,6 +68,22 @@ pub(crate) struct UpgradeArgs {
     ignore: Option<PathBuf>,
     #[command(flatten)]
     force: ForceArgs,
+}
+
+impl DriverArgs {
+    /// The driver that the flag or the environment names, if either does.
+    pub(crate) fn asked_for(self) -> Result<Option<DriverKind>> {
+        let variable = settings().text("NODEKILN_DRIVER").filter(|_| self.driver.is_none());
+        let parse = |text: &str| {
+            let error = || format!("NODEKILN_DRIVER is `{text}`\nhint: use qemu or container");
+            text.parse().ok().with_context(error)
+        };
+        Ok(self.driver.or(variable.map(parse).transpose()?))
+    }
+
+    pub(crate) fn kind(self) -> Result<DriverKind> {
+        Ok(self.asked_for()?.unwrap_or(DriverKind::Qemu))
+    }
 }
 
 impl ForceArgs {
@@ -111,7 +135,7 @@ impl FileArgs {
         project(ClusterFile::load(&self.file, self.env.env.as_deref())?, None, secrets)
     }
 
-    /// For a cluster that is not sealed in QEMU, and so has more to be warned of.
+    /// For a cluster that is not local and sealed, and so has more to be warned of.
     pub(crate) fn load_real(&self, secrets: NeedsSecrets) -> Result<Project> {
         let project = self.load(secrets)?;
         project.plan.lacking_services(&project.file).iter().for_each(|it| say!("warning: {it}"));
@@ -167,7 +191,17 @@ impl LockArgs {
     pub(crate) fn workshop(self) -> Result<Workshop> {
         let mode = if self.locked { LockMode::Locked } else { LockMode::CreateMissing };
         let progress = progress::start();
-        Ok(Workshop { store: store(&progress)?.offline(self.is_offline()), progress, mode })
+        Ok(Workshop {
+            store: store(&progress)?.offline(self.is_offline()),
+            progress,
+            mode,
+            format: DiskFormat::Qcow2,
+        })
+    }
+
+    /// A workshop that bakes what the driver's nodes boot.
+    pub(crate) fn workshop_for(self, driver: DriverKind) -> Result<Workshop> {
+        Ok(Workshop { format: driver.image_format(), ..self.workshop()? })
     }
 
     /// Finds the profile and its lock, on a host that has what baking needs.

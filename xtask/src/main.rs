@@ -26,7 +26,7 @@ use std::{process::ExitCode, sync::LazyLock};
 use clap::{CommandFactory, FromArgMatches, Parser};
 use nodekiln_host::Settings;
 
-/// Bakes Kubernetes node images from a lock, writes their cloud-init, and proves them in QEMU.
+/// Bakes Kubernetes node images from a lock, writes their cloud-init, and tests them in local clusters.
 #[derive(Parser)]
 #[command(name = "nodekiln", version)]
 struct Cli {

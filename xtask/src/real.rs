@@ -6,7 +6,7 @@ use anyhow::Result;
 use nodekiln_bootstrap::record::Change;
 use nodekiln_cluster::{Allowances, Backup};
 use nodekiln_host::{Home, programs::ISO_WRITER};
-use nodekiln_images::LockMode;
+use nodekiln_images::{DiskFormat, LockMode};
 use nodekiln_profiles::{Name, cluster::Platform};
 use nodekiln_project::{Dossier, NeedsSecrets, Project, Workshop};
 use nodekiln_providers::{Login, Options, RealCluster, RunLog};
@@ -59,7 +59,8 @@ impl Run {
         let log = RunLog::new(Home::of(settings())?.new_run(), progress::start());
         let progress = log.clone() as _;
         let store = inputs::store(&progress)?.offline(settings().is_offline());
-        let workshop = Workshop { store, progress, mode: LockMode::Locked };
+        let workshop =
+            Workshop { store, progress, mode: LockMode::Locked, format: DiskFormat::Qcow2 };
         Ok(Self {
             command,
             log,

@@ -7,6 +7,7 @@ pub(crate) mod cluster_api;
 mod common_image;
 pub(crate) mod gpu_manifest;
 mod image;
+mod in_container;
 mod kubeadm;
 mod rancher;
 mod rolling;
@@ -17,6 +18,7 @@ use nodekiln_profiles::{ClusterSpec, Distribution, KubernetesVersion, Profile, R
 
 pub use self::{
     image::{recipe, requirements},
+    in_container::{ContainerFile, container_files},
     rancher::CniChart,
 };
 use crate::{
@@ -54,6 +56,7 @@ pub(crate) trait Bootstrap: Rules + care::Care {
     // First boot.
     fn payloads_name_versions(&self) -> bool;
     fn node_setup(&self, payloads: &Payloads, node: &Node) -> Result<NodeSetup>;
+    fn container_files(&self, software: &Software) -> Vec<ContainerFile>;
     /// The authority that signs the API server's certificate.
     fn serving_ca<'a>(&self, pki: &'a Pki) -> &'a Certified;
 
@@ -65,6 +68,8 @@ pub(crate) trait Bootstrap: Rules + care::Care {
     fn units(&self, role: Role) -> Units;
     /// In the order that a joining node passes them.
     fn milestones(&self, role: Role) -> Vec<Milestone>;
+    /// containerd's state folder.
+    fn containerd_state(&self) -> &'static str;
     /// The command that reaches a node's containerd.
     fn ctr(&self) -> &'static str;
     /// What a healthy cluster runs, add-ons apart.

@@ -26,6 +26,12 @@ pub fn units(software: &Software, role: Role) -> Units {
     distribution::of(software.distribution).units(role)
 }
 
+/// The folder in which each running container of a pod has an entry, named by its id.
+pub fn running_containers(software: &Software) -> String {
+    let state = distribution::of(software.distribution).containerd_state();
+    format!("{state}/io.containerd.runtime.v2.task/k8s.io")
+}
+
 pub fn milestones(software: &Software, role: Role) -> Vec<Milestone> {
     distribution::of(software.distribution).milestones(role)
 }

@@ -2,6 +2,7 @@
 
 mod additions;
 mod cloudstack;
+pub mod first_boot;
 pub(crate) mod join_unit;
 mod netplan;
 mod seed;
@@ -73,8 +74,7 @@ pub(crate) struct WriteFile {
 impl Payloads<'_> {
     pub(crate) fn with(&self, node: &Node, setup: NodeSetup) -> Result<Payload> {
         let network = netplan::config(self.plan, node, &setup.routes);
-        let user_data =
-            self.user_data(node, setup, &format!("/dev/disk/by-id/virtio-{DATA_DISK_SERIAL}"))?;
+        let user_data = self.user_data(node, setup, &virtio_data_device())?;
         Ok(Payload {
             user_data: cloud_config(&user_data)?,
             meta_data: yaml(&json!({
@@ -147,6 +147,15 @@ impl Payloads<'_> {
     pub(crate) fn certificate(&self, path: &Spanned<String>) -> Result<&str> {
         self.inputs.certificate(path.get_ref()).with_context(|| format!("{path} was not read"))
     }
+}
+
+/// The device that a node's payload formats and mounts.
+pub fn data_device(disk: &DataDisk) -> String {
+    disk.device.clone().unwrap_or_else(virtio_data_device)
+}
+
+fn virtio_data_device() -> String {
+    format!("/dev/disk/by-id/virtio-{DATA_DISK_SERIAL}")
 }
 
 fn cloud_config(user_data: &Value) -> Result<String> {

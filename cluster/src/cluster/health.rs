@@ -45,10 +45,11 @@ impl<S: Site> Cluster<S> {
         let expected = self.expected()?;
         let has_charts = expected.helm.as_ref().is_some_and(|helm| !helm.charts.is_empty());
         let deadline = if has_charts { DEADLINE + CHART_BACK_OFF } else { DEADLINE };
-        self.until("a healthy cluster", deadline, async || {
+        let healthy = self.until("a healthy cluster", deadline, async || {
             self.check_health(&expected, &probed).await
-        })
-        .await?;
+        });
+        let other_servers = self.plan().servers().filter(|server| !is_probed(&server.name));
+        self.unless_crashing(other_servers.chain(probed.iter().copied()), healthy).await?;
         let enforcing =
             probed.iter().filter(|node| self.record.image(node).is_ok_and(|it| it.selinux));
         let audits = enforcing.map(|node| self.check_denials(&node.name));
@@ -85,7 +86,9 @@ impl<S: Site> Cluster<S> {
 
     pub(super) async fn await_servers(&self, servers: &[Name]) -> Result<()> {
         let ask = async || try_join_all(servers.iter().map(|it| self.check_api(Some(it)))).await;
-        self.until("the servers that etcd's quorum needs", DEADLINE, ask).await.map(drop)
+        let ready = self.until("the servers that etcd's quorum needs", DEADLINE, ask);
+        let watched = self.plan().servers().filter(|server| servers.contains(&server.name));
+        self.unless_crashing(watched, ready).await.map(drop)
     }
 
     async fn check_api(&self, server: Option<&Name>) -> Result<()> {

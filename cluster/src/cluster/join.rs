@@ -24,7 +24,8 @@ const AWAIT_CLOUD_INIT: &str =
     "until [ -e /run/cloud-init/result.json ]; do sleep 0.5; done; cat /run/cloud-init/result.json";
 
 impl<S: Site> Cluster<S> {
-    pub(super) async fn await_boot(&self, name: &Name) -> Result<()> {
+    /// Waits until cloud-init has finished on the node, and fails if cloud-init did.
+    pub async fn await_boot(&self, name: &Name) -> Result<()> {
         if self.site.installer().is_some() {
             return Ok(());
         }
@@ -69,7 +70,9 @@ impl<S: Site> Cluster<S> {
             }
         };
         let follow = async || self.received(name, self.site.follow(name, &script, &seen).await);
-        let output = self.until(&format!("{name} to join"), deadline, follow).await?;
+        let what = format!("{name} to join");
+        let joined = self.until(&what, deadline, follow);
+        let output = self.unless_crashing([self.node(name)?], joined).await?;
         if output.text.lines().last() != Some("active") {
             let journal =
                 self.run(name, &format!("journalctl -o cat -n 15 -u {unit} -u {join}")).await?;

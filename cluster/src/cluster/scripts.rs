@@ -100,6 +100,7 @@ impl<S: Site> Cluster<S> {
             }
             self.received(node, self.site.run_job(node, job, &seen).await)
         };
+        let run = self.unless_crashing(self.node(node).ok(), run);
         // It may have to wait for one that an interrupted run has left.
         let output =
             self.within(&format!("{node} to {what}"), 2 * Job::LIMIT + SHORT_DEADLINE, run).await;

@@ -111,11 +111,12 @@ impl<S: Site> Cluster<S> {
         version: KubernetesVersion,
     ) -> Result<()> {
         let is_server = self.node(name)?.role == Role::Server;
-        self.until(&format!("{name} to run {version}"), 2 * SHORT_DEADLINE, async || {
+        let what = format!("{name} to run {version}");
+        let upgraded = self.until(&what, 2 * SHORT_DEADLINE, async || {
             let api_server = if is_server { Some(self.site.version(name).await?) } else { None };
             check_versions(name, &self.site.nodes().await?, api_server.as_deref(), version)
-        })
-        .await
+        });
+        self.unless_crashing([self.node(name)?], upgraded).await
     }
 
     /// The upgrade that is under way, or else, if the gate lets it, a new one.

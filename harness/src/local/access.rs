@@ -8,10 +8,10 @@ use nodekiln_cluster::{Endpoint, Output, Shell, api};
 use nodekiln_host::files;
 use nodekiln_profiles::Name;
 
-use super::Qemu;
-use crate::ssh::Ssh;
+use super::LocalSite;
+use crate::{Driver, ssh::Ssh};
 
-impl Shell for Qemu {
+impl Shell for LocalSite {
     async fn run(&self, node: &Name, script: &str) -> Result<Output> {
         self.follow(node, script, &|_| {}).await
     }
@@ -25,15 +25,21 @@ impl Shell for Qemu {
     }
 
     async fn put(&self, node: &Name, file: &Path) -> Result<String> {
-        self.plug_bundle(node, file).await
+        match self.driver() {
+            Driver::Qemu(_) => self.plug_bundle(node, file).await,
+            Driver::Container => self.container_folder(node).share(file),
+        }
     }
 
     async fn take_back(&self, node: &Name) -> Result<()> {
-        self.unplug_bundle(node).await
+        match self.driver() {
+            Driver::Qemu(_) => self.unplug_bundle(node).await,
+            Driver::Container => self.container_folder(node).unshare(),
+        }
     }
 }
 
-impl Endpoint for Qemu {
+impl Endpoint for LocalSite {
     async fn client(&self, server: Option<&Name>) -> Result<kube::Client> {
         if let Some(client) = self.client.borrow().as_ref().filter(|_| server.is_none()) {
             return Ok(client.clone());
@@ -50,7 +56,7 @@ impl Endpoint for Qemu {
     }
 }
 
-impl Qemu {
+impl LocalSite {
     /// One that leads to this server's own API server, or else to one that is fit to serve.
     pub(super) fn kubeconfig(
         &self,

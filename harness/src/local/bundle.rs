@@ -1,4 +1,4 @@
-//! Hands a node an archive as a disk, which saves the cost of emulating SSH's cryptography.
+//! Hands a VM an archive as a disk, which saves the cost of emulating SSH's cryptography.
 
 use std::{path::Path, time::Duration};
 
@@ -6,12 +6,12 @@ use anyhow::Result;
 use nodekiln_cluster::Shell;
 use nodekiln_profiles::Name;
 
-use super::Qemu;
+use super::LocalSite;
 
 const DISK: &str = "nodekiln-bundle";
 const DEADLINE: Duration = Duration::from_secs(120);
 
-impl Qemu {
+impl LocalSite {
     /// Returns the device that the node sees.
     pub(super) async fn plug_bundle(&self, node: &Name, bundle: &Path) -> Result<String> {
         let (what, device) =

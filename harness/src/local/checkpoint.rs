@@ -22,12 +22,13 @@ use nodekiln_project::Blueprint;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ClusterFolder, LocalCluster, Qemu, Rig, Saved,
-    machines::{disks, seed_of},
+    ClusterFolder, LocalCluster, LocalSite, Rig, Saved,
+    vms::{disks, seed_of},
 };
 use crate::{
-    Accelerator, Aid, host,
-    qemu::{self, Machine, Ports, Silence, Start},
+    Accelerator, Aid, Driver, host,
+    network::Ports,
+    qemu::{self, Machine, Silence, Start},
 };
 
 const FORMAT: u32 = 1;
@@ -71,7 +72,7 @@ impl Checkpoint {
                 node,
                 image,
                 accelerator,
-                aids: &Aid::of_node(image, accelerator, false),
+                aids: &Aid::of_vm(image, accelerator, false),
                 start: Start::Boot(Timestamp::UNIX_EPOCH),
                 ports: Ports::default(),
                 overlay: nowhere,
@@ -79,6 +80,7 @@ impl Checkpoint {
                 data: node.data_disk.as_ref().map(|_| nowhere),
                 console: nowhere,
                 monitor: nowhere,
+                events: nowhere,
             };
             bytes.extend(machine.command()?.concat().bytes());
             bytes.extend(Sha256Digest::of(seed_of(&record.payload(node)?, &identity)?).as_bytes());
@@ -178,7 +180,7 @@ impl LocalCluster {
         self.copy_disks(&from.path, &self.folder().path).await?;
         let nodes: Vec<Node> = self.powered_on().cloned().collect();
         for node in &nodes {
-            self.site().start(node, Start::Restore).await?;
+            self.site().start_vm(node, Start::Restore).await?;
         }
         let load = async |Node { name, .. }: &Node| {
             let (socket, file) = (self.site().socket(name, "mem"), memory_file(&from.path, name));
@@ -206,6 +208,7 @@ impl LocalCluster {
     }
 
     fn must_be_saveable(&self, folder: &Path) -> Result<()> {
+        self.site().accelerator().context("cannot take a checkpoint")?;
         if let Some(node) = self.powered_on().find(|node| !node.vfio.is_empty()) {
             anyhow::bail!("{} has a device of the host, whose state cannot be saved", node.name);
         }
@@ -222,9 +225,12 @@ impl LocalCluster {
     }
 }
 
-impl Qemu {
+impl LocalSite {
     /// Lets every node that is paused go on.
     pub(super) async fn resume(&self) -> Result<()> {
+        if self.driver() == Driver::Container {
+            return Ok(());
+        }
         for node in self.saved().rig.ports.keys().filter(|node| self.is_on(node)) {
             match self.monitor(node).await {
                 Ok(mut monitor) => monitor.resume().await?,

@@ -55,7 +55,11 @@ impl LocalCluster {
         let free = host::free_disk(&self.folder().path).ok().filter(|free| free.as_mib() < 64);
         match free {
             Some(free) => Some(format!("only {free} of disk is free")),
-            None => fault.filter(|it| it.log == Log::Qemu).map(|_| "QEMU itself failed".to_owned()),
+            None => match fault?.log {
+                Log::Qemu => Some("QEMU itself failed".to_owned()),
+                Log::Runc => Some("the container itself failed".to_owned()),
+                _ => None,
+            },
         }
     }
 

@@ -10,7 +10,7 @@ use nodekiln_cluster::{
 };
 use nodekiln_host::files;
 
-use super::{LocalCluster, machines::disks};
+use super::{LocalCluster, vms::disks};
 use crate::{
     qemu::{self, BareMachine, Hardware, SeedDrive},
     ssh::Ssh,
@@ -63,14 +63,14 @@ impl LocalCluster {
             network: self.plan().cluster_network(),
             image: self.record().image(node)?,
             hardware,
-            accelerator: self.site().saved().rig.accelerator,
+            accelerator: self.site().accelerator()?,
             overlay: &overlay,
             seed: &seed,
             data: node.data_disk.as_ref().map(|_| data.as_path()),
             console: &console,
             monitor: &self.site().socket(name, "qmp"),
         };
-        let mut qmp = self.site().run_qemu(name, machine.command()?).await?;
+        let mut qmp = self.site().run_qemu(name, machine.command()?, None).await?;
         let watch = async || {
             judge(&files::read_log(&console)).map_err(|state| match state {
                 Unfinished::Starting | Unfinished::Running => {

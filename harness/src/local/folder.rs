@@ -14,8 +14,8 @@ use nodekiln_host::{
 };
 use nodekiln_profiles::Name;
 
-use super::{Checkpoint, state::STATE};
-use crate::supervisor::Supervisor;
+use super::{Checkpoint, Saved, state::STATE};
+use crate::{DriverKind, container, supervisor::Supervisor};
 
 const LOCK: &str = "lock";
 /// Marks a cluster that was to end with the process that made it.
@@ -30,6 +30,8 @@ const SOCKETS_PREFIX: &str = "nodekiln-";
 pub struct ClusterFolder {
     pub(super) name: Name,
     pub(crate) path: PathBuf,
+    /// The cache of root file systems, for container nodes.
+    pub(super) roots: PathBuf,
 }
 
 /// The right to change a cluster, held until it is dropped or the process ends.
@@ -39,7 +41,7 @@ pub(super) struct Lock {
 
 impl ClusterFolder {
     pub fn new(home: &Home, name: &Name) -> Self {
-        Self { name: name.clone(), path: home.clusters().join(name.as_str()) }
+        Self { name: name.clone(), path: home.clusters().join(name.as_str()), roots: home.roots() }
     }
 
     /// Fails, naming the clusters that there are, if this is not one of them.
@@ -59,6 +61,15 @@ impl ClusterFolder {
         Ok(files::names_in(&home.clusters())?.iter().map(|name| Self::new(home, name)).collect())
     }
 
+    pub fn name(&self) -> &Name {
+        &self.name
+    }
+
+    /// The driver that the cluster was made with.
+    pub fn driver(&self) -> Result<DriverKind> {
+        Ok(Saved::load(&self.path)?.rig.driver.kind())
+    }
+
     pub async fn is_running(&self) -> Result<bool> {
         let Some(sockets) = self.sockets() else { return Ok(false) };
         Ok(Supervisor::at(&sockets).status().await?.is_some())
@@ -73,6 +84,7 @@ impl ClusterFolder {
 
     pub(super) async fn destroy_locked(&self) -> Result<()> {
         self.end_processes().await?;
+        container::delete_all(&self.path)?;
         remove_if_there(&self.path)
     }
 
@@ -125,6 +137,7 @@ impl ClusterFolder {
     /// Ends and deletes all but the checkpoints. Returns a new folder for sockets.
     pub(super) async fn clear(&self) -> Result<PathBuf> {
         self.end_processes().await?;
+        container::delete_all(&self.path)?;
         for path in files::list(&self.path)? {
             if !path.ends_with(LOCK) && !path.ends_with(CHECKPOINTS) {
                 remove_if_there(&path)?;

@@ -12,6 +12,7 @@ use nodekiln_host::{Home, files::list};
 use serde_json::Value;
 
 use super::state::STATE;
+use crate::container::CONTAINERS;
 
 const QCOW2_MAGIC: [u8; 4] = *b"QFI\xfb";
 /// The format's own limit.
@@ -21,8 +22,10 @@ const LONGEST_BACKING_NAME: u32 = 1023;
 /// those differ, since the state names only what new nodes boot.
 pub fn held_files(home: &Home) -> Result<Vec<PathBuf>> {
     let mut held = Vec::new();
-    for cluster in list(&home.clusters())? {
-        visit(&cluster, &mut held).map_err(|error| {
+    for cluster in list(&home.clusters())?.into_iter().filter(|path| path.is_dir()) {
+        // Container nodes' own files refer to nothing, and the user cannot read them all.
+        let mut paths = list(&cluster)?.into_iter().filter(|path| !path.ends_with(CONTAINERS));
+        paths.try_for_each(|path| visit(&path, &mut held)).map_err(|error| {
             let name = cluster.file_name().unwrap_or_default().display();
             anyhow!(
                 "cannot tell what cluster `{name}` uses: {error:#}\n\

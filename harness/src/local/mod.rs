@@ -1,8 +1,9 @@
-//! A cluster in QEMU on this host.
+//! A cluster of VMs or containers on this host.
 
 mod access;
 mod bundle;
 mod checkpoint;
+mod containers;
 mod evidence;
 mod first_boot;
 mod folder;
@@ -10,9 +11,11 @@ mod holdings;
 mod machines;
 mod plain_hosts;
 mod rehearsal;
+mod resets;
 mod site;
 mod state;
 mod status;
+mod vms;
 
 use std::{
     collections::BTreeSet,
@@ -34,21 +37,21 @@ pub use self::{
     folder::ClusterFolder,
     holdings::held_files,
     rehearsal::Rehearsal,
-    site::Qemu,
+    site::LocalSite,
     status::{NodeLog, Status},
 };
 use self::{
     folder::Lock,
     state::{Rig, Saved},
 };
-use crate::{Accelerator, Aid, supervisor::Supervisor};
+use crate::{Aid, Driver, supervisor::Supervisor};
 
 /// Unlike the path that this program was started by, it survives a recompile during a long run.
 const THIS_PROGRAM: &str = "/proc/self/exe";
 
-/// A [`Cluster`], with all that only QEMU can do to one.
+/// A [`Cluster`], with all that can be done only to a local one.
 pub struct LocalCluster {
-    cluster: Cluster<Qemu>,
+    cluster: Cluster<LocalSite>,
     /// `None` for a cluster that was opened only to be looked at.
     _lock: Option<Lock>,
 }
@@ -60,26 +63,26 @@ impl LocalCluster {
         home: &Home,
         blueprint: Blueprint,
         servers_only: Option<u16>,
-        accelerator: Accelerator,
+        driver: Driver,
         logs: PathBuf,
         progress: Arc<dyn Progress>,
     ) -> Result<Self> {
         let folder = ClusterFolder::new(home, &blueprint.file.spec.name);
-        Self::create_in(folder, blueprint, servers_only, accelerator, logs, progress).await
+        Self::create_in(folder, blueprint, servers_only, driver, logs, progress).await
     }
 
     async fn create_in(
         folder: ClusterFolder,
         blueprint: Blueprint,
         servers_only: Option<u16>,
-        accelerator: Accelerator,
+        driver: Driver,
         logs: PathBuf,
         progress: Arc<dyn Progress>,
     ) -> Result<Self> {
         let record = Record::new(blueprint, servers_only, Secrets::generate(SystemTime::now())?)?;
         let (lock, sockets) = folder.create().await?;
         let (ports, dark) = Default::default();
-        let rig = Rig { accelerator, confined: false, sockets, logs, ports, dark };
+        let rig = Rig { driver, confined: false, sockets, logs, ports, dark };
         Self::supervised(
             folder,
             Saved { record, rig, identity: SshKey::generate()? },
@@ -93,6 +96,7 @@ impl LocalCluster {
     pub async fn open(folder: ClusterFolder, progress: Arc<dyn Progress>) -> Result<Self> {
         let lock = folder.lock()?;
         let cluster = Self { _lock: Some(lock), ..Self::inspect(folder, progress).await? };
+        cluster.site().forget_resets()?;
         // An interrupted checkpoint leaves the nodes paused, and so does a full disk.
         cluster.site().resume().await?;
         Ok(cluster)
@@ -119,13 +123,13 @@ impl LocalCluster {
     /// Opens a cluster whose processes have ended. Its machines are off, and keep their disks.
     pub async fn revive(
         folder: ClusterFolder,
-        accelerator: Accelerator,
+        driver: Driver,
         progress: Arc<dyn Progress>,
     ) -> Result<Self> {
         let lock = folder.lock()?;
         let mut saved = Saved::load(&folder.path)?;
         let dark = BTreeSet::from_iter(saved.rig.ports.keys().cloned());
-        saved.rig = Rig { accelerator, sockets: folder.renew_sockets().await?, dark, ..saved.rig };
+        saved.rig = Rig { driver, sockets: folder.renew_sockets().await?, dark, ..saved.rig };
         saved.save(&folder.path)?;
         let cluster = Self::supervised(folder, saved, lock, progress).await?;
         cluster.detach().await?;
@@ -151,7 +155,7 @@ impl LocalCluster {
         progress: Arc<dyn Progress>,
     ) -> Self {
         let record = saved.record.clone();
-        let site = Qemu::new(folder, saved, supervisor, progress.clone());
+        let site = LocalSite::new(folder, saved, supervisor, progress.clone());
         Self { cluster: Cluster::new(site, record, progress), _lock: lock }
     }
 
@@ -184,11 +188,15 @@ impl LocalCluster {
         &self.site().folder
     }
 
-    /// The cluster's processes, and the folders that hold its sockets, disks and secrets.
-    pub(crate) async fn footprint(&self) -> Result<(Vec<u32>, [PathBuf; 2])> {
+    /// The cluster's processes, and the folders that hold its sockets, disks, secrets and cgroups.
+    pub(crate) async fn footprint(&self) -> Result<(Vec<u32>, Vec<PathBuf>)> {
         let status = self.site().supervisor.status().await?;
         let pids = status.map(|status| status.pids()).unwrap_or_default();
-        Ok((pids, [self.folder().path.clone(), self.site().saved().rig.sockets.clone()]))
+        let mut folders = vec![self.folder().path.clone(), self.site().saved().rig.sockets.clone()];
+        for node in self.plan().nodes() {
+            folders.extend(self.site().container_folder(&node.name).cgroups());
+        }
+        Ok((pids, folders))
     }
 
     pub(crate) fn powered_on(&self) -> impl Iterator<Item = &Node> {
@@ -199,8 +207,8 @@ impl LocalCluster {
     pub(crate) fn aids(&self) -> impl Iterator<Item = Aid> {
         let started = self.plan().nodes().iter().filter(|it| self.site().ports(&it.name).is_ok());
         started
-            .flat_map(|node| self.record().image(node))
-            .flat_map(|image| self.site().aids_of(image))
+            .filter_map(|node| Some(self.site().aids_of(node, self.record().image(node).ok()?)))
+            .flatten()
     }
 
     /// Boots a node from the disks that it had when its power was cut.
@@ -211,15 +219,15 @@ impl LocalCluster {
 }
 
 impl Deref for LocalCluster {
-    type Target = Cluster<Qemu>;
+    type Target = Cluster<LocalSite>;
 
-    fn deref(&self) -> &Cluster<Qemu> {
+    fn deref(&self) -> &Cluster<LocalSite> {
         &self.cluster
     }
 }
 
 impl DerefMut for LocalCluster {
-    fn deref_mut(&mut self) -> &mut Cluster<Qemu> {
+    fn deref_mut(&mut self) -> &mut Cluster<LocalSite> {
         &mut self.cluster
     }
 }

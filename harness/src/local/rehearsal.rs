@@ -1,4 +1,4 @@
-//! Tries a change to a real cluster on a small one in QEMU.
+//! Tries a change to a real cluster on a small local one.
 
 use std::{collections::BTreeSet, path::PathBuf, rc::Rc};
 
@@ -10,13 +10,15 @@ use nodekiln_profiles::{ClusterFile, Name};
 use nodekiln_project::{Blueprint, Project, Workshop};
 
 use super::{ClusterFolder, LocalCluster};
-use crate::{Accelerator, host::Resources};
+use crate::{DriverKind, host::Resources};
 
 pub struct Rehearsal<'a> {
     /// The real cluster as it is.
     pub record: &'a Record,
     pub project: &'a Project,
+    /// It must bake the driver's format.
     pub workshop: &'a Workshop,
+    pub driver: DriverKind,
     pub allowances: Rc<Allowances>,
     pub logs: PathBuf,
 }
@@ -42,7 +44,7 @@ impl Rehearsal<'_> {
             Resources::free(home)?.must_cover(needed)?;
         }
 
-        let (accelerator, explanation) = Accelerator::choose(settings)?;
+        let (driver, explanation) = self.driver.on_this_host(settings)?;
         let names = Vec::from_iter(cast.iter().map(Name::as_str)).join(", ");
         workshop.progress.note(&format!("rehearsing with {names}, on {explanation}"));
         let folder =
@@ -51,7 +53,7 @@ impl Rehearsal<'_> {
             folder,
             start,
             None,
-            accelerator,
+            driver,
             self.logs,
             workshop.progress.clone(),
         )
@@ -76,7 +78,10 @@ impl Rehearsal<'_> {
                 failure.to_string().trim_end()
             );
         }
-        workshop.progress.note("the rehearsal has passed");
+        workshop.progress.note(&match driver.not_proven() {
+            [] => "the rehearsal has passed".to_owned(),
+            parts => format!("the rehearsal has passed. Not proven: {}", parts.join(", ")),
+        });
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! QEMU on this host, as the place where a cluster runs.
+//! This host, as the place where a cluster runs.
 
 use std::{
     cell::{Cell, RefCell},
@@ -16,13 +16,9 @@ use nodekiln_host::{Progress, files};
 use nodekiln_profiles::Name;
 
 use super::{ClusterFolder, Saved};
-use crate::{
-    qemu::{Ports, Qmp},
-    ssh::Ssh,
-    supervisor::Supervisor,
-};
+use crate::{Driver, network::Ports, ssh::Ssh, supervisor::Supervisor};
 
-pub struct Qemu {
+pub struct LocalSite {
     pub(super) folder: ClusterFolder,
     pub(super) supervisor: Supervisor,
     pub(super) progress: Arc<dyn Progress>,
@@ -31,24 +27,29 @@ pub struct Qemu {
     pub(super) client: RefCell<Option<kube::Client>>,
     /// The guests' time when a machine was last started, and when that was.
     pub(super) clock: Cell<Option<(Timestamp, Instant)>>,
+    /// The node that a scenario has told to reboot.
+    pub(super) rebooting: RefCell<Option<Name>>,
+    /// While first boots are being interrupted: how often power has been cut.
+    pub(super) first_boot_cuts: Cell<Option<usize>>,
 }
 
-impl Qemu {
+impl LocalSite {
     pub(super) fn new(
         folder: ClusterFolder,
         saved: Saved,
         supervisor: Supervisor,
         progress: Arc<dyn Progress>,
     ) -> Self {
-        let (sessions, client, clock) = Default::default();
         Self {
             folder,
             supervisor,
             progress,
             saved: RefCell::new(saved.into()),
-            sessions,
-            client,
-            clock,
+            sessions: RefCell::default(),
+            client: RefCell::default(),
+            clock: Cell::default(),
+            rebooting: RefCell::default(),
+            first_boot_cuts: Cell::default(),
         }
     }
 
@@ -67,8 +68,8 @@ impl Qemu {
         Waiter { machines: self, progress: &*self.progress }
     }
 
-    pub(super) async fn monitor(&self, node: &Name) -> Result<Qmp> {
-        Qmp::connect(&self.socket(node, "qmp")).await
+    pub fn driver(&self) -> Driver {
+        self.saved().rig.driver
     }
 
     pub(super) fn socket(&self, node: &Name, kind: &str) -> PathBuf {
@@ -97,7 +98,7 @@ impl Qemu {
     }
 }
 
-impl Keeper for Qemu {
+impl Keeper for LocalSite {
     async fn save(&self, record: &Record) -> Result<()> {
         self.update(|saved| saved.record = record.clone())
     }

@@ -12,16 +12,17 @@ use nodekiln_host::files;
 use nodekiln_profiles::Name;
 use serde::{Deserialize, Serialize};
 
-use crate::{Accelerator, qemu::Ports};
+use crate::{Driver, network::Ports};
 
 const FORMAT: u32 = 1;
 pub(super) const STATE: &str = "state.json";
 const SECRETS: &str = "secrets.json";
 
-/// What only QEMU needs to know of a cluster.
+/// What is saved of a local cluster's machines.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct Rig {
-    pub(super) accelerator: Accelerator,
+    #[serde(rename = "accelerator")]
+    pub(super) driver: Driver,
     /// Whether nodes keep AppArmor under emulation.
     #[serde(default)]
     pub(super) confined: bool,

@@ -12,7 +12,7 @@ use serde::Serialize;
 use tokio::time::timeout;
 
 use super::{ClusterFolder, LocalCluster};
-use crate::supervisor::Process;
+use crate::{Driver, DriverKind, supervisor::Process};
 
 /// A status must come promptly even from a cluster that does not answer.
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -22,6 +22,7 @@ pub struct Status {
     pub name: Name,
     pub running: bool,
     pub profile: Option<String>,
+    pub driver: Option<DriverKind>,
     /// The operation that is changing it now.
     pub held_by: Option<String>,
     pub nodes: Vec<NodeStatus>,
@@ -35,7 +36,7 @@ pub struct Status {
 pub struct NodeStatus {
     pub name: Name,
     pub role: Role,
-    /// QEMU's word for it, or `off`.
+    /// `running`, `off`, or another of QEMU's words for a VM's state.
     pub machine: String,
     pub ready: Option<bool>,
     pub kubelet: Option<String>,
@@ -56,6 +57,7 @@ impl ClusterFolder {
             name: self.name.clone(),
             running: self.is_running().await?,
             profile: None,
+            driver: None,
             held_by: self.holder(),
             nodes: Vec::new(),
             checkpoints: self.checkpoints()?.into_iter().filter_map(taken).collect(),
@@ -102,6 +104,7 @@ impl LocalCluster {
     async fn describe(&self, status: &mut Status) -> Result<()> {
         let name = &self.plan().name;
         (status.profile, status.logs) = (Some(self.profile().into()), Some(self.site().logs()));
+        status.driver = Some(self.site().driver().kind());
         let mut problems = Vec::new();
         let (mut processes, mut registered) = Default::default();
         match self.site().supervisor.status().await? {
@@ -121,13 +124,16 @@ impl LocalCluster {
         for node in self.plan().nodes() {
             let ask = async { self.site().monitor(&node.name).await?.run_state().await };
             let machine = match processes.get(&node.name) {
+                Some(Process::Running { .. }) if self.site().driver() == Driver::Container => {
+                    "running".to_owned()
+                }
                 Some(Process::Running { .. }) => {
                     timeout(PATIENCE, ask).await.ok().and_then(Result::ok).unwrap_or("busy".into())
                 }
                 _ => "off".to_owned(),
             };
             let cause = match (processes.get(&node.name), machine.as_str()) {
-                (Some(Process::Ended { how }), _) => Some(format!("its QEMU ended with {how}")),
+                (Some(Process::Ended { how }), _) => Some(format!("its machine ended with {how}")),
                 (_, "io-error") => Some("it is paused, most likely by a full disk".to_owned()),
                 (_, "running" | "busy") => None,
                 _ => {

@@ -1,4 +1,4 @@
-//! A machine as a real platform makes one: firmware, a disk and a seed, and no [`Aid`](super::Aid).
+//! A machine as a real platform makes one: firmware, a disk and a seed, and no [`Aid`](crate::Aid).
 
 use std::{net::Ipv4Addr, path::Path};
 

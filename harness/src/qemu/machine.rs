@@ -1,40 +1,27 @@
 //! A cluster's node as a machine, which boots its kernel directly and is cabled to the switch.
 
-use std::{
-    collections::BTreeSet,
-    net::{Ipv4Addr, TcpListener},
-    path::Path,
-};
+use std::{collections::BTreeSet, path::Path};
 
 use anyhow::Result;
 use jiff::Timestamp;
 use nodekiln_bootstrap::{API_PORT, Node};
 use nodekiln_images::Image;
 use nodekiln_profiles::cluster::MacAddress;
-use serde::{Deserialize, Serialize};
 
 use super::{
-    Accelerator, Aid,
+    Accelerator,
     options::{Disk, Options},
 };
-
-/// Every node has these on its control NIC. The address is from a range kept for documentation,
-/// so no cluster file has reason to use it.
-pub(crate) const CONTROL_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 15);
-pub(crate) const CONTROL_MAC: MacAddress = MacAddress([0x52, 0x54, 0x00, 0xc0, 0x02, 0x0f]);
+use crate::{
+    aids::Aid,
+    network::{CONTROL_ADDRESS, CONTROL_MAC, Ports},
+};
 
 /// The PCIe port that is left empty for a disk plugged in later.
 pub(super) const SPARE_PORT: &str = "spare";
 
 /// Kubernetes' programs overflow QEMU's smaller caches of translated code.
 const TRANSLATION_CACHE_MIB: u64 = 1024;
-
-/// The loopback ports that lead to a node. Where one is 0, the kernel picks a free one.
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
-pub(crate) struct Ports {
-    pub(crate) ssh: u16,
-    pub(crate) api: u16,
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Start {
@@ -56,14 +43,8 @@ pub(crate) struct Machine<'a> {
     pub(crate) data: Option<&'a Path>,
     pub(crate) console: &'a Path,
     pub(crate) monitor: &'a Path,
-}
-
-impl Ports {
-    /// These, less any that another program has taken.
-    pub(crate) fn where_free(self) -> Self {
-        let keep = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).map_or(0, |_| port);
-        Self { ssh: keep(self.ssh), api: keep(self.api) }
-    }
+    /// A second monitor, on which the supervisor listens for resets.
+    pub(crate) events: &'a Path,
 }
 
 impl Machine<'_> {
@@ -80,6 +61,10 @@ impl Machine<'_> {
         options.add("machine", "q35");
         options.add("accel", accel);
         options.add("cpu", cpu);
+        options.monitor(self.events)?;
+        if self.aids.contains(&Aid::NoWatchdog) {
+            options.add("action", "watchdog=none");
+        }
 
         let added = self.aids.iter().filter_map(|aid| aid.kernel_arguments(self.accelerator));
         options.path("kernel", &self.image.kernel)?;
@@ -149,13 +134,6 @@ mod tests {
     use crate::testing;
 
     #[test]
-    fn a_taken_port_is_given_up() {
-        let taken = TcpListener::bind("127.0.0.1:0").unwrap();
-        let port = taken.local_addr().unwrap().port();
-        assert_eq!(Ports { ssh: port, api: 0 }.where_free().ssh, 0);
-    }
-
-    #[test]
     fn an_emulated_node_is_sealed_and_slowed() {
         let plan = testing::plan();
         let accelerator = Accelerator::Tcg { clock_factor: 4, host_tsc_khz: 2_000_000 };
@@ -163,7 +141,7 @@ mod tests {
             node: plan.first_server(),
             image: &testing::image(),
             accelerator,
-            aids: &Aid::of_node(&testing::image(), accelerator, false),
+            aids: &Aid::of_vm(&testing::image(), accelerator, false),
             start: Start::Boot("2026-01-02T03:04:05Z".parse().unwrap()),
             ports: Ports::default(),
             overlay: Path::new("/state, old/disk.qcow2"),
@@ -171,6 +149,7 @@ mod tests {
             data: None,
             console: Path::new("/logs/console.log"),
             monitor: Path::new("/run/node.qmp"),
+            events: Path::new("/run/node.events"),
         };
         insta::assert_snapshot!(machine.command().unwrap()[1..].join(" ").replace(" -", "\n-"));
     }

@@ -12,10 +12,9 @@ mod vfio;
 use std::path::Path;
 
 pub use accelerator::Accelerator;
-pub use aids::Aid;
 use anyhow::{Context, Result, ensure};
 pub(crate) use bare::{BareMachine, Hardware, SeedDrive, write_seed_cd};
-pub(crate) use machine::{CONTROL_ADDRESS, CONTROL_MAC, Machine, Ports, Start};
+pub(crate) use machine::{Machine, Start};
 pub(crate) use memory::{load_memory, save_memory};
 use nodekiln_host::programs::HostNeed;
 use nodekiln_images::Image;

@@ -28,8 +28,13 @@ impl Options {
         options.add("smp", node.cpus);
         options.add("m", format!("{}M", node.memory.as_mib()));
         options.add("serial", format!("file:{}", text(console)?));
-        options.add("qmp", format!("unix:{},server=on,wait=off", escaped(monitor)?));
+        options.monitor(monitor)?;
         Ok(options)
+    }
+
+    pub(super) fn monitor(&mut self, socket: &Path) -> Result<()> {
+        self.add("qmp", format!("unix:{},server=on,wait=off", escaped(socket)?));
+        Ok(())
     }
 
     pub(super) fn flag(&mut self, name: &str) {

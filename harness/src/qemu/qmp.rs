@@ -31,6 +31,16 @@ impl Qmp {
         Self::connect_within(socket, PATIENCE).await
     }
 
+    /// For a QEMU that has only just been started. The caller sets the deadline.
+    pub(crate) async fn once_listening(socket: &Path) -> Self {
+        loop {
+            match Self::connect(socket).await {
+                Ok(qmp) => return qmp,
+                Err(_) => tokio::time::sleep(Duration::from_millis(20)).await,
+            }
+        }
+    }
+
     async fn connect_within(socket: &Path, patience: Duration) -> Result<Self> {
         let stream =
             UnixStream::connect(socket).await.context("QEMU's monitor is not listening")?;
@@ -113,6 +123,28 @@ impl Qmp {
         Ok(node.map(|node| node["file"].as_str().unwrap_or_default().into()))
     }
 
+    /// Waits for the machine's next reset, and returns QEMU's reason. `None` once QEMU has ended.
+    pub(crate) async fn next_reset(&mut self) -> Result<Option<String>> {
+        let mut by_watchdog = false;
+        loop {
+            let mut line = String::new();
+            if self.stream.read_line(&mut line).await? == 0 {
+                return Ok(None);
+            }
+            let Value::Object(message) = serde_json::from_str(&line)? else { continue };
+            let data = message.get("data").unwrap_or(&Value::Null);
+            match message.get("event").and_then(Value::as_str) {
+                Some("WATCHDOG") => by_watchdog = data["action"] == "reset",
+                Some("RESET") if by_watchdog => return Ok(Some("QEMU reports WATCHDOG".into())),
+                Some("RESET") => {
+                    let reason = data["reason"].as_str().unwrap_or("no reason");
+                    return Ok(Some(format!("QEMU reports {reason}")));
+                }
+                _ => {}
+            }
+        }
+    }
+
     async fn execute(&mut self, command: &str, arguments: Value) -> Result<Value> {
         let patience = self.patience;
         tokio::time::timeout(patience, self.exchange(command, arguments))
@@ -160,6 +192,21 @@ mod tests {
         let _silent = tokio::net::UnixListener::bind(&socket).unwrap();
         let error = Qmp::connect_within(&socket, Duration::from_millis(10)).await.err().unwrap();
         assert!(error.is::<Silence>(), "{error}");
+    }
+
+    #[tokio::test]
+    async fn a_reset_is_blamed_on_the_watchdog_only_if_that_acted() {
+        let (ours, mut qemu) = UnixStream::pair().unwrap();
+        let watchdog = |action| json!({"event": "WATCHDOG", "data": {"action": action}});
+        let reset = json!({"event": "RESET", "data": {"guest": true, "reason": "guest-reset"}});
+        for event in [&watchdog("reset"), &reset, &watchdog("none"), &reset, &watchdog("none")] {
+            qemu.write_all(format!("{event}\n").as_bytes()).await.unwrap();
+        }
+        drop(qemu);
+        let mut qmp = Qmp { stream: BufReader::new(ours), patience: PATIENCE };
+        assert_eq!(qmp.next_reset().await.unwrap().unwrap(), "QEMU reports WATCHDOG");
+        assert_eq!(qmp.next_reset().await.unwrap().unwrap(), "QEMU reports guest-reset");
+        assert_eq!(qmp.next_reset().await.unwrap(), None);
     }
 
     #[test]

@@ -49,8 +49,10 @@ impl fmt::Display for Section<'_> {
         let facts = [
             ("Upgrade to", report.upgrade_to.clone()),
             ("Image", Some(report.image.to_string())),
-            ("Accelerator", Some(report.accelerator.to_string())),
+            ("Driver", Some(report.driver.to_string())),
+            ("Accelerator", report.accelerator.map(|kind| kind.to_string())),
             ("Aids", Some(report.aid_names())),
+            ("Not proven", report.unproven_parts()),
             ("Replay", Some(report.replay.clone())),
         ];
         for (name, value) in facts {

@@ -19,7 +19,7 @@ pub use matrix::Matrix;
 pub use timeline::Event;
 pub(crate) use timeline::Timeline;
 
-use crate::{Accelerator, Aid};
+use crate::{Accelerator, Aid, DriverKind};
 
 const FORMAT: u32 = 1;
 
@@ -29,7 +29,11 @@ pub struct Report {
     /// Of the image that was booted.
     pub image: Sha256Digest,
     pub upgrade_to: Option<String>,
-    pub accelerator: Accelerator,
+    pub driver: DriverKind,
+    /// `None` for containers.
+    pub accelerator: Option<Accelerator>,
+    /// The parts of the image that this driver does not exercise.
+    pub not_proven: &'static [&'static str],
     /// What any node of the run was given that a real platform would not give it.
     pub aids: BTreeSet<Aid>,
     /// The command that does this run again.
@@ -102,6 +106,10 @@ impl Report {
             return "none".to_owned();
         }
         Vec::from_iter(self.aids.iter().map(Aid::to_string)).join(", ")
+    }
+
+    fn unproven_parts(&self) -> Option<String> {
+        (!self.not_proven.is_empty()).then(|| self.not_proven.join(", "))
     }
 
     fn skipped_any(&self) -> bool {
@@ -210,8 +218,10 @@ impl fmt::Display for Report {
                 write!(f, "\n{} failed at step `{step}`\n{failure}", scenario.name)?;
             }
         }
-        writeln!(f, "\nimage: {}\naccelerator: {}", self.image, self.accelerator)?;
+        writeln!(f, "\nimage: {}\ndriver: {}", self.image, self.driver)?;
+        self.accelerator.iter().try_for_each(|kind| writeln!(f, "accelerator: {kind}"))?;
         writeln!(f, "aids: {}", self.aid_names())?;
+        self.unproven_parts().iter().try_for_each(|parts| writeln!(f, "not proven: {parts}"))?;
         writeln!(f, "evidence: {}\nreplay: {}", self.evidence.display(), self.replay)?;
         for (name, (failed, runs)) in self.flakes() {
             writeln!(f, "{name} failed {failed} of {runs} times ({}%)", failed * 100 / runs)?;
@@ -279,7 +289,9 @@ mod tests {
             nodes: BTreeSet::new(),
             excerpts: Vec::new(),
             upgrade_to: None,
-            accelerator: Accelerator::Kvm,
+            driver: DriverKind::Qemu,
+            accelerator: Some(Accelerator::Kvm),
+            not_proven: &[],
             aids: [Aid::DirectKernel, Aid::RootKey].into(),
             evidence: "/runs/1".into(),
             scenarios: vec![

@@ -9,7 +9,7 @@ use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 use nodekiln_host::{Home, files};
 use nodekiln_profiles::Sha256Digest;
-use nodekiln_project::cache::{self, Lease};
+use nodekiln_store::cache::{self, Lease};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -57,7 +57,7 @@ pub(super) fn find(run: &Runner, scenario: &Scenario) -> Option<(LeasedCheckpoin
     let checkpoint = place(run, scenario).ok()?;
     let note: Note = files::load_json(&checkpoint.path.join(NOTE), FORMAT).ok()?;
     let is_fresh = Timestamp::now().duration_since(checkpoint.taken().ok()?) < LIFETIME;
-    let fits = checkpoint.fingerprint(&run.blueprint, run.accelerator).ok()? == note.fingerprint;
+    let fits = checkpoint.fingerprint(&run.blueprint, run.driver.accelerator()?).ok()? == note.fingerprint;
     (is_fresh && fits).then(|| {
         cache::mark_used(&checkpoint.path);
         (checkpoint, note.memory)
@@ -74,7 +74,7 @@ pub(super) async fn save(
     let drafts = cache_limit::lease_drafts(&run.home)?;
     cluster.checkpoint(&checkpoint).await?;
     drop(drafts);
-    let fingerprint = checkpoint.fingerprint(&run.blueprint, run.accelerator)?;
+    let fingerprint = checkpoint.fingerprint(&run.blueprint, cluster.site().accelerator()?)?;
     files::save_json(&checkpoint.path.join(NOTE), FORMAT, &Note { fingerprint, memory })?;
     if let Some(line) = cache_limit::trim_cache(&run.home, &run.settings) {
         run.progress.note(&line);

@@ -16,6 +16,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{objects, step::Step};
+use crate::DriverKind;
 
 const FORMAT: u32 = 1;
 
@@ -203,6 +204,12 @@ impl Scenario {
         })
     }
 
+    /// Why the driver cannot run it, if it cannot.
+    pub fn unsupported_by(&self, driver: DriverKind) -> Option<String> {
+        let why = self.all_steps().find_map(Step::why_it_needs_a_vm)?;
+        (driver != DriverKind::Qemu).then(|| format!("it needs a VM to {why}; use --driver qemu"))
+    }
+
     pub fn needs_gpu(&self) -> bool {
         self.all_steps().any(|step| matches!(step, Step::JoinGpu {} | Step::CheckGpu {}))
     }
@@ -288,6 +295,19 @@ mod tests {
     }
 
     #[test]
+    fn containers_skip_a_scenario_that_needs_a_vm_or_starts_from_one() {
+        let saved = "after = 'deploy'\nsteps = [{ do = 'checkpoint', name = 'a' }]";
+        let sources = [("deploy", UP), ("saved", saved), ("later", "after = 'saved'\nsteps = []")];
+        let catalogue = Catalogue::parse(&sources).unwrap();
+        let reasons = |driver| {
+            Vec::from_iter(catalogue.all().iter().map(|scenario| scenario.unsupported_by(driver)))
+        };
+        let reason = Some("it needs a VM to take a checkpoint; use --driver qemu".to_owned());
+        assert_eq!(reasons(DriverKind::Container), [None, reason.clone(), reason]);
+        assert_eq!(reasons(DriverKind::Qemu), [None, None, None]);
+    }
+
+    #[test]
     fn shards_share_out_every_item_once() {
         let part = |text: &str| text.parse::<Shard>().map(|it| it.of(&[1, 2, 3, 4]).to_vec()).ok();
         assert_eq!(["1/3", "2/3", "3/3"].map(part), [vec![1, 2], vec![3], vec![4]].map(Some));
@@ -308,7 +328,7 @@ mod tests {
         x.toml:2: unknown value `helth`
         hint: did you mean `health`?
         x.toml:3: unknown key `wait`
-        hint: use one of: servers_only, apparmor
+        hint: use one of: servers_only, apparmor, power_cuts
         ");
     }
 }

@@ -11,7 +11,7 @@ use nodekiln_project::{Blueprint, UpgradeTarget};
 
 use super::{Scenario, Snapshots, nodes, session::Session, step::Step};
 use crate::{
-    Accelerator,
+    Driver,
     report::{Report, Timeline},
 };
 
@@ -22,7 +22,7 @@ pub struct Runner {
     pub blueprint: Blueprint,
     /// Without one, scenarios that upgrade are skipped.
     pub upgrade_to: Option<UpgradeTarget>,
-    pub accelerator: Accelerator,
+    pub driver: Driver,
     pub snapshots: Snapshots,
     pub evidence: PathBuf,
     /// Ends the run at a failed step, and leaves the cluster running.
@@ -84,8 +84,15 @@ impl Runner {
         Session::new(&self, timeline, interrupt)?.run(scenarios).await
     }
 
+    pub(super) fn uses_checkpoints(&self) -> bool {
+        !self.cold && self.driver != Driver::Container
+    }
+
     /// Why the scenario cannot run here, or with these images.
     pub(super) fn obstacle(&self, scenario: &Scenario) -> Option<String> {
+        if let Some(reason) = scenario.unsupported_by(self.driver.kind()) {
+            return Some(reason);
+        }
         let images = &self.blueprint.images;
         let profile = &images.cluster.profile;
         if scenario.all_steps().any(|step| matches!(step, Step::Chart(_))) && !HELM.is_installed() {

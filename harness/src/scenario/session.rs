@@ -43,7 +43,9 @@ impl<'a> Session<'a> {
             profile: image.profile.clone(),
             image: image.baked()?.sha256,
             upgrade_to: run.upgrade_to.as_ref().map(|target| target.profile.clone()),
-            accelerator: run.accelerator,
+            driver: run.driver.kind(),
+            accelerator: run.driver.accelerator(),
+            not_proven: run.driver.not_proven(),
             aids: BTreeSet::new(),
             replay: run.replay.clone(),
             evidence: run.evidence.clone(),
@@ -128,7 +130,7 @@ impl<'a> Session<'a> {
     /// False if there is no checkpoint of the end of `scenario`, or none that loads.
     async fn restore(&mut self, scenario: &Scenario, steps: &mut Vec<StepReport>) -> Result<bool> {
         let run = self.run;
-        let found = (!run.cold).then(|| cache::find(run, scenario)).flatten();
+        let found = run.uses_checkpoints().then(|| cache::find(run, scenario)).flatten();
         let Some((checkpoint, memory)) = found else { return Ok(false) };
         self.end_cluster().await?;
         let folder = ClusterFolder::new(&run.home, &run.blueprint.file.spec.name);
@@ -207,7 +209,7 @@ impl<'a> Session<'a> {
 
     /// Without a checkpoint later runs are only slower, so failing to save one fails nothing.
     async fn keep_for_later(&mut self, scenario: &Scenario) -> Option<StepReport> {
-        let is_wanted = !self.run.cold && self.run.starts.contains(&scenario.name);
+        let is_wanted = self.run.uses_checkpoints() && self.run.starts.contains(&scenario.name);
         let cluster = self.story.cluster.as_ref()?;
         if !is_wanted || !self.saved.insert(scenario.name.clone()) {
             return None;

@@ -22,6 +22,9 @@ pub(super) enum Step {
         /// Leaves AppArmor on under emulation.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         apparmor: bool,
+        /// Cuts each node's power again and again, until it gets through its first boot.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        power_cuts: bool,
     },
     FirstBoot(Hardware),
     Health {
@@ -76,6 +79,9 @@ pub(super) enum Step {
         node: NodeChoice,
     },
     RestorePower {
+        node: NodeChoice,
+    },
+    Reboot {
         node: NodeChoice,
     },
     Partition {
@@ -184,6 +190,19 @@ impl Step {
             Self::Apply { path } | Self::LoadImages { path } => vec![path],
             Self::Chart(Chart { path, values, .. }) => [path].into_iter().chain(values).collect(),
             _ => Vec::new(),
+        }
+    }
+
+    /// What it does that a container cannot.
+    pub(super) fn why_it_needs_a_vm(&self) -> Option<&'static str> {
+        match self {
+            Self::FirstBoot(_) => Some("boot the disk through its firmware"),
+            Self::JoinGpu {} | Self::CheckGpu {} => Some("load the GPU driver"),
+            Self::Up { apparmor: true, .. } | Self::ProbeConfined {} => {
+                Some("load AppArmor profiles")
+            }
+            Self::Checkpoint { .. } | Self::Restore { .. } => Some("take a checkpoint"),
+            _ => None,
         }
     }
 

@@ -57,13 +57,20 @@ impl Story {
     pub(super) async fn perform(&mut self, run: &Runner, step: &Step) -> Result<Outcome> {
         self.cluster.iter_mut().for_each(|cluster| cluster.allow(run.allowances.clone()));
         let detail = match step {
-            Step::Up { servers_only, apparmor } => {
+            Step::Up { servers_only, apparmor, power_cuts } => {
                 let cluster = self.create(run, servers_only.map(Into::into)).await?;
                 if *apparmor {
                     cluster.site().confine()?;
                 }
+                if *power_cuts {
+                    cluster.site().interrupt_first_boots();
+                }
                 cluster.boot().await?;
-                format!("{} nodes formed a cluster", cluster.plan().nodes().len())
+                let formed = format!("{} nodes formed a cluster", cluster.plan().nodes().len());
+                match cluster.site().stop_interrupting_first_boots() {
+                    0 => formed,
+                    cuts => format!("{formed}, after {cuts} power cuts"),
+                }
             }
             Step::FirstBoot(hardware) => {
                 let detail = self.create(run, None).await?.first_boot(*hardware).await?;
@@ -111,6 +118,11 @@ impl Story {
                 let node = self.node(node)?.clone();
                 self.cluster_mut()?.restore_power(&node.name).await?;
                 format!("{} has booted again", node.name)
+            }
+            Step::Reboot { node } => {
+                let node = &self.node(node)?.name;
+                self.cluster()?.reboot(node).await?;
+                format!("{node} has booted again")
             }
             Step::Partition { node } => {
                 let node = &self.node(node)?.name;
@@ -249,14 +261,8 @@ impl Story {
         ensure!(self.cluster.is_none(), "the cluster is already up");
         let logs = self.next_logs(run);
         let (blueprint, progress) = (run.blueprint.clone(), run.progress.clone());
-        let cluster = LocalCluster::create(
-            &run.home,
-            blueprint,
-            servers_only,
-            run.accelerator,
-            logs,
-            progress,
-        );
+        let cluster =
+            LocalCluster::create(&run.home, blueprint, servers_only, run.driver, logs, progress);
         Ok(self.cluster.insert(cluster.await?))
     }
 

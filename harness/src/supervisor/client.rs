@@ -17,7 +17,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{COMMAND, Request, SOCKET, Status, is_running};
+use super::{COMMAND, Launch, Request, SOCKET, Status, is_running};
 
 /// The supervisor does nothing slow, but shares a host that the guests keep busy.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -67,12 +67,11 @@ impl Supervisor {
         self.send(&Request::Status).await
     }
 
-    /// Runs `command` with a port of the switch as its standard input, and its output in `log`.
-    pub async fn start(&self, node: &Name, command: Vec<String>, log: PathBuf) -> Result<()> {
-        self.order(&Request::Start { node: node.clone(), command, log }).await
+    pub async fn start(&self, node: &Name, launch: Launch) -> Result<()> {
+        self.order(&Request::Start { node: node.clone(), launch }).await
     }
 
-    /// Cuts the node's power, and returns once its QEMU has ended.
+    /// Cuts the node's power, and returns once its machine has ended.
     pub async fn stop(&self, node: &Name) -> Result<()> {
         self.order(&Request::Stop { node: node.clone() }).await
     }
@@ -87,7 +86,7 @@ impl Supervisor {
         self.order(&Request::Detach).await
     }
 
-    /// Returns once the supervisor and all its QEMUs have ended.
+    /// Returns once the supervisor and all its nodes have ended.
     pub async fn shut_down(&self) -> Result<()> {
         let Some(status) = self.send(&Request::Shutdown).await? else { return Ok(()) };
         let ended = async {

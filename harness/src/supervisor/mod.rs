@@ -1,8 +1,8 @@
-//! The process that owns a cluster's QEMUs and its switch.
+//! The process that owns a cluster's nodes and its switch.
 //!
 //! It reads its standard input only to learn that its parent is gone, however that came about.
-//! Unless it was detached first, it then ends the QEMUs and deletes the cluster. Should it be
-//! killed itself, the kernel ends the QEMUs.
+//! Unless it was detached first, it then ends the nodes and deletes the cluster. Should it be
+//! killed itself, the kernel ends the nodes.
 
 mod client;
 mod server;
@@ -24,11 +24,37 @@ const SOCKET: &str = "supervisor.sock";
 #[derive(Debug, Serialize, Deserialize)]
 enum Request {
     Status,
-    Start { node: Name, command: Vec<String>, log: PathBuf },
-    Stop { node: Name },
-    Partition { cut_off: Vec<Name> },
+    Start {
+        node: Name,
+        #[serde(flatten)]
+        launch: Launch,
+    },
+    Stop {
+        node: Name,
+    },
+    Partition {
+        cut_off: Vec<Name>,
+    },
     Detach,
     Shutdown,
+}
+
+/// How to run a node's machine. Its standard input is a port of the switch.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Launch {
+    pub command: Vec<String>,
+    /// Gets the command's output.
+    pub log: PathBuf,
+    /// Whether the command is ended by SIGTERM, so that it can clean up, rather than by SIGKILL.
+    pub cleans_up: bool,
+    pub resets: Option<ResetWatch>,
+}
+
+/// A QEMU monitor to listen on, and the file that gets a line for each reset that it reports.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ResetWatch {
+    pub monitor: PathBuf,
+    pub file: PathBuf,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -44,7 +70,7 @@ pub enum Process {
 }
 
 impl Status {
-    /// The supervisor's process id, and that of each running QEMU.
+    /// The supervisor's process id, and that of each running node.
     pub fn pids(&self) -> Vec<u32> {
         let running = self.nodes.values().filter_map(|process| match process {
             Process::Running { pid } => Some(*pid),

@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, os::fd::OwnedFd, path::Path, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use futures_util::future::join_all;
+use nodekiln_host::files;
 use nodekiln_profiles::Name;
+use rustix::process::{Pid, Signal, kill_process};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     net::{UnixListener, UnixStream},
@@ -12,14 +15,22 @@ use tokio::{
     sync::oneshot,
 };
 
-use super::{Process, Request, SOCKET, Status, switch::Switch};
+use super::{Launch, Process, Request, ResetWatch, SOCKET, Status, switch::Switch};
+use crate::{container, qemu::Qmp};
 
 /// A client that connects and then says nothing must not hold up the others.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(40);
+/// A container node takes a moment to delete its cgroups.
+const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(30);
+
+struct Machine {
+    process: Child,
+    cleans_up: bool,
+}
 
 struct Server {
     switch: Switch,
-    nodes: BTreeMap<Name, Child>,
+    nodes: BTreeMap<Name, Machine>,
     switch_ports: BTreeMap<Name, usize>,
     detached: bool,
     shutting_down: bool,
@@ -57,11 +68,11 @@ pub async fn serve(folder: &Path, sockets: &Path) -> Result<()> {
             }
         }
     }
-    for node in server.nodes.values_mut() {
-        node.kill().await.context("cannot end a QEMU")?;
-    }
+    let ended = join_all(server.nodes.into_values().map(Machine::end)).await;
+    ended.into_iter().collect::<Result<()>>()?;
     // After a shutdown request, the folders are for whoever made it to clear.
     if !server.shutting_down && !server.detached {
+        container::delete_all(folder)?;
         fs_err::remove_dir_all(sockets)?;
         fs_err::remove_dir_all(folder)?;
     }
@@ -89,10 +100,10 @@ impl Server {
     async fn handle(&mut self, request: Request) -> Result<Status> {
         match request {
             Request::Status => {}
-            Request::Start { node, command, log } => self.start(node, &command, &log)?,
+            Request::Start { node, launch } => self.start(node, launch)?,
             Request::Stop { node } => {
-                if let Some(mut child) = self.nodes.remove(&node) {
-                    child.kill().await?;
+                if let Some(machine) = self.nodes.remove(&node) {
+                    machine.end().await?;
                 }
             }
             Request::Partition { cut_off } => {
@@ -102,18 +113,22 @@ impl Server {
             Request::Detach => self.detached = true,
             Request::Shutdown => self.shutting_down = true,
         }
-        let nodes = self.nodes.iter_mut().map(|(name, child)| Ok((name.clone(), process(child)?)));
+        let nodes = self
+            .nodes
+            .iter_mut()
+            .map(|(name, machine)| Ok((name.clone(), process(&mut machine.process)?)));
         Ok(Status { pid: std::process::id(), nodes: nodes.collect::<Result<_>>()? })
     }
 
-    fn start(&mut self, node: Name, command: &[String], log: &Path) -> Result<()> {
-        if let Some(child) = self.nodes.get_mut(&node) {
-            ensure!(child.try_wait()?.is_some(), "{node} is already running");
+    fn start(&mut self, node: Name, launch: Launch) -> Result<()> {
+        let Launch { command, log, cleans_up, resets } = launch;
+        if let Some(machine) = self.nodes.get_mut(&node) {
+            ensure!(machine.process.try_wait()?.is_some(), "{node} is already running");
         }
         let (port, cable) = std::os::unix::net::UnixStream::pair()?;
         let log = fs_err::File::options().create(true).append(true).open(log)?.into_file();
-        let child = Command::new("setpriv")
-            .args(["--pdeathsig", "KILL", "--"])
+        let process = Command::new("setpriv")
+            .args(["--pdeathsig", if cleans_up { "TERM" } else { "KILL" }, "--"])
             .args(command)
             .stdin(OwnedFd::from(cable))
             .stdout(log.try_clone()?)
@@ -122,14 +137,41 @@ impl Server {
             .context("cannot run setpriv")?;
         port.set_nonblocking(true)?;
         self.switch_ports.insert(node.clone(), self.switch.plug(UnixStream::from_std(port)?));
-        self.nodes.insert(node, child);
+        self.nodes.insert(node, Machine { process, cleans_up });
+        if let Some(watch) = resets {
+            tokio::spawn(async {
+                if let Err(error) = record_resets(watch).await {
+                    eprintln!("cannot watch for resets: {error:#}");
+                }
+            });
+        }
         Ok(())
     }
+}
+
+impl Machine {
+    async fn end(mut self) -> Result<()> {
+        let pid = self.process.id().and_then(|id| Pid::from_raw(id.cast_signed()));
+        if let Some(pid) = pid.filter(|_| self.cleans_up) {
+            kill_process(pid, Signal::TERM)?;
+            // One that is stuck is killed below, and `destroy` deletes what it leaves.
+            tokio::time::timeout(CLEAN_UP_TIMEOUT, self.process.wait()).await.ok();
+        }
+        self.process.kill().await.context("cannot end a node")
+    }
+}
+
+async fn record_resets(ResetWatch { monitor, file }: ResetWatch) -> Result<()> {
+    let mut qmp = tokio::time::timeout(REQUEST_TIMEOUT, Qmp::once_listening(&monitor)).await?;
+    while let Some(reason) = qmp.next_reset().await? {
+        files::append(&file, &format!("{reason}\n"))?;
+    }
+    Ok(())
 }
 
 fn process(child: &mut Child) -> Result<Process> {
     Ok(match child.try_wait()? {
         Some(status) => Process::Ended { how: status.to_string() },
-        None => Process::Running { pid: child.id().context("a running QEMU has no process id")? },
+        None => Process::Running { pid: child.id().context("a running node has no process id")? },
     })
 }

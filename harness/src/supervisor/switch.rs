@@ -1,6 +1,4 @@
 //! A learning Ethernet switch between the nodes' cluster NICs.
-//!
-//! Each port is a stream socket on which a frame follows its length, as four big-endian bytes.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -9,14 +7,13 @@ use std::{
 };
 
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt, BufReader},
+    io::{AsyncWriteExt, BufReader},
     net::{UnixStream, unix::OwnedReadHalf},
     sync::mpsc,
 };
 
-const PREFIX: usize = 4;
-/// The largest frame that QEMU sends.
-const LARGEST_FRAME: usize = 68 << 10;
+use crate::network::{FRAME_PREFIX, LARGEST_FRAME, read_frame};
+
 /// Frames for a port that is this far behind are dropped, so one stalled node stalls no other.
 const QUEUE: usize = 1024;
 
@@ -70,13 +67,7 @@ impl Switch {
     async fn receive(&self, port: usize, reader: OwnedReadHalf) -> io::Result<()> {
         let mut reader = BufReader::with_capacity(LARGEST_FRAME, reader);
         loop {
-            let length = reader.read_u32().await?;
-            if length as usize > LARGEST_FRAME {
-                return Err(io::ErrorKind::InvalidData.into());
-            }
-            let mut frame = length.to_be_bytes().to_vec();
-            frame.resize(PREFIX + length as usize, 0);
-            reader.read_exact(&mut frame[PREFIX..]).await?;
+            let frame = read_frame(&mut reader).await?;
             self.table().forward(port, frame.into());
         }
     }
@@ -88,7 +79,7 @@ impl Switch {
 
 impl Table {
     fn forward(&mut self, from: usize, frame: Arc<[u8]>) {
-        let ([destination, source, ..], _) = frame[PREFIX..].as_chunks() else { return };
+        let ([destination, source, ..], _) = frame[FRAME_PREFIX..].as_chunks() else { return };
         self.learned.insert(*source, from);
         let known = self.learned.get(destination);
         for (port, queue) in &self.ports {
@@ -103,6 +94,8 @@ impl Table {
 
 #[cfg(test)]
 mod tests {
+    use tokio::io::AsyncReadExt;
+
     use super::*;
 
     const EVERYONE: u8 = 0xff;

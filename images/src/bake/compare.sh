@@ -6,10 +6,13 @@ for side in a b; do
     case $FORMAT in
     raw) disk=/in/$side ;;
     raw.zst) zstd --quiet --decompress --long=27 "/in/$side" -o "$disk" ;;
+    tar) tar --extract --file "/in/$side" --directory "$root" --numeric-owner ;;
     *) qemu-img convert -f "$FORMAT" -O raw "/in/$side" "$disk" ;;
     esac
-    debugfs -R "rdump / $root" "$disk?offset=$((128 * 1048576))"
-    mcopy -s -n -i "$disk@@2M" ::EFI "$root/boot/efi/"
+    if [ "$FORMAT" != tar ]; then
+        debugfs -R "rdump / $root" "$disk?offset=$((128 * 1048576))"
+        mcopy -s -n -i "$disk@@2M" ::EFI "$root/boot/efi/"
+    fi
     (
         cd "$root"
         find . -mindepth 1 -printf '/%P\t%y %m %U:%G %l\n'

@@ -18,7 +18,7 @@ use nodekiln_store::archive::{Archive, Data, Member};
 
 use super::{
     bolt::{self, Bucket},
-    layer::{self, Layer},
+    layer::{self, Fixes, Layer},
     unpacked::{Contents, OciImage},
 };
 use crate::sandbox::Sandbox;
@@ -41,15 +41,17 @@ struct Merger<'a> {
     numbers: BTreeMap<Sha256Digest, u64>,
 }
 
-/// Gives the disk's script `containerd.tar`, `lay-out-images` and `image-fixes`.
+/// Gives the disk's script `containerd.tar` and `lay-out-images`. Returns what that script leaves
+/// to be set, by absolute path.
 pub(super) fn lay_out(
     unpacked: &Unpacked,
     archives: &[(PathBuf, Contents)],
     epoch: u64,
     sandbox: &Sandbox,
-) -> Result<()> {
+) -> Result<Fixes> {
     let mut merger = Merger::new(&unpacked.store, epoch)?;
-    let (mut script, mut fixes) = (String::new(), String::new());
+    let mut script = String::new();
+    let mut fixes = Fixes::new();
     for (folder, contents) in archives {
         for image in &contents.images {
             let copy = unpacked.copy.as_ref().filter(|(name, _)| *name == image.name);
@@ -74,7 +76,7 @@ pub(super) fn lay_out(
     }
     merger.finish()?.write(&sandbox.input("containerd.tar")?)?;
     fs::write(sandbox.input("lay-out-images")?, script)?;
-    Ok(fs::write(sandbox.input("image-fixes")?, fixes)?)
+    Ok(fixes)
 }
 
 fn place_layer(
@@ -82,7 +84,7 @@ fn place_layer(
     layer: &Layer,
     place: &Path,
     script: &mut String,
-    fixes: &mut String,
+    fixes: &mut Fixes,
 ) -> Result<()> {
     let in_root = |path: &Path| anyhow::Ok(format!("\"$root\"{}", quote(path.display())?));
     writeln!(script, "lay_out_layer /in/layers/{id}/{} {}", layer::ARCHIVE, in_root(place)?)?;
@@ -90,9 +92,7 @@ fn place_layer(
         writeln!(script, "mount --bind /in/layers/{id}/{content} {}", in_root(&place.join(path))?)?;
     }
     for (path, own) in &layer.fixes {
-        for fix in own {
-            *fixes += &fix.commands(&place.join(path))?;
-        }
+        fixes.entry(place.join(path)).or_default().extend(own.iter().cloned());
     }
     Ok(())
 }

@@ -1,4 +1,5 @@
-//! The raw disk: the layers and the recipe's files in ext4, on a GPT with boot loaders.
+//! Joins the layers and the recipe's files into a root file system, and writes that as a raw disk
+//! with boot loaders, or as a tar archive.
 
 use std::path::{Path, PathBuf};
 
@@ -8,7 +9,9 @@ use nodekiln_host::parallel;
 use nodekiln_profiles::Sha256Digest;
 use nodekiln_store::Entry;
 
-use super::{Kiln, containerd, content, custom, modules, os, tools, unpacked};
+use super::{
+    Kiln, containerd, content, custom, layer::Fixes, modules, os, root_tar, tools, unpacked,
+};
 use crate::{gpu::proof, os::repositories, sandbox::Sandbox};
 
 /// Defines the shell function `check_hygiene`, which a benchmark runs by itself too.
@@ -18,7 +21,18 @@ const PROOF: &str = "gpu.json";
 /// The serial port comes last, and so takes what programs write to the console.
 const KERNEL_ARGUMENTS: &str = "rw console=tty0 console=ttyS0,115200n8";
 
+/// What the root file system is written as.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Output {
+    RawDisk,
+    Tar,
+}
+
 pub(super) fn entry(kiln: &Kiln) -> Result<Entry> {
+    entry_for(kiln, Output::RawDisk)
+}
+
+pub(super) fn entry_for(kiln: &Kiln, output: Output) -> Result<Entry> {
     let recipe = &kiln.recipe;
     let inputs = kiln
         .additions
@@ -28,12 +42,15 @@ pub(super) fn entry(kiln: &Kiln) -> Result<Entry> {
         .with("Kubernetes' files", (&recipe.files, content::entries(kiln, &recipe.files)?))?
         .with("Kubernetes' units and users", (&recipe.enabled_units, &recipe.users))?
         .with("the GPU modules", modules::entry(kiln)?)?
-        .with("nodekiln's script", script(kiln))?;
-    super::entry_of("disk", inputs)
+        .with("nodekiln's script", script(kiln, output))?;
+    super::entry_of(if output == Output::Tar { "root" } else { "disk" }, inputs)
 }
 
-pub(super) fn bake(kiln: &Kiln) -> Result<PathBuf> {
-    let (entry, profile) = (entry(kiln)?, kiln.locked.profile());
+pub(super) fn bake(kiln: &Kiln, output: Output) -> Result<PathBuf> {
+    // Both outputs take the disk's ids, so that they hold the same files.
+    let id_seed = entry(kiln)?.key();
+    let entry = entry_for(kiln, output)?;
+    let profile = kiln.locked.profile();
     if let Some(folder) = kiln.store.find(&entry) {
         return Ok(folder);
     }
@@ -48,12 +65,15 @@ pub(super) fn bake(kiln: &Kiln) -> Result<PathBuf> {
     for file in unpacked.iter().flat_map(|it| &it.files) {
         files.add(&file.path, content::member(kiln, file)?)?;
     }
-    kiln.stage(&entry, "the disk", |work| {
+    let what = if output == Output::Tar { "the root file system" } else { "the disk" };
+    kiln.stage(&entry, what, |work| {
         let mut sandbox = system.sandbox(&tools, work)?;
+        let mut fixes = Fixes::new();
         if let Some(unpacked) = unpacked {
-            containerd::lay_out(unpacked, &images, system.epoch()?, &sandbox)?;
+            fixes = containerd::lay_out(unpacked, &images, system.epoch()?, &sandbox)?;
             fs::write(sandbox.input("after-images")?, &unpacked.script)?;
         }
+        fs::write(sandbox.input("image-fixes")?, debugfs_commands(&fixes)?)?;
         modules.iter().try_for_each(|layer| sandbox.link("modules.tar", layer))?;
         if let Some(gpu) = &profile.gpu {
             sandbox.set(
@@ -68,7 +88,7 @@ pub(super) fn bake(kiln: &Kiln) -> Result<PathBuf> {
         kiln.store.require_space(sandbox.input_size()?, "it")?;
 
         for name in ["DISK_ID", "BIOS_ID", "ESP_ID", "ROOT_ID", "ROOT_UUID", "HASH_SEED"] {
-            sandbox.set(name, uuid(entry.key(), name));
+            sandbox.set(name, uuid(id_seed, name));
         }
         let arguments = profile.custom.kernel_arguments.iter().map(|word| format!(" {word}"));
         sandbox
@@ -76,7 +96,10 @@ pub(super) fn bake(kiln: &Kiln) -> Result<PathBuf> {
         sandbox.set("INITRAMFS", profile.initramfs);
         sandbox.set("SELINUX", profile.selinux);
         sandbox.set("USERS", kiln.recipe.users.join(" "));
-        sandbox.run(&script(kiln), &kiln.store.log(&entry))?;
+        sandbox.run(&script(kiln, output), &kiln.store.log(&entry))?;
+        if output == Output::Tar {
+            root_tar::finish(&work.out(), fixes)?;
+        }
         fs::remove_dir_all(large)?;
         Ok(fs::write(work.out().join(PROOF), serde_json::to_vec(&prove_gpu(kiln, &work.out())?)?)?)
     })
@@ -99,13 +122,21 @@ fn prove_gpu(kiln: &Kiln, out: &Path) -> Result<Option<proof::GpuProof>> {
     Ok(Some(proof))
 }
 
-fn script(kiln: &Kiln) -> String {
+fn debugfs_commands(fixes: &Fixes) -> Result<String> {
+    fixes.iter().flat_map(|(path, fixes)| fixes.iter().map(|fix| fix.commands(path))).collect()
+}
+
+fn script(kiln: &Kiln, output: Output) -> String {
     kiln.script(&[
         include_str!("boot.sh"),
         include_str!("xattrs.sh"),
         HYGIENE,
         proof::SURVEY,
-        include_str!("disk.sh"),
+        include_str!("root.sh"),
+        match output {
+            Output::RawDisk => include_str!("disk.sh"),
+            Output::Tar => root_tar::SCRIPT,
+        },
     ])
 }
 

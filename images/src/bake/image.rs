@@ -1,4 +1,4 @@
-//! A finished image: the raw disk or its conversion to another format, with its digest.
+//! A finished image: the raw disk, its conversion to another format or the root's tar archive, with its digest.
 
 use std::path::{Path, PathBuf};
 
@@ -25,6 +25,15 @@ keyword_enum! {
         Raw = "raw",
         RawZstd = "raw.zst",
         Vmdk = "vmdk",
+        /// The root file system alone, which container nodes boot.
+        Tar = "tar",
+    }
+}
+
+impl DiskFormat {
+    /// What the file is made from.
+    fn source(self) -> disk::Output {
+        if self == Self::Tar { disk::Output::Tar } else { disk::Output::RawDisk }
     }
 }
 
@@ -62,21 +71,21 @@ struct Manifest {
 }
 
 pub(super) fn entry(kiln: &Kiln, format: DiskFormat) -> Result<Entry> {
-    let inputs =
-        Inputs::default().with("the disk", disk::entry(kiln)?)?.with("the format", format)?;
+    let source = disk::entry_for(kiln, format.source())?;
+    let inputs = Inputs::default().with("the disk", source)?.with("the format", format)?;
     super::entry_of("format", inputs.with("nodekiln's script", SCRIPT)?)
 }
 
 pub(super) fn bake(kiln: &Kiln, format: DiskFormat) -> Result<PathBuf> {
-    let (entry, raw) = (entry(kiln, format)?, disk::bake(kiln)?);
+    let (entry, raw) = (entry(kiln, format)?, disk::bake(kiln, format.source())?);
     let tools = tools::bake(kiln)?;
     kiln.stage(&entry, &format!("the {format} file"), |work| {
-        let (disk, out) = (disk_path(&raw, DiskFormat::Raw), work.out());
-        if format == DiskFormat::Raw {
-            fs::hard_link(disk, disk_path(&out, format))?;
+        let out = work.out();
+        if matches!(format, DiskFormat::Raw | DiskFormat::Tar) {
+            fs::hard_link(disk_path(&raw, format), disk_path(&out, format))?;
         } else {
             let mut sandbox = Sandbox::new(&tools, work)?;
-            sandbox.link("disk.raw", &disk)?;
+            sandbox.link("disk.raw", &disk_path(&raw, DiskFormat::Raw))?;
             kiln.store.require_space(sandbox.input_size()?, "it")?;
             sandbox.set("FORMAT", format);
             sandbox.set("CONTENT_ID", format!("{:.8}", entry.key()));

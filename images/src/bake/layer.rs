@@ -31,11 +31,16 @@ pub(super) struct Layer {
     pub(super) inodes: u64,
     /// The files that the archive has empty, each with the name of its content beside it.
     pub(super) large: BTreeMap<PathBuf, String>,
-    pub(super) fixes: BTreeMap<PathBuf, Vec<Fix>>,
+    pub(super) fixes: Fixes,
 }
 
+pub(super) type Fixes = BTreeMap<PathBuf, Vec<Fix>>;
+
+/// The attribute by which a layer's folder hides those of the layers beneath it.
+pub(super) const OPAQUE_ATTRIBUTE: &str = "trusted.overlay.opaque";
+
 /// What is set in the finished file system, since the sandbox may not be allowed to.
-#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Fix {
     Owner(u64, u64),
     /// Of a regular file.
@@ -116,7 +121,7 @@ impl Writer<'_> {
         }
         self.add_folder(parent)?;
         if name == OPAQUE {
-            let opaque = Fix::Attribute("trusted.overlay.opaque".into(), b"y".into());
+            let opaque = Fix::Attribute(OPAQUE_ATTRIBUTE.into(), b"y".into());
             self.layer.fixes.entry(parent.into()).or_default().push(opaque);
             return Ok(());
         }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use fs_err as fs;
+use nodekiln_bootstrap::payload::first_boot;
 use nodekiln_profiles::lock::{Package, PackageSet, Repository};
 use nodekiln_store::{Entry, Inputs, Work};
 
@@ -77,9 +78,17 @@ pub(super) fn link_packages(
 }
 
 fn script(kiln: &Kiln) -> String {
+    let first_boot = format!(
+        "FIRST_BOOT_PENDING={} FIRST_BOOT_RESUMED={} JOIN_UNIT={}\n{}",
+        first_boot::PENDING,
+        first_boot::RESUMED,
+        first_boot::JOIN_UNIT,
+        include_str!("first-boot.sh"),
+    );
     kiln.script(&[
         kiln.family().install_script(),
         include_str!("initramfs.sh"),
+        &first_boot,
         include_str!("os.sh"),
     ])
 }

@@ -42,7 +42,7 @@ impl DirectBoot {
 
 impl Manifest {
     /// The release's own files, once their digests have been checked.
-    pub fn image(&self, folder: &Path, profile: &Profile) -> Result<Image> {
+    pub fn image(&self, folder: &Path, profile: &Profile, wanted: DiskFormat) -> Result<Image> {
         let checked = |path: &str, expected: Sha256Digest| {
             let path = fs::canonicalize(folder.join(path))?;
             let found = sha256_of_file(&path)?;
@@ -53,7 +53,12 @@ impl Manifest {
             );
             Ok(path)
         };
-        let disks = self.files.iter().filter(|file| file.format != DiskFormat::RawZstd);
+        let is_bootable = |shipped: DiskFormat| match shipped {
+            DiskFormat::RawZstd => false,
+            DiskFormat::Tar => wanted == DiskFormat::Tar,
+            DiskFormat::Qcow2 | DiskFormat::Raw | DiskFormat::Vmdk => wanted != DiskFormat::Tar,
+        };
+        let disks = self.files.iter().filter(|file| is_bootable(file.format));
         let disk = disks.min_by_key(|file| file.format != DiskFormat::Qcow2);
         let (disk, boot) = disk.zip(self.boot.as_ref()).with_context(|| {
             format!(

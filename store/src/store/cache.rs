@@ -47,6 +47,8 @@ pub struct CacheEntry {
     pub path: PathBuf,
     /// The name under which a process keeps the entry: a stage's name, or that of a [`Lease`].
     pub lease: String,
+    /// Whether a process keeps the entry in some other way.
+    pub is_locked: bool,
     pub last_used: SystemTime,
     pub room: Room,
 }
@@ -113,7 +115,7 @@ impl Store {
         let candidates = Vec::from_iter(entries.iter().map(|(_, entry)| {
             let folder = resolved(&entry.path);
             let is_held = held.iter().any(|file| file.starts_with(&folder));
-            let is_in_use = is_held || standstill.in_use.contains(&entry.lease);
+            let is_in_use = is_held || entry.is_locked || standstill.in_use.contains(&entry.lease);
             Candidate { last_used: entry.last_used, is_in_use, room: &entry.room }
         }));
         let choice = choose(&candidates, limit.as_mib() * MIB);
@@ -159,6 +161,7 @@ impl Kind for Stages<'_> {
             let (kind, _key) = name.rsplit_once('-')?;
             (kind != GIT_STAGE).then(|| CacheEntry {
                 lease: name,
+                is_locked: false,
                 last_used: last_used(&seal_path(&path)),
                 room: Room::of(&path),
                 path,

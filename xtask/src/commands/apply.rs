@@ -4,12 +4,13 @@ use anyhow::{Result, ensure};
 use nodekiln_cluster::Power;
 use nodekiln_harness::Rehearsal;
 use nodekiln_host::Home;
+use nodekiln_project::Workshop;
 use nodekiln_providers::{Proposal, RealCluster};
 use serde_json::json;
 
 use crate::{
     host_packages,
-    inputs::{FileArgs, UpgradeArgs},
+    inputs::{DriverArgs, FileArgs, UpgradeArgs},
     output::Output,
     prompt,
     real::{CatchUpArgs, Run},
@@ -29,9 +30,11 @@ pub(crate) struct Args {
     /// Check the hosts and show the plan, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// First make the same change to a small cluster in QEMU, and go on only if that passes
+    /// First make the same change to a small local cluster, and go on only if that passes
     #[arg(long)]
     rehearse: bool,
+    #[command(flatten)]
+    driver: DriverArgs,
     /// Take over the K3s or RKE2 cluster that something else has installed on the hosts
     #[arg(long, conflicts_with = "rehearse")]
     adopt: bool,
@@ -112,13 +115,15 @@ impl Args {
                 host_packages::ensure_installed(&nodekiln_images::host_needs())?;
             }
             if self.rehearse {
-                host_packages::ensure_installed(&host_packages::for_e2e())?;
+                let driver = self.driver.kind()?;
+                host_packages::ensure_installed(&host_packages::for_e2e(driver))?;
                 let (record, project, allowances) =
                     (cluster.record(), cluster.project(), run.allowances.clone());
                 let rehearsal = Rehearsal {
                     record,
                     project,
-                    workshop: &run.workshop,
+                    workshop: &Workshop { format: driver.image_format(), ..run.workshop.clone() },
+                    driver,
                     allowances,
                     logs: run.log.folder().join("rehearsal"),
                 };

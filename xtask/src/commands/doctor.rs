@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use nodekiln_bootstrap::text::quote;
 use nodekiln_harness::{
-    Accelerator,
+    DriverKind,
     host::{self, Resources},
     scenario::{self, Catalogue},
 };
@@ -15,12 +15,15 @@ use serde_json::json;
 
 use crate::{
     host_packages,
+    inputs::DriverArgs,
     output::{self, Output},
 };
 
 #[derive(clap::Args)]
 #[command(after_help = "Example: nodekiln doctor --output json")]
 pub(crate) struct Args {
+    #[command(flatten)]
+    driver: DriverArgs,
     #[command(flatten)]
     output: Output,
 }
@@ -33,7 +36,8 @@ struct Check {
 }
 
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
-    let needs = host_packages::for_e2e();
+    let driver = args.driver.kind()?;
+    let needs = host_packages::for_e2e(driver);
     let mut checks: Vec<Check> = (needs.iter())
         .map(|need| {
             let ok = need.is_installed();
@@ -42,11 +46,11 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         })
         .collect();
     let sandbox = nodekiln_images::check_sandbox().map(|()| "user namespaces work".to_owned());
-    let accelerator = Accelerator::choose(crate::settings()).map(|(_, explanation)| explanation);
+    let nodes = driver.on_this_host(crate::settings()).map(|(_, explanation)| explanation);
     for (name, result) in [
         ("host", host::describe(&Home::of(crate::settings())?)),
         ("sandbox", sandbox),
-        ("accelerator", accelerator),
+        (if driver == DriverKind::Qemu { "accelerator" } else { "containers" }, nodes),
         ("resources", resources()),
     ] {
         let ok = result.is_ok();

@@ -13,7 +13,7 @@ use anyhow::{Result, ensure};
 use choice::{Choice, Row};
 use nodekiln_bootstrap::{operations, text::quote};
 use nodekiln_harness::{
-    Accelerator,
+    Accelerator, Driver, DriverKind,
     host::Resources,
     report::Matrix,
     scenario::{self, Runner, Scenario, Snapshots},
@@ -27,7 +27,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::init;
 use crate::{
     host_packages,
-    inputs::{EnvArgs, LockArgs, UpgradeArgs},
+    inputs::{DriverArgs, EnvArgs, LockArgs, UpgradeArgs},
     output::Output,
 };
 
@@ -45,6 +45,8 @@ pub(crate) struct Args {
     cluster: Option<PathBuf>,
     #[command(flatten)]
     env: EnvArgs,
+    #[command(flatten)]
+    driver: DriverArgs,
     /// Also write the result to this file as JUnit XML
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
@@ -82,6 +84,7 @@ struct Job {
 pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     // Everything that can be wrong with the request is found before anything slow starts.
     let allowances = args.allowed.allowances()?;
+    let kind = args.driver.kind()?;
     let is_project = args.cluster.is_none() && choice::is_project();
     let (catalogue, rows) = args.choice.resolve(is_project)?;
     if args.choice.list {
@@ -94,25 +97,26 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     }
     let cluster = args.cluster.as_deref().or(is_project.then_some(Path::new(init::CLUSTER)));
     let jobs =
-        rows.into_iter().map(|row| check(&args, cluster, row)).collect::<Result<Vec<_>>>()?;
+        rows.into_iter().map(|row| check(&args, kind, cluster, row)).collect::<Result<Vec<_>>>()?;
     ensure!(
         !(args.update_snapshots && crate::settings().in_ci()),
         "CI never accepts a snapshot\nhint: run with --update-snapshots by hand, and read the result"
     );
     let home = Home::of(crate::settings())?;
     jobs.iter().try_for_each(|job| Resources::free(&home)?.must_cover(job.needed))?;
-    let (accelerator, explanation) = Accelerator::choose(crate::settings())?;
-    let of_scenarios = jobs.iter().flat_map(|job| &job.scenarios).flat_map(|it| it.host_needs());
-    args.lock.ensure_installed(&[host_packages::for_e2e(), of_scenarios.collect()].concat())?;
+    let scenarios = jobs.iter().flat_map(|job| runnable(&job.scenarios, kind));
+    let of_scenarios = scenarios.flat_map(|scenario| scenario.host_needs()).collect();
+    args.lock.ensure_installed(&[host_packages::for_e2e(kind), of_scenarios].concat())?;
+    let (driver, explanation) = kind.on_this_host(crate::settings())?;
 
     let out = std::path::absolute(args.out.clone().unwrap_or_else(|| home.new_run()))?;
-    let workshop = args.lock.workshop()?;
+    let workshop = args.lock.workshop_for(kind)?;
     let starts = catalogue.all().iter().filter_map(|it| Some(it.after.as_ref()?.name.clone()));
     let (mut runs, is_single) = (Vec::new(), jobs.len() == 1);
     for (index, Job { project, to, scenarios, needed }) in jobs.into_iter().enumerate() {
         let own = format!("{}-{}", index + 1, project.profile.load()?.name);
         let evidence = if is_single { out.clone() } else { out.join(own) };
-        let boots_target = scenarios.iter().any(|it| it.boots_new_image());
+        let boots_target = runnable(&scenarios, kind).any(|scenario| scenario.boots_new_image());
         let (image, upgrade_to) = bake(&workshop, &project, to.as_ref(), boots_target, &evidence)?;
         let runner = Runner {
             settings: crate::settings().clone(),
@@ -121,12 +125,12 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
             snapshots: snapshots(&project.file, args.update_snapshots),
             blueprint: project.blueprint(image, &workshop)?,
             upgrade_to,
-            accelerator,
+            driver,
             evidence,
             keep: args.keep,
             cold: args.cold,
             starts: starts.clone().collect(),
-            replay: replay(accelerator)?,
+            replay: replay(driver)?,
             progress: workshop.progress.clone(),
         };
         runs.push((runner, scenarios, needed));
@@ -160,10 +164,22 @@ fn conclude(args: &Args, matrix: &Matrix) -> Result<ExitCode> {
     Ok(super::exit_code(matrix.passed(args.strict)))
 }
 
-fn check(args: &Args, cluster: Option<&Path>, Row { profile, scenarios }: Row) -> Result<Job> {
+/// Those that the driver does not skip. Nothing is baked or installed for the others.
+fn runnable(scenarios: &[Rc<Scenario>], driver: DriverKind) -> impl Iterator<Item = &Rc<Scenario>> {
+    scenarios.iter().filter(move |scenario| scenario.unsupported_by(driver).is_none())
+}
+
+fn check(
+    args: &Args,
+    driver: DriverKind,
+    cluster: Option<&Path>,
+    Row { profile, scenarios }: Row,
+) -> Result<Job> {
     let cluster_file = match cluster {
         Some(path) => ClusterFile::load(path, args.env.env.as_deref())?,
-        None if profile.is_none() && scenarios.iter().any(|it| it.needs_gpu()) => {
+        None if profile.is_none()
+            && runnable(&scenarios, driver).any(|scenario| scenario.needs_gpu()) =>
+        {
             embedded(nodekiln_tests::GPU_CLUSTER)?
         }
         None => builtin_cluster()?,
@@ -175,17 +191,18 @@ fn check(args: &Args, cluster: Option<&Path>, Row { profile, scenarios }: Row) -
         Some(reference) => Some(workshop::find(reference)?),
         None => ProfileSource::next_builtin(&project.profile.load()?),
     };
-    let to = to.filter(|_| scenarios.iter().any(|it| it.upgrades()));
+    let to = to.filter(|_| runnable(&scenarios, driver).any(|scenario| scenario.upgrades()));
     let needed =
         Resources::needed(&scenario::largest_plan(&project.file, &project.contents, &scenarios)?);
     Ok(Job { project, to, scenarios, needed })
 }
 
-/// This run's command line, with the accelerator that it found.
-fn replay(accelerator: Accelerator) -> Result<String> {
-    let settings = match accelerator {
-        Accelerator::Kvm => "NODEKILN_ACCEL=kvm".to_owned(),
-        Accelerator::Tcg { clock_factor, .. } => {
+/// This run's command line, with the driver and the accelerator that it found.
+fn replay(driver: Driver) -> Result<String> {
+    let settings = match driver {
+        Driver::Container => "NODEKILN_DRIVER=container".to_owned(),
+        Driver::Qemu(Accelerator::Kvm) => "NODEKILN_ACCEL=kvm".to_owned(),
+        Driver::Qemu(Accelerator::Tcg { clock_factor, .. }) => {
             format!("NODEKILN_ACCEL=tcg NODEKILN_CLOCK_FACTOR={clock_factor}")
         }
     };

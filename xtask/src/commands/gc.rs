@@ -1,8 +1,8 @@
-//! `gc`: deletes cached checkpoints, and what no lock or cluster needs from the store.
+//! `gc`: deletes cached checkpoints and unpacked roots, and what no lock or cluster needs from the store.
 
 use anyhow::Result;
 use indicatif::HumanBytes;
-use nodekiln_harness::scenario::cached_checkpoints;
+use nodekiln_harness::{cache_limit::collect_roots, scenario::cached_checkpoints};
 use nodekiln_host::{Home, files};
 use nodekiln_store::{Garbage, Store};
 
@@ -27,10 +27,11 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let mut collection =
         nodekiln_store::gc::collect_garbage(&store, &args.forget, args.dry_run, held)?;
     let sweep = &mut collection.sweep;
-    for (path, bytes) in cached_checkpoints(&home)? {
-        if !args.dry_run {
-            files::remove_if_there(&path)?;
-        }
+    let checkpoints = cached_checkpoints(&home)?;
+    if !args.dry_run {
+        checkpoints.iter().try_for_each(|(path, _)| files::remove_if_there(path))?;
+    }
+    for (path, bytes) in checkpoints.into_iter().chain(collect_roots(&home, args.dry_run)?) {
         sweep.freed_bytes += bytes;
         sweep.removed.push(Garbage { path, bytes });
     }

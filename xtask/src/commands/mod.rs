@@ -52,7 +52,7 @@ use crate::output::Output;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// Bake an image, boot a cluster from it in QEMU, and run scenarios on that
+    /// Bake an image, boot a local cluster from it, and run scenarios on that
     E2e(e2e::Args),
     /// Check that this host can bake images and run clusters
     Doctor(doctor::Args),
@@ -96,7 +96,7 @@ pub(crate) enum Command {
     Recover(recover::Args),
     /// Renew a cluster's certificates or its token, node by node
     Rotate(rotate::Args),
-    /// Boot a cluster in QEMU and leave it running, or bring one into line with its file
+    /// Boot a local cluster and leave it running, or bring one into line with its file
     Up(up::Args),
     /// Say what state a cluster is in, or list the clusters
     Status(status::Args),
@@ -136,6 +136,8 @@ pub(crate) enum Command {
     PlainHosts(plain_hosts::Args),
     #[command(name = supervisor::COMMAND, hide = true)]
     Supervise { folder: PathBuf, sockets: PathBuf },
+    #[command(name = nodekiln_harness::CONTAINER_COMMAND, hide = true)]
+    ContainerNode { folder: PathBuf },
 }
 
 impl Command {
@@ -205,6 +207,9 @@ impl Command {
             Self::Completions(args) => succeeded(completions::run(args)),
             Self::Bench(args) => succeeded(bench::run(args)),
             Self::Test(args) => test::run(args),
+            Self::ContainerNode { folder } => {
+                succeeded(nodekiln_harness::run_container_node(folder).await)
+            }
             Self::Supervise { folder, sockets } => {
                 succeeded(supervisor::serve(&folder, &sockets).await)
             }

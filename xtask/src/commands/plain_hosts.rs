@@ -3,20 +3,22 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use nodekiln_harness::{Accelerator, LocalCluster};
+use nodekiln_harness::LocalCluster;
 use nodekiln_host::Home;
 use nodekiln_profiles::Name;
 use nodekiln_project::NeedsSecrets;
 
 use crate::{
     host_packages,
-    inputs::{FileArgs, LockArgs},
+    inputs::{DriverArgs, FileArgs, LockArgs},
 };
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     #[command(flatten)]
     file: FileArgs,
+    #[command(flatten)]
+    driver: DriverArgs,
     /// The public key of the user `ops`
     #[arg(long)]
     key: PathBuf,
@@ -26,20 +28,21 @@ pub(crate) struct Args {
 }
 
 /// Prints each one's name, its SSH port on loopback and its host key. `destroy` ends them.
-pub(crate) async fn run(Args { file, key, nodes }: Args) -> Result<()> {
+pub(crate) async fn run(Args { file, driver, key, nodes }: Args) -> Result<()> {
     let (project, home) = (file.load(NeedsSecrets::Yes)?, Home::of(crate::settings())?);
-    host_packages::ensure_installed(&host_packages::for_e2e())?;
-    let (workshop, name) = (LockArgs::default().workshop()?, &project.plan.name);
+    let kind = driver.kind()?;
+    host_packages::ensure_installed(&host_packages::for_e2e(kind))?;
+    let (workshop, name) = (LockArgs::default().workshop_for(kind)?, &project.plan.name);
     let cluster = if nodekiln_harness::ClusterFolder::new(&home, name).is_running().await? {
         super::open(name, workshop.progress.clone()).await?
     } else {
-        let (blueprint, accelerator) =
-            (project.real_blueprint(&workshop, true)?, Accelerator::choose(crate::settings())?.0);
+        let (driver, _) = kind.on_this_host(crate::settings())?;
+        let blueprint = project.real_blueprint(&workshop, true)?;
         LocalCluster::create(
             &home,
             blueprint,
             None,
-            accelerator,
+            driver,
             home.new_run(),
             workshop.progress.clone(),
         )

@@ -32,7 +32,11 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let openssl = HostNeed::new("openssl", ["openssl"; 2], "checks certificates");
     let shellcheck = HostNeed::new("shellcheck", ["shellcheck", "ShellCheck"], "lints scripts");
     args.lock.ensure_installed(
-        &[host_packages::for_e2e(), vec![git, openssl, shellcheck, ISO_WRITER]].concat(),
+        &[
+            host_packages::for_e2e(nodekiln_harness::DriverKind::Qemu),
+            vec![git, openssl, shellcheck, ISO_WRITER],
+        ]
+        .concat(),
     )?;
     let mut checks = vec![
         "cargo fmt --all --check".to_owned(),

@@ -1,15 +1,15 @@
-//! `up`: boots a cluster in QEMU and leaves it running, or brings one into line with its file.
+//! `up`: boots a local cluster and leaves it running, or brings one into line with its file.
 
 use anyhow::{Result, ensure};
 use nodekiln_cluster::Change;
-use nodekiln_harness::{Accelerator, ClusterFolder, LocalCluster, host::Resources};
+use nodekiln_harness::{ClusterFolder, DriverKind, LocalCluster, host::Resources};
 use nodekiln_host::Home;
 use nodekiln_profiles::Name;
 use nodekiln_project::NeedsSecrets;
 
 use crate::{
     host_packages,
-    inputs::{FileArgs, ForceArgs, LockArgs},
+    inputs::{DriverArgs, FileArgs, ForceArgs, LockArgs},
     output::Output,
     prompt,
 };
@@ -19,6 +19,8 @@ use crate::{
 pub(crate) struct Args {
     #[command(flatten)]
     file: FileArgs,
+    #[command(flatten)]
+    driver: DriverArgs,
     #[command(flatten)]
     lock: LockArgs,
     /// Don't ask before undoing a `scale`, or making a cluster anew
@@ -39,13 +41,15 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     if !is_running {
         Resources::free(&home)?.must_cover(needed)?;
     }
-    let (accelerator, explanation) = Accelerator::choose(crate::settings())?;
-    args.lock.ensure_installed(&host_packages::for_e2e())?;
+    let exists = is_running || folder.is_lasting();
+    let kind = if exists { driver_of(&folder, args.driver)? } else { args.driver.kind()? };
+    args.lock.ensure_installed(&host_packages::for_e2e(kind))?;
+    let (driver, explanation) = kind.on_this_host(crate::settings())?;
 
-    let workshop = args.lock.workshop()?;
+    let workshop = args.lock.workshop_for(kind)?;
     let image = workshop.image(&project.profile, true)?;
     let blueprint = project.blueprint(image, &workshop)?;
-    if is_running || folder.is_lasting() {
+    if exists {
         let progress = || workshop.progress.clone();
         let mut cluster = match is_running {
             true => LocalCluster::open(folder.clone(), progress()).await?,
@@ -55,7 +59,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         change.differences.iter().for_each(|it| workshop.progress.note(&it.to_string()));
         let allowed = must_be_allowed(&change, &blueprint.file.spec.name, args.yes);
         if !is_running {
-            cluster = LocalCluster::revive(folder, accelerator, progress()).await?;
+            cluster = LocalCluster::revive(folder, driver, progress()).await?;
             // Nothing else boots it, and a newer nodekiln alone may bake another image.
             if allowed.is_err() {
                 let booted = cluster.power_on(|_| true).await;
@@ -75,18 +79,24 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         cluster.destroy().await?;
     }
     workshop.progress.note(&format!("running on {explanation}"));
-    let mut cluster = LocalCluster::create(
-        &home,
-        blueprint,
-        None,
-        accelerator,
-        home.new_run(),
-        workshop.progress,
-    )
-    .await?;
+    let mut cluster =
+        LocalCluster::create(&home, blueprint, None, driver, home.new_run(), workshop.progress)
+            .await?;
     cluster.detach().await?;
     let booted = cluster.boot().await;
     super::settle(&cluster, booted, &args.output).await
+}
+
+/// A cluster keeps the driver that it was made with.
+fn driver_of(folder: &ClusterFolder, args: DriverArgs) -> Result<DriverKind> {
+    let own = folder.driver()?;
+    let name = folder.name();
+    ensure!(
+        args.asked_for()?.is_none_or(|asked| asked == own),
+        "cluster `{name}` was made with the driver `{own}`, which cannot be changed\n\
+         hint: use `--driver {own}`, or first end the cluster with `nodekiln destroy {name}`"
+    );
+    Ok(own)
 }
 
 fn must_be_allowed(change: &Change, name: &Name, yes: bool) -> Result<()> {

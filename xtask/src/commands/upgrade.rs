@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, ensure};
 use nodekiln_bootstrap::{Software, operations, step::Reach};
 use nodekiln_harness::LocalCluster;
 use nodekiln_profiles::{ClusterFile, ClusterSpec, Name, Role};
-use nodekiln_project::workshop;
+use nodekiln_project::{Workshop, workshop};
 
 use crate::{
     inputs::{EnvArgs, LockArgs, UpgradeArgs},
@@ -91,6 +91,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 
     let name: Name = args.name.unwrap_or_default().parse()?;
     let mut cluster = super::open(&name, workshop.progress.clone()).await?;
+    let workshop = Workshop { format: cluster.site().driver().kind().image_format(), ..workshop };
     cluster.allow(allowances);
     operations::check_one_image(cluster.plan())?;
     let route = workshop.route(cluster.software(), to)?;

@@ -6,6 +6,7 @@ mod config;
 mod coredns;
 mod expected;
 mod image;
+mod in_container;
 mod node;
 mod pod_network;
 mod rollback;
@@ -18,7 +19,7 @@ use nodekiln_profiles::{
 };
 
 use crate::{
-    Contents, Node, Plan, Software,
+    ContainerFile, Contents, Node, Plan, Software,
     distribution::{Bootstrap, traffic},
     expected::{Expected, RoleLabels},
     firewall::Rule,
@@ -136,12 +137,20 @@ impl Bootstrap for Kubeadm {
         node::setup(payloads, node)
     }
 
+    fn container_files(&self, software: &Software) -> Vec<ContainerFile> {
+        in_container::files(software)
+    }
+
     fn serving_ca<'a>(&self, pki: &'a Pki) -> &'a Certified {
         &pki.cluster_ca
     }
 
     fn units(&self, _: Role) -> Units {
-        Units { join: join_unit::NAME, kubelet: "kubelet.service" }
+        Units {
+            join: join_unit::NAME,
+            kubelet: "kubelet.service",
+            containerd: Some("containerd.service"),
+        }
     }
 
     fn milestones(&self, role: Role) -> Vec<Milestone> {
@@ -157,6 +166,10 @@ impl Bootstrap for Kubeadm {
             ],
         };
         milestones.iter().map(|(file, doing)| Milestone { file: (*file).into(), doing }).collect()
+    }
+
+    fn containerd_state(&self) -> &'static str {
+        "/run/containerd"
     }
 
     fn ctr(&self) -> &'static str {

@@ -7,7 +7,7 @@ use super::{KUBECTL, api_address, care, config, coredns, pod_network};
 use crate::{
     API_PORT, Node, Secret, Secrets,
     distribution::gpu_manifest,
-    payload::{NodeSetup, Payloads, WriteFile, join_unit},
+    payload::{NodeSetup, Payloads, WriteFile, first_boot, join_unit},
     text::yaml_documents,
 };
 
@@ -18,6 +18,10 @@ const GPU: &str = "/etc/kubernetes/gpu.yaml";
 /// containerd's unit counts as started before its CRI plugin is.
 pub(super) const AWAIT_CONTAINERD: &str =
     "timeout 300 sh -c 'until ctr plugins ls id==cri | grep -qw ok; do sleep 1; done'\n";
+
+/// Once a server's etcd member votes, that server must be able to start it again without the API.
+const SYNC_BEFORE_ETCD: &str =
+    "(until [ -s /etc/kubernetes/manifests/etcd.yaml ]; do sleep 0.2; done; sync) &\n";
 
 pub(super) fn setup(payloads: &Payloads, node: &Node) -> Result<NodeSetup> {
     let Payloads { plan, contents, secrets, .. } = *payloads;
@@ -31,11 +35,13 @@ pub(super) fn setup(payloads: &Payloads, node: &Node) -> Result<NodeSetup> {
     let shared = api_address::hold(plan, node).filter(|_| node.role == Role::Server);
     let (unit, hold) = shared.unzip();
     files.extend(unit);
-    let mut script = AWAIT_CONTAINERD.to_owned();
+    let mut script = format!("{AWAIT_CONTAINERD}skipped=\n");
+    script += &first_boot::if_resumed(concat!(include_str!("resume.sh"), "skipped=preflight"));
     let documents = if is_first && !has_others_to_join {
         files.push(WriteFile::public(COREDNS, coredns::manifest(plan, software)?));
         script.extend(hold);
-        let mut init = format!("kubeadm init --config {CONFIG} --skip-token-print");
+        let mut init =
+            format!("kubeadm init --config {CONFIG} --skip-token-print --skip-phases=$skipped");
         if plan.restores {
             script += &care::restore(software, node)?;
             init += " --ignore-preflight-errors DirAvailable--var-lib-etcd";
@@ -55,7 +61,10 @@ pub(super) fn setup(payloads: &Payloads, node: &Node) -> Result<NodeSetup> {
                 "timeout 3600 bash -c 'until : <{port}; do sleep 2; done 2>/dev/null' || true\n"
             )
         }));
-        script += &format!("kubeadm join --config {CONFIG}\n");
+        if node.role == Role::Server {
+            script += SYNC_BEFORE_ETCD;
+        }
+        script += &join();
         script.extend(hold.map(|hold| {
             let ask = format!("{KUBECTL} --server https://{}:{API_PORT}", node.address);
             format!("timeout 600 sh -c 'until {ask} get --raw /readyz; do sleep 2; done'\n{hold}")
@@ -77,6 +86,18 @@ pub(super) fn setup(payloads: &Payloads, node: &Node) -> Result<NodeSetup> {
         ],
         routes: pod_network::routes(plan).chain(api_address::route(plan)).collect(),
     })
+}
+
+/// After an interruption this server's etcd member may be down, and the Node may still be Ready.
+/// kubeadm refuses to join until Kubernetes has noticed that the kubelet is stopped.
+fn join() -> String {
+    format!(
+        "if [ -z \"$skipped\" ]; then\n    \
+             kubeadm join --config {CONFIG}\n\
+         else\n    \
+             timeout 1800 sh -c 'until kubeadm join --config {CONFIG} --skip-phases=preflight,check-etcd; do sleep 5; done'\n\
+         fi\n"
+    )
 }
 
 /// Every server holds the authorities, and kubeadm issues the node's own certificates from them.

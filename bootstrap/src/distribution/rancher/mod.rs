@@ -15,6 +15,7 @@ mod fake_node;
 mod firewall;
 mod helm;
 mod image;
+mod in_container;
 mod ingress;
 mod keys;
 mod leave;
@@ -36,7 +37,7 @@ use nodekiln_profiles::{
 };
 
 use crate::{
-    API_PORT, Contents, Node, Plan, Software,
+    API_PORT, ContainerFile, Contents, Node, Plan, Software,
     distribution::{Bootstrap, cluster_api::ClusterApi},
     expected::{Expected, RoleLabels},
     firewall::Rule,
@@ -215,6 +216,10 @@ impl Bootstrap for Rancher {
         node::setup(*self, payloads, node)
     }
 
+    fn container_files(&self, software: &Software) -> Vec<ContainerFile> {
+        in_container::files(*self, software)
+    }
+
     fn serving_ca<'a>(&self, pki: &'a Pki) -> &'a Certified {
         &pki.server_ca
     }
@@ -224,7 +229,7 @@ impl Bootstrap for Rancher {
     }
 
     fn units(&self, role: Role) -> Units {
-        Units { join: join_unit::NAME, kubelet: self.unit(role) }
+        Units { join: join_unit::NAME, kubelet: self.unit(role), containerd: None }
     }
 
     fn milestones(&self, role: Role) -> Vec<Milestone> {
@@ -238,6 +243,10 @@ impl Bootstrap for Rancher {
             ("/var/lib/kubelet/pods".to_owned(), "starting the kubelet"),
         ];
         milestones.map(|(file, doing)| Milestone { file, doing }).into()
+    }
+
+    fn containerd_state(&self) -> &'static str {
+        "/run/k3s/containerd"
     }
 
     fn ctr(&self) -> &'static str {

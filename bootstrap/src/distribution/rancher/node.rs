@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     API_PORT, Node, Plan,
-    payload::{NodeSetup, Payloads, WriteFile, join_unit},
+    payload::{NodeSetup, Payloads, WriteFile, first_boot, join_unit},
     text::quote,
 };
 
@@ -23,6 +23,8 @@ pub(super) fn setup(rancher: Rancher, payloads: &Payloads, node: &Node) -> Resul
     let config = |entry| config::config(rancher, payloads, node, entry);
     let (mut files, mut script) = (Vec::new(), data_dir::script(rancher, plan, node)?);
     script += &unpacked::join_script(rancher, plan);
+    script += &first_boot::if_resumed(&delete_empty_files(rancher));
+    script += include_str!("node-password.sh");
 
     let peers = peers(plan, node);
     let may_found = node.name == plan.first_server().name && (!plan.founded || peers.is_empty());
@@ -58,7 +60,10 @@ pub(super) fn setup(rancher: Rancher, payloads: &Payloads, node: &Node) -> Resul
         }));
     }
     let unit = rancher.unit(node.role);
-    let start = format!("systemctl enable --now --no-block {unit}\n");
+    // After an interrupted first boot the unit must wait for this script, which decides whether to join.
+    let start = format!(
+        "trap 'systemctl enable --no-reload {unit}' EXIT\nsystemctl start --no-block {unit}\n"
+    );
     script += &if may_found && plan.restores {
         care::restore(rancher, plan, node, &start)
     } else {
@@ -75,6 +80,15 @@ pub(super) fn setup(rancher: Rancher, payloads: &Payloads, node: &Node) -> Resul
     }
     files.extend(join_unit::files(node, "network-online.target", &script));
     Ok(NodeSetup { files, commands: vec![join_unit::START.into()], routes: Vec::new() })
+}
+
+/// A loss of power leaves new certificates and tokens empty. Those that are missing are made again.
+fn delete_empty_files(rancher: Rancher) -> String {
+    format!(
+        "find {} -maxdepth 4 \\( -name containerd -o -name data -o -name db -o -name storage \\) -prune \\\n    \
+             -o -type f -empty -exec rm {{}} +",
+        rancher.data_path("")
+    )
 }
 
 /// Where `node` can find the cluster, best first.

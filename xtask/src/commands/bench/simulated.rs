@@ -110,8 +110,12 @@ impl Simulated {
             &settings,
         )?;
         let store = nodekiln_store::Store::open(home.store())?;
-        let workshop =
-            Workshop { store, progress: Arc::new(Quiet), mode: nodekiln_images::LockMode::Locked };
+        let workshop = Workshop {
+            store,
+            progress: Arc::new(Quiet),
+            mode: nodekiln_images::LockMode::Locked,
+            format: nodekiln_images::DiskFormat::Qcow2,
+        };
         let blueprint = project.real_blueprint(&workshop, false)?;
         let mut dossier = Dossier::open(project, home, &settings)?;
         let (secrets, nodes) = (

@@ -1,0 +1,39 @@
+//! What a kubeadm node needs when it is a container. No file of the image or the payload is edited.
+
+use crate::{ContainerFile, Software, distribution::in_container::kubelet_flags};
+
+pub(super) fn files(software: &Software) -> Vec<ContainerFile> {
+    let file = |path: &str, text: &str| ContainerFile { path: path.into(), text: text.into() };
+    vec![
+        file("/etc/systemd/system/kubelet.service.d/container-node.conf", &kubelet(software)),
+        file(
+            "/etc/systemd/system/containerd.service.d/container-node.conf",
+            include_str!("in_container/containerd.conf"),
+        ),
+        file("/usr/local/sbin/kubeadm", include_str!("in_container/kubeadm.sh")),
+    ]
+}
+
+/// The unit's own command, with more flags.
+fn kubelet(software: &Software) -> String {
+    let lines = include_str!("files/kubelet.service").lines();
+    let mut command = String::new();
+    for line in lines.skip_while(|line| !line.starts_with("ExecStart=")) {
+        command += line.trim_end_matches('\\').trim_start();
+        if !line.ends_with('\\') {
+            break;
+        }
+    }
+    format!("[Service]\nExecStart=\n{command} --{}\n", kubelet_flags(software).join(" --"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::software;
+
+    #[test]
+    fn the_kubelet_keeps_its_own_flags() {
+        insta::assert_snapshot!(kubelet(&software("1.32.3")).replace(" --", "\n--"), @"");
+    }
+}

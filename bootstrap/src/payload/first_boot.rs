@@ -1,0 +1,15 @@
+//! What an image and a payload agree on, so that a first boot which is cut short starts again.
+
+/// This folder exists until cloud-init and the join have ended.
+pub const PENDING: &str = "/var/lib/nodekiln-first-boot";
+
+/// This file exists during a boot that repeats an interrupted first boot.
+pub const RESUMED: &str = "/run/nodekiln-first-boot-resumed";
+
+pub const JOIN_UNIT: &str = super::join_unit::NAME;
+
+/// Lines for the join script that run `script` only in such a boot.
+pub(crate) fn if_resumed(script: &str) -> String {
+    let indented = String::from_iter(script.lines().map(|line| format!("    {line}\n")));
+    format!("if [ -e {RESUMED} ]; then\n{indented}fi\n")
+}

@@ -1,0 +1,182 @@
+//! Ends a wait early when a service or a static pod of the distribution keeps crashing.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Error, Result};
+use futures_util::future::join_all;
+use nodekiln_bootstrap::{Node, operations, text::quote};
+
+use super::Cluster;
+use crate::{
+    Site,
+    fault::{Fault, Log},
+};
+
+/// In guest time. A wait that is shorter asks no node anything.
+const INTERVAL: Duration = Duration::from_secs(8);
+const MARK: &str = "==crash==";
+const MOST_CRASHES: usize = 3;
+
+/// A program that exits with one of these is waiting for a server, or has lost one.
+const WAITING_FOR_A_SERVER: [&str; 12] = [
+    "connection refused",
+    "connection reset",
+    "no route to host",
+    "i/o timeout",
+    "context deadline exceeded",
+    "service unavailable",
+    "leaderelection lost",
+    "leader election lost",
+    "etcdserver: too many learner members",
+    "etcdserver: unhealthy cluster",
+    "etcdserver: request timed out",
+    "runtime core not ready",
+];
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Crash {
+    Service { unit: String, invocation: String },
+    StaticPod { pod: String, restarts: usize },
+}
+
+/// The crashes that one node has shown during one wait, each with its last lines.
+#[derive(Default)]
+struct History(BTreeMap<Crash, String>);
+
+impl<S: Site> Cluster<S> {
+    /// Awaits `work`, unless something keeps crashing on one of `nodes`.
+    pub(super) async fn unless_crashing<T>(
+        &self,
+        nodes: impl IntoIterator<Item = &Node>,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let nodes = Vec::from_iter(nodes);
+        tokio::select! {
+            biased;
+            result = work => result,
+            error = self.first_crash_loop(&nodes) => Err(error),
+        }
+    }
+
+    async fn first_crash_loop(&self, nodes: &[&Node]) -> Error {
+        let mut histories = Vec::from_iter(nodes.iter().map(|_| History::default()));
+        let mut waited = Duration::ZERO;
+        loop {
+            self.site.sleep(INTERVAL).await;
+            waited += INTERVAL;
+            let listings = join_all(nodes.iter().map(|node| self.list_crashes(node, waited))).await;
+            for ((node, history), listing) in nodes.iter().zip(&mut histories).zip(listings) {
+                // A node that is out of reach is for the wait itself to report.
+                history.add(&listing.unwrap_or_default());
+                if let Some((crash, last_lines)) = history.crash_loop() {
+                    let (what, log) = match crash {
+                        Crash::Service { unit, .. } => (unit.clone(), Log::Journal),
+                        Crash::StaticPod { pod, .. } => (format!("pod {pod}"), Log::Containers),
+                    };
+                    let name = &node.name;
+                    let cause =
+                        format!("{what} keeps crashing on {name}. Its last lines:\n{last_lines}");
+                    return Fault::fatal(name, log, cause);
+                }
+            }
+        }
+    }
+
+    async fn list_crashes(&self, node: &Node, waited: Duration) -> Result<String> {
+        let units = operations::units(self.software(), node.role);
+        let script = format!(
+            "units=({} {}) node={} running={} seconds={} mark={MARK}\n{}",
+            units.kubelet,
+            units.containerd.unwrap_or_default(),
+            quote(node.full_name())?,
+            operations::running_containers(self.software()),
+            waited.as_secs(),
+            include_str!("crashes.sh"),
+        );
+        Ok(self.try_run(&node.name, &script).await?.text)
+    }
+}
+
+impl History {
+    fn add(&mut self, listing: &str) {
+        let records = listing.split(MARK).skip(1).filter_map(|record| {
+            let (header, last_lines) = record.split_once('\n')?;
+            let crash = match Vec::from_iter(header.split_whitespace())[..] {
+                ["service", unit, id] => {
+                    Crash::Service { unit: unit.into(), invocation: id.into() }
+                }
+                ["pod", pod, count] => {
+                    Crash::StaticPod { pod: pod.into(), restarts: count.parse().ok()? }
+                }
+                _ => return None,
+            };
+            Some((crash, last_lines.trim_end().to_owned()))
+        });
+        self.0.extend(records);
+    }
+
+    fn crash_loop(&self) -> Option<(&Crash, &str)> {
+        let mut counts = BTreeMap::<_, usize>::new();
+        self.0.iter().find_map(|(crash, last_lines)| {
+            let reason = reason(last_lines);
+            if WAITING_FOR_A_SERVER.iter().any(|words| reason.contains(words)) {
+                return None;
+            }
+            let (name, unseen) = match crash {
+                Crash::Service { unit, .. } => (unit, 0),
+                // The kubelet restarts a pod at once the first time, and soon deletes that log.
+                Crash::StaticPod { pod, restarts } => (pod, usize::from(*restarts >= 2)),
+            };
+            // Times, process ids and ports differ from one crash to the next.
+            let kind = reason.replace(|letter: char| letter.is_ascii_digit(), "");
+            let count = counts.entry((name, kind)).or_default();
+            *count += 1;
+            (*count + unseen >= MOST_CRASHES).then_some((crash, last_lines.as_str()))
+        })
+    }
+}
+
+/// The line that best says why a program exited, in lower case.
+fn reason(last_lines: &str) -> String {
+    let text = last_lines.to_lowercase();
+    let last_with = |word: &str| text.lines().rfind(|line| line.contains(word));
+    let telling = ["fatal", "panic", "error", ""].into_iter().find_map(last_with);
+    telling.unwrap_or_default().to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BAD_FLAG: &str = "level=fatal msg=\"unknown flag: --nope\"";
+    const NO_SERVER: &str =
+        "level=fatal msg=\"failed to get CA certs: connect: connection refused\"";
+
+    fn is_crash_loop(crashes: &[(&str, &str)]) -> bool {
+        let mut history = History::default();
+        for (second, (header, line)) in crashes.iter().enumerate() {
+            history.add(&format!("{MARK} {header}\nstarting\ntime=10:00:{second} {line}\nbye\n"));
+        }
+        history.crash_loop().is_some()
+    }
+
+    #[test]
+    fn a_service_fails_at_its_third_crash_of_one_kind() {
+        let runs = ["service k3s.service a", "service k3s.service b", "service k3s.service c"];
+        let crashes =
+            |lines: [&str; 3]| is_crash_loop(&Vec::from_iter(runs.into_iter().zip(lines)));
+        assert!(crashes([BAD_FLAG; 3]));
+        assert!(!crashes([BAD_FLAG, "level=fatal msg=other", BAD_FLAG]));
+        assert!(!crashes([NO_SERVER; 3]));
+        assert!(!is_crash_loop(&[(runs[0], BAD_FLAG); 3]), "one crash was listed three times");
+    }
+
+    #[test]
+    fn a_static_pod_fails_at_its_third_crash_though_the_first_was_missed() {
+        let [first, second, third] = ["pod etcd-a 0", "pod etcd-a 1", "pod etcd-a 2"];
+        assert!(is_crash_loop(&[(second, BAD_FLAG), (third, BAD_FLAG)]));
+        assert!(!is_crash_loop(&[(first, BAD_FLAG), (second, BAD_FLAG)]));
+        assert!(!is_crash_loop(&[("pod etcd-a 17", BAD_FLAG)]), "one crash after many months");
+        assert!(!is_crash_loop(&[(second, BAD_FLAG), ("pod kube-scheduler-a 2", BAD_FLAG)]));
+    }
+}

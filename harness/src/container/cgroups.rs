@@ -1,0 +1,154 @@
+//! Where a container node's cgroups come from, and their deletion.
+
+use std::{
+    fmt,
+    io::ErrorKind,
+    path::{Path, PathBuf},
+    process::Command,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use nodekiln_host::command;
+use rustix::process::geteuid;
+use serde::{Deserialize, Serialize};
+use walkdir::WalkDir;
+
+const ROOT: &str = "/sys/fs/cgroup";
+/// The kubelet does not start without these.
+const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
+/// The processes of a node that was killed take a moment to leave its cgroups.
+const DELETION_DEADLINE: Duration = Duration::from_secs(25);
+
+const DELEGATION_HINT: &str = "hint: put `[Service]` and `Delegate=cpu cpuset io memory pids` in \
+    /etc/systemd/system/user@.service.d/delegate.conf, run `sudo systemctl daemon-reload`, and log in again";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Cgroups {
+    /// Root makes the node's cgroups beneath its own.
+    V1,
+    /// systemd delegates a scope to the node.
+    V2Scope,
+    /// Root makes the node's cgroup beside its own, as on a CI runner that is a container itself.
+    V2WithoutSystemd,
+}
+
+impl Cgroups {
+    pub(super) fn of_host() -> Self {
+        if !Path::new(ROOT).join("cgroup.controllers").exists() {
+            Self::V1
+        } else if Path::new("/run/systemd/system").exists() {
+            Self::V2Scope
+        } else {
+            Self::V2WithoutSystemd
+        }
+    }
+
+    pub(super) fn check(self) -> Result<()> {
+        let is_root = geteuid().is_root();
+        let hint = match self {
+            Self::V1 => {
+                ensure!(
+                    is_root,
+                    "this host has cgroup v1, on which container nodes need root\n\
+                     hint: run nodekiln as root, or boot the host with systemd.unified_cgroup_hierarchy=1"
+                );
+                return Ok(());
+            }
+            Self::V2Scope => DELEGATION_HINT,
+            Self::V2WithoutSystemd => {
+                ensure!(
+                    is_root,
+                    "without systemd to delegate a cgroup, container nodes need root\n\
+                     hint: run nodekiln as root. On WSL2, set `systemd=true` in /etc/wsl.conf"
+                );
+                "hint: move every process into a child of /sys/fs/cgroup, and write \
+                 `+cpu +cpuset +memory +pids` to /sys/fs/cgroup/cgroup.subtree_control"
+            }
+        };
+        let script =
+            format!("cat {ROOT}\"$(sed -n 's/^0:://p' /proc/self/cgroup)\"/cgroup.controllers");
+        let words = self.wrap(["sh", "-c", &script].map(String::from).into());
+        let given =
+            command::output(Command::new(&words[0]).args(&words[1..])).map_err(|error| {
+                anyhow!(
+                    "systemd gives container nodes no cgroup: {error:#}\n\
+                 hint: log in by SSH or on a console, since `su` and `sudo` start no user session"
+                )
+            })?;
+        let mut missing = CONTROLLERS.to_vec();
+        missing.retain(|needed| given.split_whitespace().all(|name| name != *needed));
+        ensure!(
+            missing.is_empty(),
+            "container nodes would lack the cgroup controllers {}\n{hint}",
+            missing.join(", ")
+        );
+        Ok(())
+    }
+
+    /// `command`, run where it may make cgroups. The process keeps its id.
+    pub(super) fn wrap(self, command: Vec<String>) -> Vec<String> {
+        if self != Self::V2Scope {
+            return command;
+        }
+        let manager = if geteuid().is_root() { "--system" } else { "--user" };
+        let scope =
+            ["systemd-run", manager, "--scope", "--quiet", "--collect", "-pDelegate=yes", "--"];
+        scope.map(String::from).into_iter().chain(command).collect()
+    }
+
+    /// A scope can share its controllers with the node only once it has no process of its own.
+    pub(super) fn leave_scope(self) -> Result<()> {
+        if self != Self::V2Scope {
+            return Ok(());
+        }
+        let own = fs_err::read_to_string("/proc/self/cgroup")?;
+        let own = own.lines().find_map(|line| line.strip_prefix("0::/"));
+        let leaf = Path::new(ROOT).join(own.context("this process has no cgroup")?).join("driver");
+        fs_err::create_dir(&leaf)?;
+        Ok(fs_err::write(leaf.join("cgroup.procs"), "0")?)
+    }
+}
+
+impl fmt::Display for Cgroups {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::V1 => "cgroup v1, which needs root",
+            Self::V2Scope => "cgroup v2 delegated by systemd",
+            Self::V2WithoutSystemd => "cgroup v2 and no systemd, which needs root",
+        })
+    }
+}
+
+/// The cgroups called `name`, one in each hierarchy.
+pub(super) fn find(name: &str) -> Vec<PathBuf> {
+    // Any cgroup may go while the trees are searched.
+    let folders = WalkDir::new(ROOT).into_iter().filter_entry(|entry| entry.file_type().is_dir());
+    let named = folders.flatten().filter(|folder| folder.file_name() == name);
+    named.map(walkdir::DirEntry::into_path).collect()
+}
+
+/// Deletes the cgroups called `name` and all beneath them, once their processes have gone.
+pub(super) fn delete(name: &str) -> Result<()> {
+    let deadline = Instant::now() + DELETION_DEADLINE;
+    let tops = find(name);
+    loop {
+        let mut failure = None;
+        let entries = tops.iter().flat_map(|top| WalkDir::new(top).contents_first(true)).flatten();
+        for entry in entries {
+            if entry.file_name() == "freezer.state" {
+                // On cgroup v1 a frozen process does not die.
+                std::fs::write(entry.path(), "THAWED").ok();
+            } else if entry.file_type().is_dir() {
+                let error = fs_err::remove_dir(entry.path()).err();
+                failure = failure.or(error.filter(|error| error.kind() != ErrorKind::NotFound));
+            }
+        }
+        match failure {
+            None => return Ok(()),
+            Some(error) if Instant::now() > deadline => return Err(error.into()),
+            Some(_) => std::thread::sleep(Duration::from_millis(20)),
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! A container node's OCI runtime configuration.
+
+use nodekiln_host::id_maps::IDS;
+use serde_json::{Value, json};
+
+use super::{Boot, SHARE, cgroups::Cgroups, folder::Nic};
+use crate::network::CONTROL_MAC;
+
+/// All that there are. They count only inside the node's user namespace.
+const CAPABILITIES: &str = "AUDIT_CONTROL AUDIT_READ AUDIT_WRITE BLOCK_SUSPEND BPF CHECKPOINT_RESTORE \
+    CHOWN DAC_OVERRIDE DAC_READ_SEARCH FOWNER FSETID IPC_LOCK IPC_OWNER KILL LEASE LINUX_IMMUTABLE \
+    MAC_ADMIN MAC_OVERRIDE MKNOD NET_ADMIN NET_BIND_SERVICE NET_BROADCAST NET_RAW PERFMON SETFCAP \
+    SETGID SETPCAP SETUID SYSLOG SYS_ADMIN SYS_BOOT SYS_CHROOT SYS_MODULE SYS_NICE SYS_PACCT \
+    SYS_PTRACE SYS_RAWIO SYS_RESOURCE SYS_TIME SYS_TTY_CONFIG WAKE_ALARM";
+
+/// A fork bomb on a node must not use up the host's process ids.
+const MOST_TASKS: u32 = 16_384;
+
+/// The bundle is the node's folder. `search_path` is for the hook, which runs on the host.
+pub(super) fn of(boot: &Boot, nics: &[Nic], search_path: &str) -> Value {
+    let capabilities = Vec::from_iter(CAPABILITIES.split(' ').map(|name| format!("CAP_{name}")));
+    let ids = json!([{"containerID": 0, "hostID": boot.node_root, "size": IDS}]);
+    let mut init = vec!["/sbin/init"];
+    if boot.cgroups == Cgroups::V1 {
+        init.extend(["SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1", "systemd.unified_cgroup_hierarchy=0"]);
+    }
+    let mut hook = ["sh", "-euc", include_str!("connect.sh"), "sh"].map(String::from).to_vec();
+    hook.extend([boot.cgroup.clone(), boot.node_root.to_string(), CONTROL_MAC.to_string()]);
+    hook.extend(
+        nics.iter().flat_map(|nic| [nic.name.clone(), nic.found_by.macaddress.to_string()]),
+    );
+    let namespaces = ["user", "pid", "mount", "network", "ipc", "uts", "cgroup"];
+    json!({
+        "ociVersion": "1.0.2",
+        "root": {"path": "root"},
+        "hostname": "localhost",
+        "process": {
+            "args": init,
+            "env": ["container=other", "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"],
+            "cwd": "/",
+            "terminal": true,
+            "user": {"uid": 0, "gid": 0},
+            "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
+        },
+        "mounts": mounts(boot),
+        "hooks": {"createRuntime": [{"path": "/bin/sh", "args": hook, "env": [format!("PATH={search_path}")]}]},
+        "linux": {
+            "namespaces": namespaces.map(|kind| json!({"type": kind})),
+            "uidMappings": ids,
+            "gidMappings": ids,
+            "cgroupsPath": boot.cgroup,
+            "resources": {"memory": {"limit": boot.memory.as_mib() << 20}, "pids": {"limit": MOST_TASKS}},
+            "rootfsPropagation": "shared",
+        },
+    })
+}
+
+fn mounts(boot: &Boot) -> Vec<Value> {
+    let mount = |at: &str, kind: &str, options: &[&str]| json!({"destination": at, "type": kind, "source": kind, "options": options});
+    let bind = |at: &str, source: &str| json!({"destination": at, "type": "bind", "source": source, "options": ["bind"]});
+    let mut mounts = vec![
+        mount("/proc", "proc", &[]),
+        mount("/dev", "tmpfs", &["mode=755"]),
+        mount("/dev/shm", "tmpfs", &[]),
+        mount("/dev/pts", "devpts", &["newinstance", "ptmxmode=0666", "mode=0620", "gid=5"]),
+        mount("/run", "tmpfs", &["mode=755"]),
+        // A privileged pod may mount a writable sysfs only if one was mounted first, and is still there.
+        mount("/dev/.sys", "sysfs", &[]),
+        // With a writable /sys, systemd-networkd would wait for udev, which gets no events.
+        mount("/sys", "sysfs", &["ro"]),
+        mount("/sys/fs/cgroup", "cgroup", &["rw"]),
+        bind("/var", "var"),
+        bind("/var/lib/cloud/seed/nocloud", "seed"),
+        bind("/.nodekiln/layers", "layers"),
+        bind(SHARE, "share"),
+    ];
+    if let Some(disk) = &boot.data_disk {
+        mounts.extend([bind(&disk.mount, "data"), bind(&disk.device, "placeholder")]);
+    }
+    mounts
+}

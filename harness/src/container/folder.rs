@@ -1,0 +1,181 @@
+//! A container node's files, which stand for a VM's disks.
+
+use std::{
+    collections::BTreeMap,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use nodekiln_bootstrap::{ContainerFile, Node, payload::Payload};
+use nodekiln_host::files;
+use nodekiln_profiles::{Name, cluster::MacAddress};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    SharedRoot, cgroups,
+    namespaces::{node_root, run_as_owner},
+};
+
+/// The part of a cluster's folder that holds its container nodes. Only their owner can read it all.
+pub(crate) const CONTAINERS: &str = "containers";
+/// Where a node finds the file that it has been handed.
+pub(crate) const SHARE: &str = "/run/nodekiln-share";
+
+const FORMAT: u32 = 1;
+const NICS: &str = "nics.json";
+const CGROUP: &str = "cgroup";
+const SHARED_FILE: &str = "file";
+
+/// The host has these already, and a container may not load them.
+const MODPROBE: &str = "install overlay /bin/true\ninstall br_netfilter /bin/true\n";
+
+/// cloud-init adds the data disk to `/etc/fstab`, where systemd ignores it in a container. Its own
+/// `mount -a` must not try it either: the data folder is mounted there already.
+const CLOUD_INIT: &str = "[Service]\nEnvironment=LIBMOUNT_FSTAB=/dev/null\n";
+
+pub(crate) struct NodeFolder {
+    pub(crate) path: PathBuf,
+}
+
+/// A NIC as the payload names it.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Nic {
+    #[serde(rename = "set-name")]
+    pub(super) name: String,
+    #[serde(rename = "match")]
+    pub(super) found_by: Match,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Match {
+    pub(super) macaddress: MacAddress,
+}
+
+/// The part of a payload's `network-config` that lists the NICs, by their ids in netplan.
+#[derive(Serialize, Deserialize)]
+struct NetworkConfig {
+    ethernets: BTreeMap<String, Nic>,
+}
+
+impl NodeFolder {
+    pub(crate) fn new(cluster: &Path, node: &Name) -> Self {
+        Self { path: cluster.join(CONTAINERS).join(node.as_str()) }
+    }
+
+    /// Makes the folder anew. `settings` are the distribution's. A data folder from an earlier node
+    /// of this name stays.
+    pub(crate) fn create(
+        &self,
+        node: &Node,
+        root: &SharedRoot,
+        payload: &Payload,
+        vendor_data: &str,
+        settings: Vec<ContainerFile>,
+    ) -> Result<()> {
+        self.delete()?;
+        for (name, text) in payload.files().into_iter().chain([("vendor-data", vendor_data)]) {
+            files::write_private(&self.path.join("seed").join(name), text)?;
+        }
+        let network: NetworkConfig = serde_saphyr::from_str(&payload.network_config)?;
+        files::save_json(&self.path.join(NICS), FORMAT, &network)?;
+        for ContainerFile { path, text } in added_files(&network).into_iter().chain(settings) {
+            let path = self.path.join("upper").join(path.trim_start_matches('/'));
+            if text.starts_with("#!") {
+                files::write_script(&path, text)?;
+            } else {
+                files::write(&path, text)?;
+            }
+        }
+        run_as_owner(include_str!("create.sh"), |shell| {
+            shell.current_dir(&self.path).arg(root.tree()).arg(node_root().to_string());
+            shell.args(node.data_disk.as_ref().map(|_| self.data()))
+        })
+        .with_context(|| format!("cannot make the files of {}", node.name))
+    }
+
+    /// Deletes all but the data folder. The node must not be running.
+    pub(crate) fn delete(&self) -> Result<()> {
+        self.delete_cgroups()?;
+        delete_tree(&self.path)
+    }
+
+    /// Shows `file` to the node in place of any other, and returns its path there.
+    pub(crate) fn share(&self, file: &Path) -> Result<String> {
+        self.unshare()?;
+        let shared = self.path.join("share").join(SHARED_FILE);
+        let is_public = fs_err::metadata(file)?.permissions().mode() & 0o004 != 0;
+        if !is_public || std::fs::hard_link(fs_err::canonicalize(file)?, &shared).is_err() {
+            fs_err::copy(file, &shared)?;
+            fs_err::set_permissions(&shared, PermissionsExt::from_mode(0o444))?;
+        }
+        Ok(format!("{SHARE}/{SHARED_FILE}"))
+    }
+
+    pub(crate) fn unshare(&self) -> Result<()> {
+        files::remove_if_there(&self.path.join("share").join(SHARED_FILE))
+    }
+
+    pub(super) fn data(&self) -> PathBuf {
+        self.path.with_added_extension("data")
+    }
+
+    pub(super) fn nics(&self) -> Result<Vec<Nic>> {
+        let network: NetworkConfig = files::load_json(&self.path.join(NICS), FORMAT)?;
+        Ok(network.ethernets.into_values().collect())
+    }
+
+    /// Records the name of the cgroups that the node is about to get, and deletes its earlier ones.
+    pub(super) fn set_cgroup(&self, name: &str) -> Result<()> {
+        self.delete_cgroups()?;
+        files::write(&self.path.join(CGROUP), name)
+    }
+
+    /// The node's cgroups that exist now.
+    pub(crate) fn cgroups(&self) -> Vec<PathBuf> {
+        let name = files::read_log(&self.path.join(CGROUP));
+        if name.is_empty() { Vec::new() } else { cgroups::find(&name) }
+    }
+
+    /// A node deletes its own cgroups as it ends, unless it is killed.
+    fn delete_cgroups(&self) -> Result<()> {
+        let left = self.cgroups();
+        if left.is_empty() {
+            return Ok(());
+        }
+        let script = r#"for _ in $(seq 100); do
+            for top; do [ ! -e "$top" ] || find "$top" -depth -type d -exec rmdir {} + || { sleep 0.2; continue 2; }; done
+            exit 0
+        done; exit 1"#;
+        run_as_owner(script, |shell| shell.args(left)).context("cannot delete a node's cgroups")
+    }
+}
+
+/// Deletes the files and cgroups of the cluster's container nodes, none of which may be running.
+pub(crate) fn delete_all(cluster: &Path) -> Result<()> {
+    let containers = cluster.join(CONTAINERS);
+    for name in files::names_in::<Name>(&containers)? {
+        NodeFolder::new(cluster, &name).delete_cgroups()?;
+    }
+    delete_tree(&containers)
+}
+
+fn delete_tree(path: &Path) -> Result<()> {
+    if !path.exists() {
+        return Ok(());
+    }
+    run_as_owner(r#"rm -rf "$1""#, |shell| shell.arg(path))
+        .with_context(|| format!("cannot delete {}", path.display()))
+}
+
+/// The files that any distribution's node needs in a container.
+fn added_files(network: &NetworkConfig) -> Vec<ContainerFile> {
+    let file = |path: &str, text: &str| ContainerFile { path: path.into(), text: text.into() };
+    let mut added =
+        vec![file("/etc/fstab", ""), file("/etc/systemd/system/cloud-.service.d/container-node.conf", CLOUD_INIT), file("/etc/modprobe.d/container-node.conf", MODPROBE)];
+    added.extend(network.ethernets.keys().map(|id| {
+        let path = format!("/etc/systemd/network/10-netplan-{id}.network.d/container-node.conf");
+        file(&path, "[Match]\nPermanentMACAddress=\n")
+    }));
+    added
+}

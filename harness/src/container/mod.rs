@@ -1,0 +1,86 @@
+//! Nodes as containers: the image's root file system and its own systemd, on the host's kernel.
+//!
+//! The supervisor runs one [`run_node`] process for each node, as it would run QEMU. That process has
+//! mount and network namespaces of its own, in which it mounts the node's root, cables the node to
+//! the switch and runs runc. The kernel removes all of that when the process ends.
+
+mod cable;
+mod cgroups;
+mod config;
+mod folder;
+mod namespaces;
+mod process;
+mod roots;
+
+use std::{collections::BTreeSet, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use nodekiln_bootstrap::Node;
+use nodekiln_host::programs::{HostNeed, MOUNT, UNSHARE};
+
+use self::cgroups::Cgroups;
+pub use self::process::{COMMAND, run_node};
+pub(crate) use self::{
+    folder::{CONTAINERS, NodeFolder, SHARE, delete_all},
+    process::Boot,
+    roots::SharedRoot,
+};
+use crate::aids::Aid;
+
+const RUNC: HostNeed = HostNeed::new("runc", ["runc"; 2], "runs container nodes");
+const IP: HostNeed = HostNeed::new("ip", ["iproute2", "iproute"], "makes container nodes' NICs");
+const NSENTER: HostNeed =
+    HostNeed::new("nsenter", ["util-linux"; 2], "reaches container nodes' files");
+const TAR: HostNeed = HostNeed::new("tar", ["tar"; 2], "unpacks a root file system");
+const FIND: HostNeed = HostNeed::new("find", ["findutils"; 2], "finds a container node's cgroups");
+
+pub(crate) const NEEDS: [HostNeed; 7] = [RUNC, IP, NSENTER, TAR, FIND, UNSHARE, MOUNT];
+
+/// What only a VM can show of an image.
+pub(crate) const NOT_PROVEN: [&str; 10] = [
+    "kernel",
+    "initramfs",
+    "boot loader",
+    "disks",
+    "kernel modules",
+    "global sysctls",
+    "SELinux",
+    "AppArmor",
+    "GPU driver",
+    "BPF",
+];
+
+/// Says how container nodes run for this user on this host, or why they cannot.
+pub(crate) fn check_host() -> Result<String> {
+    let cgroups = Cgroups::of_host();
+    cgroups.check()?;
+    namespaces::node_ids()?;
+    fs_err::File::options().read(true).write(true).open("/dev/net/tun").map(drop).map_err(
+        |error| {
+            anyhow::anyhow!(
+                "container nodes need a tap device: {error}\nhint: sudo chmod 666 /dev/net/tun"
+            )
+        },
+    )?;
+    ensure!(
+        Path::new("/proc/sys/net/bridge").try_exists().context("cannot read /proc/sys")?,
+        "pods need the kernel module br_netfilter, which a container node cannot load\n\
+         hint: sudo modprobe br_netfilter"
+    );
+    Ok(format!("containers, with {cgroups}"))
+}
+
+pub(crate) fn aids(node: &Node) -> BTreeSet<Aid> {
+    let mut aids = BTreeSet::from([
+        Aid::ControlNetwork,
+        Aid::RootKey,
+        Aid::HostKernel,
+        Aid::SeedFolder,
+        Aid::NicByName,
+        Aid::SharedFiles,
+        Aid::UserNamespace,
+    ]);
+    aids.extend(node.data_disk.is_some().then_some(Aid::DataFolder));
+    aids.extend((Cgroups::of_host() == Cgroups::V1).then_some(Aid::CgroupV1));
+    aids
+}

@@ -1,0 +1,19 @@
+# Lays out a node's bundle in the owner's namespaces. The node's folder is the working one. Takes the
+# unpacked image, the node's data folder, and the place where runc is to find the bundle.
+image=$1 data=$2 bundle=$3
+
+# The overlay's options cannot hold every path. A read-only mount made here stays so in the node.
+ln -sfn "$image/root" lower
+mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work,userxattr --no-canonicalize overlay root
+mount --bind -o ro "$image/layers" layers
+mount --bind -o ro share share
+[ ! -e "$data" ] || mount --bind "$data" data
+# The node's root cannot enter the folders that lead here.
+mount --rbind . "$bundle"
+
+# A node has one cable to the switch, which its NICs share.
+ip link add hub type bridge mcast_snooping 0
+ip link set hub addrgenmode none
+ip link set hub up
+ip link set cable addrgenmode none
+ip link set cable mtu 9216 master hub up

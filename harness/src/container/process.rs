@@ -1,0 +1,166 @@
+//! The process that is a container node's machine, as QEMU is a VM's.
+
+use std::{
+    path::{Path, PathBuf},
+    process::{ExitStatus, Stdio},
+};
+
+use anyhow::{Context, Result, bail};
+use nodekiln_bootstrap::{API_PORT, Node};
+use nodekiln_host::{
+    command, files,
+    programs::{SETPRIV, UNSHARE},
+};
+use nodekiln_profiles::ByteSize;
+use serde::{Deserialize, Serialize};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{
+    NodeFolder, RUNC, SharedRoot, cable,
+    cgroups::{self, Cgroups},
+    config, namespaces,
+};
+use crate::network::Ports;
+
+/// The hidden command of the `nodekiln` binary that calls [`run_node`].
+pub const COMMAND: &str = "container-node";
+
+const FORMAT: u32 = 1;
+const BOOT: &str = "boot.json";
+const PORTS: &str = "ports.json";
+
+/// The kernel reports a reboot in a PID namespace as SIGHUP, and a power-off as SIGINT. runc adds 128.
+const REBOOTED: i32 = 129;
+const POWERED_OFF: i32 = 130;
+
+/// What [`run_node`] is to do, as a file in the node's folder.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Boot {
+    /// The folder of the node's [`SharedRoot`].
+    image: PathBuf,
+    /// A folder that anybody can reach. The node's own is mounted over it, unseen by the host.
+    bundle: PathBuf,
+    console: PathBuf,
+    /// Gets a line for each reboot.
+    resets: PathBuf,
+    ports: Ports,
+    pub(super) cgroups: Cgroups,
+    /// The name of the node's cgroups, which no other on the host has.
+    pub(super) cgroup: String,
+    pub(super) node_root: u32,
+    pub(super) memory: ByteSize,
+    pub(super) data_disk: Option<DataDisk>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct DataDisk {
+    pub(super) mount: String,
+    pub(super) device: String,
+}
+
+impl Boot {
+    /// `sockets` is the cluster's folder of sockets, whose name is unique on the host.
+    pub(crate) fn new(
+        node: &Node,
+        root: &SharedRoot,
+        sockets: &Path,
+        console: PathBuf,
+        resets: PathBuf,
+        ports: Ports,
+    ) -> Self {
+        let data_disk = node.data_disk.as_ref().map(|disk| DataDisk {
+            mount: disk.mount.clone(),
+            device: nodekiln_bootstrap::payload::data_device(disk),
+        });
+        Self {
+            image: root.folder.clone(),
+            bundle: sockets.to_owned(),
+            console,
+            resets,
+            ports,
+            cgroups: Cgroups::of_host(),
+            cgroup: format!("{}-{}", sockets.file_name().unwrap_or_default().display(), node.name),
+            node_root: namespaces::node_root(),
+            memory: node.memory,
+            data_disk,
+        }
+    }
+
+    /// Saves this in the node's folder, and returns the command that carries it out. `nodekiln` is
+    /// this program.
+    pub(crate) fn prepare(&self, folder: &NodeFolder, nodekiln: String) -> Result<Vec<String>> {
+        folder.set_cgroup(&self.cgroup)?;
+        files::remove_if_there(&folder.path.join(PORTS))?;
+        files::save_json(&folder.path.join(BOOT), FORMAT, self)?;
+        let path = folder.path.to_str().context("the cluster's folder is not named in UTF-8")?;
+        Ok(self.cgroups.wrap(vec![nodekiln, COMMAND.to_owned(), path.to_owned()]))
+    }
+
+    /// The ports that lead to the node in `folder`. Fails until its process is ready.
+    pub(crate) fn ports(folder: &NodeFolder) -> Result<Ports> {
+        files::load_json(&folder.path.join(PORTS), FORMAT)
+    }
+}
+
+/// Runs the node in `folder` until it powers off, or until SIGTERM cuts its power. Standard input must
+/// be a port of the cluster's switch, and the process must have one thread.
+pub async fn run_node(folder: PathBuf) -> Result<()> {
+    let folder = NodeFolder { path: folder };
+    let boot: Boot = files::load_json(&folder.path.join(BOOT), FORMAT)?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let root = SharedRoot::hold(&boot.image)?;
+    let ssh = cable::listen(boot.ports.ssh).await?;
+    let api = cable::listen(boot.ports.api).await?;
+    let ports = Ports { ssh: ssh.local_addr()?.port(), api: api.local_addr()?.port() };
+
+    boot.cgroups.leave_scope()?;
+    namespaces::become_owner()?;
+    let tap = cable::create_tap().context("cannot make a tap device")?;
+    let search_path = namespaces::search_path()?;
+    let mut shell = std::process::Command::new("/bin/sh");
+    shell.args(["-euc", include_str!("mount.sh"), "sh"]).current_dir(&folder.path);
+    shell.args([&root.tree(), &folder.data(), &boot.bundle]).env("PATH", &search_path);
+    command::output(&mut shell).context("cannot mount the node's root")?;
+    let config = config::of(&boot, &folder.nics()?, &search_path.to_string_lossy());
+    files::write(&folder.path.join("config.json"), serde_json::to_vec_pretty(&config)?)?;
+    files::save_json(&folder.path.join(PORTS), FORMAT, &ports)?;
+
+    let outcome = tokio::select! {
+        outcome = run_until_off(&boot) => outcome,
+        _ = terminate.recv() => Ok(()),
+        Err(error) = cable::relay(&tap) => Err(error).context("the cable to the switch broke"),
+        Err(error) = cable::forward(ssh, 22) => Err(error).context("cannot forward SSH"),
+        Err(error) = cable::forward(api, API_PORT) => Err(error).context("cannot forward the API"),
+    };
+    outcome.and(cgroups::delete(&boot.cgroup))
+}
+
+async fn run_until_off(boot: &Boot) -> Result<()> {
+    loop {
+        let status = run_container(boot).await?;
+        match status.code() {
+            Some(REBOOTED) => files::append(&boot.resets, "its systemd rebooted\n")?,
+            Some(POWERED_OFF) => return Ok(()),
+            _ => bail!("runc ended with {status}"),
+        }
+        cgroups::delete(&boot.cgroup)?;
+    }
+}
+
+/// runc is the first process of a PID namespace, so every process of the node dies with it. It dies
+/// when this future is dropped, or this process is killed.
+async fn run_container(boot: &Boot) -> Result<ExitStatus> {
+    let state = boot.bundle.join("runc");
+    files::remove_if_there(&state)?;
+    // runc gives a container a console only if it has a terminal itself.
+    let terminal = fs_err::File::options().read(true).write(true).open("/dev/ptmx")?;
+    let console = fs_err::File::options().create(true).append(true).open(&boot.console)?;
+    let mut runc = tokio::process::Command::from(SETPRIV.command()?);
+    runc.args(["--pdeathsig", "KILL"]).arg(UNSHARE.locate()?);
+    runc.args(["--pid", "--fork", "--kill-child", "--mount-proc"]).arg(RUNC.locate()?);
+    runc.arg("--root").arg(state).args(["run", "node"]).current_dir(&boot.bundle);
+    // With this variable, which CI runners may pass on, runc would wait to notify systemd.
+    runc.env_remove("NOTIFY_SOCKET").kill_on_drop(true);
+    runc.stdin(terminal.into_file()).stdout(console.into_file()).stderr(Stdio::inherit());
+    runc.status().await.context("cannot run runc")
+}

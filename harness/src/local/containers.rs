@@ -1,0 +1,69 @@
+//! A node's machine as a container.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nodekiln_bootstrap::{Node, container_files, payload::Payload};
+use nodekiln_cluster::fault::Log;
+use nodekiln_images::Image;
+use nodekiln_profiles::Name;
+
+use super::{
+    LocalSite,
+    machines::{START_DEADLINE, vendor_data},
+};
+use crate::{
+    container::{Boot, NodeFolder, SharedRoot},
+    supervisor::Launch,
+};
+
+impl LocalSite {
+    pub(super) fn container_folder(&self, node: &Name) -> NodeFolder {
+        NodeFolder::new(&self.folder.path, node)
+    }
+
+    pub(super) fn create_container_files(
+        &self,
+        node: &Node,
+        image: &Image,
+        payload: &Payload,
+    ) -> Result<()> {
+        ensure!(
+            node.vfio.is_empty(),
+            "{} has a `vfio` device, which only a VM can take\nhint: use `--driver qemu`",
+            node.name
+        );
+        let saved = self.saved();
+        let root = SharedRoot::of(image, &self.folder.roots, &*self.progress)?;
+        let settings = container_files(saved.record.state.software_by_pool().of(&node.pool));
+        let vendor_data = vendor_data(&saved.identity.public)?;
+        self.container_folder(&node.name).create(node, &root, payload, &vendor_data, settings)
+    }
+
+    pub(super) async fn boot_container(&self, node: &Node) -> Result<()> {
+        let name = &node.name;
+        let saved = self.saved();
+        let folder = self.container_folder(name);
+        let root = SharedRoot::of(saved.record.image(node)?, &self.folder.roots, &*self.progress)?;
+        let ports = self.prepare_start(name)?;
+        let console = self.log(name, Log::Console);
+        let boot = Boot::new(node, &root, &saved.rig.sockets, console, self.resets(name), ports);
+        // The supervisor is this program too, and unlike this process it lasts as long as the node.
+        let supervisor = self.supervisor.status().await?.context("the supervisor has ended")?;
+        let command = boot.prepare(&folder, format!("/proc/{}/exe", supervisor.pid))?;
+        let launch =
+            Launch { command, log: self.log(name, Log::Runc), cleans_up: true, resets: None };
+        self.supervisor.start(name, launch).await?;
+        let ready = async {
+            loop {
+                match Boot::ports(&folder) {
+                    Ok(ports) => return Ok(ports),
+                    Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
+                }
+            }
+        };
+        let ports =
+            self.waiter().within(&format!("{name}'s container"), START_DEADLINE, ready).await?;
+        self.record_start(name, ports)
+    }
+}

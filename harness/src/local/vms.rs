@@ -1,0 +1,146 @@
+//! A node's machine as a QEMU VM.
+
+use std::{
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use nodekiln_bootstrap::{API_PORT, Node, SshKey, payload::Payload, seed_disk};
+use nodekiln_cluster::{Shell, fault::Log};
+use nodekiln_host::files;
+use nodekiln_images::Image;
+use nodekiln_profiles::Name;
+
+use super::{
+    LocalSite,
+    machines::{START_DEADLINE, vendor_data},
+};
+use crate::{
+    Accelerator,
+    network::Ports,
+    qemu::{self, Machine, Qmp, Start},
+    supervisor::{Launch, ResetWatch},
+};
+
+/// Machines that start within this time of each other are not asked for the time: they may not
+/// have booted yet.
+const SAME_BATCH: Duration = Duration::from_secs(20);
+
+/// A node's overlay, seed and data disk. The last need not exist.
+pub(super) fn disks(folder: &Path, node: &Name) -> [PathBuf; 3] {
+    ["qcow2", "seed.img", "data.img"].map(|kind| folder.join(format!("{node}.{kind}")))
+}
+
+impl LocalSite {
+    /// Fails for a cluster of containers.
+    pub(crate) fn accelerator(&self) -> Result<Accelerator> {
+        self.driver().accelerator().context(
+            "that needs VMs, and this cluster's nodes are containers\n\
+             hint: make the cluster with `--driver qemu`",
+        )
+    }
+
+    pub(super) async fn monitor(&self, node: &Name) -> Result<Qmp> {
+        Qmp::connect(&self.socket(node, "qmp")).await
+    }
+
+    pub(super) async fn create_vm_disks(
+        &self,
+        node: &Node,
+        image: &Image,
+        payload: &Payload,
+    ) -> Result<()> {
+        self.make_disks(node, image).await?;
+        let [_, seed, _] = disks(&self.folder.path, &node.name);
+        files::write_private(&seed, seed_of(payload, &self.saved().identity)?)
+    }
+
+    /// The data disk stays.
+    pub(super) fn delete_vm_disks(&self, node: &Name) -> Result<()> {
+        let [overlay, seed, _] = disks(&self.folder.path, node);
+        files::remove_if_there(&overlay)?;
+        files::remove_if_there(&seed)
+    }
+
+    /// The overlay, and the data disk unless the node has one from an earlier life.
+    pub(super) async fn make_disks(&self, node: &Node, image: &Image) -> Result<()> {
+        let [overlay, _, data] = disks(&self.folder.path, &node.name);
+        if let Some(disk) = node.data_disk.as_ref().filter(|_| !data.exists()) {
+            fs_err::File::create(&data)?.set_len(disk.size.as_mib() << 20)?;
+        }
+        qemu::create_overlay(image, node.disk, &overlay).await
+    }
+
+    pub(super) async fn boot_vm(&self, node: &Node) -> Result<()> {
+        self.start_vm(node, Start::Boot(self.clock().await?)).await
+    }
+
+    /// Runs QEMU on the node's disks.
+    pub(super) async fn start_vm(&self, node: &Node, start: Start) -> Result<()> {
+        let name = &node.name;
+        let saved = self.saved();
+        node.vfio.iter().try_for_each(qemu::check_vfio)?;
+        let [overlay, seed, data] = disks(&self.folder.path, name);
+        let image = saved.record.image(node)?;
+        let resets = ResetWatch { monitor: self.socket(name, "events"), file: self.resets(name) };
+        let machine = Machine {
+            node,
+            image,
+            accelerator: self.accelerator()?,
+            aids: &self.aids_of(node, image),
+            start,
+            ports: self.prepare_start(name)?,
+            overlay: &overlay,
+            seed: &seed,
+            data: node.data_disk.as_ref().map(|_| data.as_path()),
+            console: &self.log(name, Log::Console),
+            monitor: &self.socket(name, "qmp"),
+            events: &resets.monitor,
+        };
+        let mut qmp = self.run_qemu(name, machine.command()?, Some(resets)).await?;
+        let ports =
+            Ports { ssh: qmp.forwarded_port(22).await?, api: qmp.forwarded_port(API_PORT).await? };
+        self.record_start(name, ports)
+    }
+
+    /// Has the supervisor run `command`, and returns that QEMU's monitor.
+    pub(super) async fn run_qemu(
+        &self,
+        name: &Name,
+        command: Vec<String>,
+        resets: Option<ResetWatch>,
+    ) -> Result<Qmp> {
+        fs_err::create_dir_all(self.logs().join(name.as_str()))?;
+        let launch = Launch { command, log: self.log(name, Log::Qemu), cleans_up: false, resets };
+        self.supervisor.start(name, launch).await?;
+        let connect = async { Ok(Qmp::once_listening(&self.socket(name, "qmp")).await) };
+        self.waiter().within(&format!("{name}'s QEMU"), START_DEADLINE, connect).await
+    }
+
+    /// Slowed guests fall behind the host, so a node starts at the cluster's time.
+    async fn clock(&self) -> Result<Timestamp> {
+        let saved = self.saved();
+        let running = saved.record.plan.nodes().iter().find(|node| self.is_on(&node.name));
+        let time = match (self.clock.get().filter(|it| it.1.elapsed() < SAME_BATCH), running) {
+            (Some((time, _)), Some(_)) => time,
+            (_, None) => Timestamp::now(),
+            (None, Some(node)) => {
+                let ask =
+                    async || Ok(self.run(&node.name, "date +%s").await?.text.trim().parse()?);
+                let seconds =
+                    self.waiter().until("the cluster's time", 8 * START_DEADLINE, ask).await?;
+                Timestamp::from_second(seconds)?
+            }
+        };
+        self.clock.set(Some((time, Instant::now())));
+        Ok(time)
+    }
+}
+
+/// The disk from which cloud-init sets a node up.
+pub(super) fn seed_of(payload: &Payload, identity: &SshKey) -> Result<Vec<u8>> {
+    let vendor_data = vendor_data(&identity.public)?;
+    seed_disk(&[&payload.files()[..], &[("vendor-data", &vendor_data)]].concat())
+}
