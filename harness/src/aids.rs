@@ -27,7 +27,8 @@ keyword_enum! {
         NoHardening = "no-hardening",
         NoAudit = "no-audit",
         NoAppArmor = "no-apparmor",
-        /// A container starts the image's systemd on the host's kernel, with an empty `/etc/fstab`.
+        /// A container starts the image's systemd on the host's kernel, with an empty `/etc/fstab` and a
+        /// boot id of its own.
         HostKernel = "host-kernel",
         /// The payload lies in cloud-init's seed folder, and not on a disk.
         SeedFolder = "seed-folder",

@@ -18,12 +18,14 @@ pub(crate) fn step(plan: &Plan, files: impl Fn(&Node) -> String, datastore: &str
     })
 }
 
-/// Hard links cost no time, and outlast `tar`, which unlinks a file before it writes one.
+/// Hard links cost no time, and outlast `tar`, which unlinks a file before it writes one. A node
+/// whose `/var` is a file system of its own gets copies.
 pub(crate) fn keep_programs() -> String {
     format!(
         "rm -rf {FOLDER}\nmkdir -p {FOLDER}/files\nchmod 700 {FOLDER}\n\
          tar -tf \"${BUNDLE_VARIABLE}\" files | while read -r file; do\n    \
-             [ ! -f \"${{file#files}}\" ] || cp -Pl --parents \"${{file#files}}\" {FOLDER}/files\n\
+             [ ! -f \"${{file#files}}\" ] || cp -Pl --parents \"${{file#files}}\" {FOLDER}/files 2>/dev/null ||\n        \
+                 cp -a --parents \"${{file#files}}\" {FOLDER}/files\n\
          done\n"
     )
 }

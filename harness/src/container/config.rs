@@ -13,6 +13,11 @@ const CAPABILITIES: &str = "AUDIT_CONTROL AUDIT_READ AUDIT_WRITE BLOCK_SUSPEND B
     SETGID SETPCAP SETUID SYSLOG SYS_ADMIN SYS_BOOT SYS_CHROOT SYS_MODULE SYS_NICE SYS_PACCT \
     SYS_PTRACE SYS_RAWIO SYS_RESOURCE SYS_TIME SYS_TTY_CONFIG WAKE_ALARM";
 
+/// Kubernetes notices a reboot by the boot id, and the kernel's is the host's.
+const INIT: &str = r#"cat /proc/sys/kernel/random/uuid >/dev/.boot_id
+mount --bind /dev/.boot_id /proc/sys/kernel/random/boot_id
+exec /sbin/init "$@""#;
+
 /// A fork bomb on a node must not use up the host's process ids.
 const MOST_TASKS: u32 = 16_384;
 
@@ -20,7 +25,7 @@ const MOST_TASKS: u32 = 16_384;
 pub(super) fn of(boot: &Boot, nics: &[Nic], search_path: &str) -> Value {
     let capabilities = Vec::from_iter(CAPABILITIES.split(' ').map(|name| format!("CAP_{name}")));
     let ids = json!([{"containerID": 0, "hostID": boot.node_root, "size": IDS}]);
-    let mut init = vec!["/sbin/init"];
+    let mut init = vec!["/bin/sh", "-ec", INIT, "sh"];
     if boot.cgroups == Cgroups::V1 {
         init.extend(["SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1", "systemd.unified_cgroup_hierarchy=0"]);
     }
