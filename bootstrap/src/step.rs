@@ -68,6 +68,9 @@ pub enum Step {
     AwaitServers(Vec<Name>),
     /// Waits until Kubernetes does not hold the node to be Ready.
     AwaitAbsence(Name),
+    /// After a restore, the controllers must outwait the leases in the snapshot. Until then, Services
+    /// lead to the addresses that pods had when it was taken.
+    AwaitControllers,
     Drain(Name),
     Uncordon(Name),
     /// Waits until the node is Ready and its kubelet and any API server report the target version.

@@ -81,6 +81,6 @@ pub fn recover(
     let mut planner = Planner::resuming(plan, &Standing { machines, ..Standing::default() })?;
     planner.add(plan.nodes());
     steps.extend(planner.finish());
-    steps.push(Step::Record(Mark::Recovered));
+    steps.extend([Step::AwaitControllers, Step::Record(Mark::Recovered)]);
     Ok(steps)
 }

@@ -82,7 +82,7 @@ pub fn roll_back(
         }
         steps.push(step);
     }
-    steps.extend([Step::WithdrawBundle, Step::Record(Mark::RolledBack)]);
+    steps.extend([Step::WithdrawBundle, Step::AwaitControllers, Step::Record(Mark::RolledBack)]);
     Ok(steps)
 }
 

@@ -108,7 +108,7 @@ impl<S: Site> Cluster<S> {
 
     /// A server that has restarted is Ready well before its controllers are at work, and until then
     /// an evicted pod stays in its Service. So they are given an empty ReplicaSet to notice.
-    async fn await_controllers(&self) -> Result<()> {
+    pub(super) async fn await_controllers(&self) -> Result<()> {
         let what = "the controllers to be at work";
         // One that an interrupted run has left was noticed too long ago.
         self.until(what, DEADLINE, async || self.site.delete_canary().await).await?;

@@ -117,6 +117,7 @@ impl<S: Site> Cluster<S> {
                 self.await_health_probing(|node| touched.contains(node)).await?;
             }
             Step::AwaitAbsence(node) => self.await_not_ready(node).await?,
+            Step::AwaitControllers => self.await_controllers().await?,
             Step::Drain(node) => self.drain(node).await?,
             Step::Uncordon(node) => self.set_schedulable(node, true).await?,
             Step::Forget { node, secret } => self.forget(node, secret.as_deref()).await?,
