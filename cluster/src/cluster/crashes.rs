@@ -16,6 +16,11 @@ use crate::{
 const INTERVAL: Duration = Duration::from_secs(8);
 const MARK: &str = "==crash==";
 const MOST_CRASHES: usize = 3;
+const LINES_SHOWN: usize = 10;
+
+/// The surest comes first.
+const SIGNS_OF_THE_REASON: [&str; 6] =
+    ["shutdown request received", "fatal", "panic:", "command failed", "error:", "error"];
 
 /// A program that exits with one of these is waiting for a server, or has lost one.
 const WAITING_FOR_A_SERVER: [&str; 12] = [
@@ -110,7 +115,7 @@ impl History {
                 }
                 _ => return None,
             };
-            Some((crash, last_lines.trim_end().to_owned()))
+            Some((crash, up_to_the_reason(last_lines)))
         });
         self.0.extend(records);
     }
@@ -118,7 +123,7 @@ impl History {
     fn crash_loop(&self) -> Option<(&Crash, &str)> {
         let mut counts = BTreeMap::<_, usize>::new();
         self.0.iter().find_map(|(crash, last_lines)| {
-            let reason = reason(last_lines);
+            let reason = last_lines.lines().next_back().unwrap_or_default().to_lowercase();
             if WAITING_FOR_A_SERVER.iter().any(|words| reason.contains(words)) {
                 return None;
             }
@@ -136,12 +141,14 @@ impl History {
     }
 }
 
-/// The line that best says why a program exited, in lower case.
-fn reason(last_lines: &str) -> String {
-    let text = last_lines.to_lowercase();
-    let last_with = |word: &str| text.lines().rfind(|line| line.contains(word));
-    let telling = ["fatal", "panic", "error", ""].into_iter().find_map(last_with);
-    telling.unwrap_or_default().to_owned()
+/// The output up to the line that best says why the program exited. K3s logs dozens more as it stops.
+fn up_to_the_reason(output: &str) -> String {
+    let lines = Vec::from_iter(output.trim_end().lines());
+    let last_with =
+        |words: &str| lines.iter().rposition(|line| line.to_lowercase().contains(words));
+    let reason = SIGNS_OF_THE_REASON.into_iter().find_map(last_with);
+    let end = reason.map_or(lines.len(), |index| index + 1);
+    lines[end.saturating_sub(LINES_SHOWN)..end].join("\n")
 }
 
 #[cfg(test)]
@@ -169,6 +176,16 @@ mod tests {
         assert!(!crashes([BAD_FLAG, "level=fatal msg=other", BAD_FLAG]));
         assert!(!crashes([NO_SERVER; 3]));
         assert!(!is_crash_loop(&[(runs[0], BAD_FLAG); 3]), "one crash was listed three times");
+    }
+
+    #[test]
+    fn the_reason_is_found_above_the_errors_of_a_shutdown() {
+        let reason =
+            "level=error msg=\"Shutdown request received: kubelet exited: unknown flag: --nope\"";
+        let noise = "level=error msg=\"dial tcp 127.0.0.1:6443: connect: connection refused\"\n";
+        let output =
+            format!("Running kubelet\n{reason}\n{}etcd server stopped\n", noise.repeat(20));
+        assert_eq!(up_to_the_reason(&output), format!("Running kubelet\n{reason}"));
     }
 
     #[test]
