@@ -1,5 +1,5 @@
 {
-  description = "Bakes Kubernetes node images and proves them in QEMU";
+  description = "Bakes Kubernetes node images and tests them in local clusters";
 
   inputs.nixpkgs.url = "github:NixOS/nixpkgs/nixos-26.05";
 
@@ -18,8 +18,10 @@
         pkgs.coreutils
         pkgs.git
         pkgs.gnupg
+        pkgs.iproute2
         pkgs.openssh
         pkgs.qemu_kvm
+        pkgs.runc
         pkgs.util-linux
       ];
 

@@ -24,7 +24,9 @@ const DRAFTS: &str = "checkpoint drafts";
 pub fn trim_cache(home: &Home, settings: &Settings) -> Option<String> {
     let trim = || {
         let store = Store::open(home.store())?.with_settings(settings);
-        store.trim_cache(&[&Checkpoints(home.checkpoints()), &Roots(home.roots())], || held_files(home))
+        store.trim_cache(&[&Checkpoints(home.checkpoints()), &Roots(home.roots())], || {
+            held_files(home)
+        })
     };
     match trim() {
         Ok(trimmed) => trimmed.map(|trimmed| trimmed.to_string()),

@@ -3,9 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use nodekiln_bootstrap::Plan;
+use nodekiln_bootstrap::{Node, Plan};
 use nodekiln_host::Home;
 use nodekiln_profiles::ByteSize;
+
+use crate::DriverKind;
 
 /// QEMU's own memory beside the guest's, most of it translated code.
 const MEMORY_OVERHEAD: ByteSize = ByteSize::mib(512);
@@ -43,9 +45,14 @@ pub struct Resources {
 }
 
 impl Resources {
-    pub fn needed(plan: &Plan) -> Self {
+    pub fn needed(plan: &Plan, driver: DriverKind) -> Self {
+        let memory = |node: &Node| match driver {
+            DriverKind::Qemu => node.memory + MEMORY_OVERHEAD,
+            // A container has no kernel or page cache of its own, and its `memory` is only a limit.
+            DriverKind::Container => ByteSize::mib(node.memory.as_mib() / 2),
+        };
         Self {
-            memory: plan.nodes().iter().map(|node| node.memory + MEMORY_OVERHEAD).sum(),
+            memory: plan.nodes().iter().map(memory).sum(),
             disk: plan.nodes().iter().map(|_| DISK_PER_NODE).sum(),
         }
     }

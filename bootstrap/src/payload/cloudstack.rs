@@ -17,9 +17,9 @@ impl Payloads<'_> {
         let disk =
             node.data_disk.as_ref().map_or("", |it| it.device.as_deref().unwrap_or(DATA_DISK));
         let text = json!({"network": network}).to_string();
-        let mut command = Vec::from(
-            ["sh", "-c", include_str!("own-network.sh"), "sh", &text, disk].map(Value::from),
-        );
+        let script =
+            format!("pending={}\n{}", super::first_boot::PENDING, include_str!("own-network.sh"));
+        let mut command = Vec::from(["sh", "-c", &script, "sh", &text, disk].map(Value::from));
         command.extend(node.nics.iter().flat_map(|nic| &nic.macs).map(|mac| json!(mac)));
 
         let mut user_data = self.user_data(node, setup, DATA_DISK)?;

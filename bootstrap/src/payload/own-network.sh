@@ -1,4 +1,4 @@
-# Takes the network's settings, any data disk, and the MACs in those settings. Only a new instance
+# Given: $pending. Takes the network's settings, any data disk, and the MACs in those settings. Only a new instance
 # has its network set up, so the node boots as one again, with its real MACs in their place.
 set -eu
 file=/etc/cloud/cloud.cfg.d/90-nodekiln-network.cfg text=$1 disk=$2
@@ -17,6 +17,8 @@ for mac in $(macs | head -n $#); do
 done
 printf '%s\n' "$text" >$file
 cloud-init clean
+# The next boot repeats nothing that was interrupted.
+rm -f "$pending/started"
 sync
 # At once: any gentler way ends this script first, and cloud-init goes on to list an unformatted disk in fstab.
 systemctl --force --force reboot

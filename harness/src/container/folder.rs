@@ -171,8 +171,11 @@ fn delete_tree(path: &Path) -> Result<()> {
 /// The files that any distribution's node needs in a container.
 fn added_files(network: &NetworkConfig) -> Vec<ContainerFile> {
     let file = |path: &str, text: &str| ContainerFile { path: path.into(), text: text.into() };
-    let mut added =
-        vec![file("/etc/fstab", ""), file("/etc/systemd/system/cloud-.service.d/container-node.conf", CLOUD_INIT), file("/etc/modprobe.d/container-node.conf", MODPROBE)];
+    let mut added = vec![
+        file("/etc/fstab", ""),
+        file("/etc/systemd/system/cloud-.service.d/container-node.conf", CLOUD_INIT),
+        file("/etc/modprobe.d/container-node.conf", MODPROBE),
+    ];
     added.extend(network.ethernets.keys().map(|id| {
         let path = format!("/etc/systemd/network/10-netplan-{id}.network.d/container-node.conf");
         file(&path, "[Match]\nPermanentMACAddress=\n")

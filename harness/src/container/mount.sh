@@ -5,8 +5,8 @@ image=$1 data=$2 bundle=$3
 # The overlay's options cannot hold every path. A read-only mount made here stays so in the node.
 ln -sfn "$image/root" lower
 mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work,userxattr --no-canonicalize overlay root
-mount --bind -o ro "$image/layers" layers
-mount --bind -o ro share share
+mount --bind -o ro,nosuid,nodev "$image/layers" layers
+mount --bind -o ro,nosuid,nodev share share
 [ ! -e "$data" ] || mount --bind "$data" data
 # The node's root cannot enter the folders that lead here.
 mount --rbind . "$bundle"

@@ -215,7 +215,8 @@ impl LocalCluster {
         self.record().state.must_not_be_upgrading()?;
         // The nodes must still have room to write afterwards.
         let memory: ByteSize = self.powered_on().map(|node| node.memory).sum();
-        let needed = memory + host::Resources::needed(self.plan()).disk;
+        let needed =
+            memory + host::Resources::needed(self.plan(), self.site().driver().kind()).disk;
         let free = host::free_disk(folder)?;
         ensure!(
             free >= needed,

@@ -40,7 +40,7 @@ impl Rehearsal<'_> {
             None => wanted.clone(),
         };
         for plan in [&project.plan].into_iter().chain(old) {
-            let needed = Resources::needed(&plan.clone().without(&rest(plan)));
+            let needed = Resources::needed(&plan.clone().without(&rest(plan)), self.driver);
             Resources::free(home)?.must_cover(needed)?;
         }
 

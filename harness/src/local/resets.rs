@@ -63,7 +63,8 @@ impl LocalSite {
         let script = format!("while [ -e {} ]; do sleep 0.2; done", first_boot::PENDING);
         let mut delay = FIRST_CUT;
         while let Some(cuts) = self.first_boot_cuts.get().filter(|_| delay < LAST_CUT) {
-            let what = format!("{name}'s first boot, for {:.1} s", delay.as_secs_f64());
+            let seconds = delay.as_secs_f64();
+            let what = format!("{name}'s first boot");
             let waiter = self.waiter();
             tokio::select! {
                 ended = waiter.until(&what, 2 * LAST_CUT, async || self.run(name, &script).await) => {
@@ -72,6 +73,7 @@ impl LocalSite {
                 () = self.sleep(delay) => {}
             }
             self.cut_power(name).await?;
+            self.progress.note(&format!("{name} lost power {seconds:.1} s into its first boot"));
             self.first_boot_cuts.set(Some(cuts + 1));
             self.boot(node).await?;
             delay = delay.mul_f64(GROWTH);

@@ -57,7 +57,8 @@ pub(super) fn find(run: &Runner, scenario: &Scenario) -> Option<(LeasedCheckpoin
     let checkpoint = place(run, scenario).ok()?;
     let note: Note = files::load_json(&checkpoint.path.join(NOTE), FORMAT).ok()?;
     let is_fresh = Timestamp::now().duration_since(checkpoint.taken().ok()?) < LIFETIME;
-    let fits = checkpoint.fingerprint(&run.blueprint, run.driver.accelerator()?).ok()? == note.fingerprint;
+    let fits =
+        checkpoint.fingerprint(&run.blueprint, run.driver.accelerator()?).ok()? == note.fingerprint;
     (is_fresh && fits).then(|| {
         cache::mark_used(&checkpoint.path);
         (checkpoint, note.memory)

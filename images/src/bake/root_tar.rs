@@ -110,6 +110,15 @@ mod tests {
         let list = "tar -tvvf disk.tar --numeric-owner --xattrs --xattrs-include '*' | \
                     sed -E 's/ +/ /g; s/ [0-9-]{10} [0-9:]{5}//'";
         let listing = output(Command::new("sh").args(["-c", list]).current_dir(&folder)).unwrap();
-        insta::assert_snapshot!(listing.replace(&long, "LONG"), @"");
+        insta::assert_snapshot!(listing.replace(&long, "LONG"), @r"
+        drwxr-xr-x 0/0 0 ./
+        drwxr-xr-x 0/0 0 layer/
+        -rws--x--x 65532/7 5 layer/a
+        hrw-r--r-- 0/0 0 layer/b link to ./layer/a
+        lrwxrwxrwx 0/0 0 layer/c -> ../LONG
+        drwxr-xr-x* 0/0 0 ./layer/LONG/
+         x: 1 trusted.overlay.opaque
+         x: 1 user.overlay.opaque
+        ");
     }
 }

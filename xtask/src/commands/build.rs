@@ -12,7 +12,7 @@ pub(crate) struct Args {
     /// A built-in profile's name, or a profile's path
     #[arg(value_name = "P")]
     profile: String,
-    /// The disk formats: qcow2, raw, raw.zst or vmdk
+    /// The disk formats: qcow2, raw, raw.zst, vmdk, or tar for the root file system alone
     #[arg(long, default_value = "qcow2", value_delimiter = ',')]
     format: Vec<DiskFormat>,
     /// Say which stages ran, and why

@@ -51,7 +51,7 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         ("host", host::describe(&Home::of(crate::settings())?)),
         ("sandbox", sandbox),
         (if driver == DriverKind::Qemu { "accelerator" } else { "containers" }, nodes),
-        ("resources", resources()),
+        ("resources", resources(driver)),
     ] {
         let ok = result.is_ok();
         checks.push(Check {
@@ -77,12 +77,12 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     Ok(super::exit_code(checks.iter().all(|check| check.ok)))
 }
 
-fn resources() -> Result<String> {
+fn resources(driver: DriverKind) -> Result<String> {
     let scenarios =
         Catalogue::parse(nodekiln_tests::SCENARIOS)?.select(nodekiln_tests::DEFAULT_SCENARIOS)?;
     let cluster = super::e2e::builtin_cluster()?;
     let images = nodekiln_bootstrap::Contents::of_profile(&cluster.profile()?.load()?).into();
-    let needed = Resources::needed(&scenario::largest_plan(&cluster, &images, &scenarios)?);
+    let needed = Resources::needed(&scenario::largest_plan(&cluster, &images, &scenarios)?, driver);
     let free = Resources::free(&Home::of(crate::settings())?)?;
     free.must_cover(needed)?;
     Ok(format!(

@@ -192,8 +192,10 @@ fn check(
         None => ProfileSource::next_builtin(&project.profile.load()?),
     };
     let to = to.filter(|_| runnable(&scenarios, driver).any(|scenario| scenario.upgrades()));
-    let needed =
-        Resources::needed(&scenario::largest_plan(&project.file, &project.contents, &scenarios)?);
+    let needed = Resources::needed(
+        &scenario::largest_plan(&project.file, &project.contents, &scenarios)?,
+        driver,
+    );
     Ok(Job { project, to, scenarios, needed })
 }
 

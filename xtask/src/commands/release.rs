@@ -18,7 +18,7 @@ pub(crate) struct Args {
     /// The folder to write, which must be new or empty
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// The disk formats: qcow2, raw, raw.zst or vmdk
+    /// The disk formats: qcow2, raw, raw.zst, vmdk, or tar for the root file system alone
     #[arg(long, default_value = "qcow2,raw.zst", value_delimiter = ',')]
     format: Vec<DiskFormat>,
     /// Sign SHA256SUMS with this OpenSSH private key, or with the agent that holds this public one

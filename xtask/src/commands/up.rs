@@ -35,14 +35,14 @@ pub(crate) struct Args {
 pub(crate) async fn run(args: Args) -> Result<()> {
     let (project, home) = (args.file.load(NeedsSecrets::Yes)?, Home::of(crate::settings())?);
     project.must_run_sealed()?;
-    let (folder, needed) =
-        (ClusterFolder::new(&home, &project.plan.name), Resources::needed(&project.plan));
+    let folder = ClusterFolder::new(&home, &project.plan.name);
     let is_running = folder.is_running().await?;
+    let exists = is_running || folder.is_lasting();
+    let kind = if exists { driver_of(&folder, args.driver)? } else { args.driver.kind()? };
+    let needed = Resources::needed(&project.plan, kind);
     if !is_running {
         Resources::free(&home)?.must_cover(needed)?;
     }
-    let exists = is_running || folder.is_lasting();
-    let kind = if exists { driver_of(&folder, args.driver)? } else { args.driver.kind()? };
     args.lock.ensure_installed(&host_packages::for_e2e(kind))?;
     let (driver, explanation) = kind.on_this_host(crate::settings())?;
 
@@ -73,7 +73,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             let changed = cluster.converge(blueprint).await;
             return super::settle(&cluster, changed, &args.output).await;
         }
-        let (free, held) = (Resources::free(&home)?, Resources::needed(cluster.plan()));
+        let (free, held) = (Resources::free(&home)?, Resources::needed(cluster.plan(), kind));
         Resources { memory: free.memory + held.memory, disk: free.disk + held.disk }
             .must_cover(needed)?;
         cluster.destroy().await?;

@@ -16,7 +16,7 @@ pub(crate) struct Args {
     /// A built-in profile's name, or a profile's path
     #[arg(value_name = "P")]
     profile: String,
-    /// The disk format: qcow2, raw, raw.zst or vmdk [default: as --against ends, else qcow2]
+    /// The disk format: qcow2, raw, raw.zst, vmdk, or tar for the root file system alone [default: as --against ends, else qcow2]
     #[arg(long)]
     format: Option<DiskFormat>,
     /// Compare with this image, not with the one in the store

@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path, time::Duration};
 
-use nodekiln_harness::supervisor::{Supervisor, is_running};
+use nodekiln_harness::supervisor::{Launch, Supervisor, is_running};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::common::{NODEKILN, Project};
@@ -14,7 +14,8 @@ async fn start(project: &Project) -> anyhow::Result<(Supervisor, Vec<u32>)> {
     fs::create_dir(&sockets)?;
     let supervisor = Supervisor::spawn(Path::new(NODEKILN), &folder, &sockets).await?;
     let command = ["sleep", "600"].map(String::from).into();
-    supervisor.start(&"node".parse()?, command, project.path("node.log")).await?;
+    let launch = Launch { command, log: project.path("node.log"), ..Launch::default() };
+    supervisor.start(&"node".parse()?, launch).await?;
     let pids = supervisor.status().await?.map(|status| status.pids()).unwrap_or_default();
     assert!(pids.len() == 2 && pids.iter().copied().all(is_running));
     let name = || fs::read_to_string(format!("/proc/{}/comm", pids[0])).unwrap_or_default();

@@ -34,6 +34,18 @@ mod tests {
 
     #[test]
     fn the_kubelet_keeps_its_own_flags() {
-        insta::assert_snapshot!(kubelet(&software("1.32.3")).replace(" --", "\n--"), @"");
+        insta::assert_snapshot!(kubelet(&software("1.32.3")).replace(" --", "\n--"), @r"
+        [Service]
+        ExecStart=
+        ExecStart=/usr/local/bin/kubelet
+        --config=/var/lib/kubelet/config.yaml
+        --kubeconfig=/etc/kubernetes/kubelet.conf
+        --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf $KUBELET_KUBEADM_ARGS $KUBELET_EXTRA_ARGS
+        --feature-gates=KubeletInUserNamespace=true
+        --fail-swap-on=false
+        --eviction-hard=nodefs.available<256Mi
+        --image-gc-high-threshold=100
+        --fail-cgroupv1=false
+        ");
     }
 }
