@@ -60,7 +60,7 @@ jobs:
           IMAGE: ${{ needs.bake.outputs.release && 'shipped' || env.PROFILE }}
         run: >-
           cargo xtask e2e deploy stopped-kubelet scale replace upgrade rebuild faults
-          upgrade-rollback upgrade-replace scale-ha apparmor
+          upgrade-rollback upgrade-replace scale-ha power-loss apparmor
           first-boot first-boot-uefi first-boot-virtio
           --profile "$IMAGE" --shard "$SHARD" --strict --out evidence
       - uses: actions/upload-artifact@v4

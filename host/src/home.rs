@@ -1,6 +1,9 @@
 //! Where nodekiln keeps things.
 
-use std::{env, path::PathBuf};
+use std::{
+    env,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result};
 
@@ -33,6 +36,10 @@ impl Home {
 
     pub fn at(folder: PathBuf) -> Self {
         Self { cache: folder.clone(), state: folder }
+    }
+
+    pub fn cache(&self) -> &Path {
+        &self.cache
     }
 
     pub fn store(&self) -> PathBuf {

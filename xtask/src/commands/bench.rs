@@ -3,6 +3,7 @@
 mod applying;
 mod baking;
 mod booting;
+mod containers;
 mod mkosi;
 mod planning;
 mod released;
@@ -40,6 +41,7 @@ enum Benchmark {
     Apply,
     Secrets,
     Boot,
+    Containers,
     Released,
 }
 
@@ -69,6 +71,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
             Benchmark::Apply => vec![applying::compare(&scratch)?],
             Benchmark::Secrets => vec![searching::compare(&scratch)?],
             Benchmark::Released => released::compare(&scratch, &checkout)?,
+            Benchmark::Containers => vec![containers::compare(&scratch)?],
             Benchmark::Boot => vec![booting::compare(&scratch)?],
         })
     })?;

@@ -1,87 +1,187 @@
 //! `test`: every check that a change must pass.
 
 use std::{
-    path::Path,
-    process::{Command, ExitCode},
+    path::{Path, PathBuf},
+    process::{Command, ExitCode, Stdio},
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
-use nodekiln_host::programs::{HostNeed, ISO_WRITER};
+use nodekiln_harness::{DriverKind, cache_limit::trim_cache, host::Resources};
+use nodekiln_host::{
+    Home, files, parallel,
+    programs::{HostNeed, ISO_WRITER},
+};
 
-use crate::{host_packages, inputs::LockArgs};
-
-const MICROMAMBA: HostNeed = HostNeed::new("micromamba", ["micromamba"; 2], "fetches API servers");
+use crate::{host_packages, inputs::LockArgs, output};
 
 /// Templates for `format!`, and the initramfs' script, which BusyBox runs.
 const NOT_BASH: &str = "':!*/files/*' ':!*/proxmox.sh' ':!*/vendor-data.sh' ':!*/init.sh'";
 
+/// Every scenario that containers can run, in groups that take about as long as each other.
+const CONTAINER_SCENARIOS: [&str; 3] = [
+    "deploy scale upgrade rebuild power-loss",
+    "stopped-kubelet faults upgrade-rollback",
+    "replace upgrade-replace scale-ha",
+];
+
+/// What one job's cluster or compiler may use, in MiB.
+const MEMORY_PER_JOB: u64 = 3 << 10;
+
 #[derive(clap::Args)]
 #[command(after_help = "Example: cargo xtask test --quick")]
 pub(crate) struct Args {
-    /// Leave out the checks that download files or boot VMs
+    /// Leave out the checks that download files or boot nodes
     #[arg(long)]
     quick: bool,
     #[command(flatten)]
     lock: LockArgs,
 }
 
+/// Shell commands that run in turn. Jobs run side by side, since clusters mostly wait.
+type Job = Vec<String>;
+
+struct Outcome {
+    check: String,
+    passed: bool,
+    time: Duration,
+}
+
 pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let root = super::checkout()
         .context("`test` needs the source\nhint: run `cargo xtask test` in a checkout")?;
-    let git = HostNeed::new("git", ["git"; 2], "makes test repositories");
-    let openssl = HostNeed::new("openssl", ["openssl"; 2], "checks certificates");
-    let shellcheck = HostNeed::new("shellcheck", ["shellcheck", "ShellCheck"], "lints scripts");
-    args.lock.ensure_installed(
-        &[
-            host_packages::for_e2e(nodekiln_harness::DriverKind::Qemu),
-            vec![git, openssl, shellcheck, ISO_WRITER],
-        ]
-        .concat(),
-    )?;
-    let mut checks = vec![
+    let boots_nodes = !args.quick && !args.lock.is_offline();
+    let mut needs = vec![
+        HostNeed::new("git", ["git"; 2], "makes test repositories"),
+        HostNeed::new("openssl", ["openssl"; 2], "checks certificates"),
+        HostNeed::new("shellcheck", ["shellcheck", "ShellCheck"], "lints scripts"),
+        ISO_WRITER,
+    ];
+    needs.extend(host_packages::for_e2e(DriverKind::Qemu));
+    needs.extend(DriverKind::Container.needs().into_iter().filter(|_| boots_nodes));
+    args.lock.ensure_installed(&needs)?;
+
+    let mut jobs = vec![source_checks()];
+    if boots_nodes {
+        jobs.extend(cluster_jobs(if args.lock.locked { " --locked" } else { "" }));
+    }
+    let started = Instant::now();
+    let workspace = Workspace::new(root)?;
+    let memory = Resources::free(&workspace.home)?.memory.as_mib();
+    let at_once = usize::try_from(memory / MEMORY_PER_JOB)?.max(1);
+    let numbered = Vec::from_iter(jobs.iter().enumerate());
+    // Every check runs, so that one pass shows everything that needs fixing.
+    let outcomes = parallel::map(&numbered, at_once, |(number, job)| {
+        job.iter().map(|check| workspace.run(*number, check)).collect::<Result<Vec<_>>>()
+    })?;
+    let outcomes = Vec::from_iter(outcomes.into_iter().flatten());
+
+    let row = |Outcome { check, passed, time }: &Outcome| {
+        let verdict = if *passed { "passed" } else { "FAILED" };
+        [verdict.to_owned(), format!("{:4} s", time.as_secs()), check.clone()]
+    };
+    let passed = outcomes.iter().filter(|outcome| outcome.passed).count();
+    say!("\n{}", output::table(outcomes.iter().map(row)));
+    say!("{passed} of {} checks passed in {} s", outcomes.len(), started.elapsed().as_secs());
+    // The jobs have left the cache's limit alone.
+    trim_cache(&workspace.home, crate::settings()).inspect(|line| say!("{line}"));
+    Ok(super::exit_code(passed == outcomes.len()))
+}
+
+/// The compiler gives way to the clusters, which have deadlines to meet.
+fn source_checks() -> Job {
+    vec![
         "cargo fmt --all --check".to_owned(),
         "grep -rl '^#!.* bash$' .ci ci | xargs shellcheck".to_owned(),
         // These are parts of longer scripts, which set their variables and stop at any error.
         format!(
             "git ls-files '*.sh' {NOT_BASH} | xargs shellcheck -s bash -S warning -e SC2034,SC2154,SC2164"
         ),
-        "cargo clippy --workspace --all-targets -- -D warnings".to_owned(),
-        "cargo test --workspace --no-fail-fast".to_owned(),
-    ];
-    if !args.quick && !args.lock.is_offline() {
-        let locked = if args.lock.locked { " --locked" } else { "" };
-        checks.push("ci/payloads".to_owned());
-        if MICROMAMBA.is_installed() {
-            checks.extend(["ci/apicheck 1.31", "ci/secrets"].map(str::to_owned));
-        } else {
-            say!(
-                "not run: ci/apicheck and ci/secrets, which take real servers from conda-forge through micromamba"
-            );
-        }
-        checks.push(format!("cargo xtask e2e deploy stopped-kubelet first-boot{locked}"));
-    }
-
-    // All run, so that one pass shows everything that needs mending.
-    let mut failed = Vec::new();
-    for check in &checks {
-        say!("\n==> {check}");
-        if !passes(check, &root)? {
-            failed.push(check);
-        }
-    }
-    failed.iter().for_each(|check| say!("FAILED: {check}"));
-    say!("\n{} of {} checks passed", checks.len() - failed.len(), checks.len());
-    Ok(super::exit_code(failed.is_empty()))
+        "nice cargo clippy --workspace --all-targets -- -D warnings".to_owned(),
+        "nice cargo test --workspace --no-fail-fast".to_owned(),
+    ]
 }
 
-fn passes(check: &str, root: &Path) -> Result<bool> {
-    let mut shell = Command::new("sh");
-    shell.args(["-c", check]).current_dir(root);
-    // `cargo run` set these for this program. Build scripts watch them, and would all run again.
-    for name in
-        ["CARGO_PKG_", "CARGO_MANIFEST_"].into_iter().flat_map(|it| crate::settings().family(it))
-    {
-        shell.env_remove(name);
+/// The longest comes first.
+fn cluster_jobs(flags: &str) -> Vec<Job> {
+    let e2e = |words: &str| vec![format!("$NODEKILN e2e {words} --strict{flags}")];
+    let mut jobs = vec![vec!["NODEKILN_DRIVER=container ci/providers ssh".to_owned()]];
+    jobs.extend(CONTAINER_SCENARIOS.map(|names| e2e(&format!("{names} --driver container"))));
+    jobs.push(e2e("first-boot --driver qemu"));
+    jobs
+}
+
+/// Where checks run. Each job has a state folder of its own, so that clusters' names cannot clash.
+struct Workspace {
+    checkout: PathBuf,
+    home: Home,
+    /// It is kept, for the logs and the evidence.
+    runs: PathBuf,
+    scratch: tempfile::TempDir,
+}
+
+impl Workspace {
+    fn new(checkout: PathBuf) -> Result<Self> {
+        let home = Home::of(crate::settings())?;
+        let scratch = tempfile::tempdir()?;
+        // `cargo test` replaces this program while the other jobs run it.
+        fs_err::copy(std::env::current_exe()?, scratch.path().join("nodekiln"))?;
+        let cache = scratch.path().join("cache");
+        fs_err::create_dir(&cache)?;
+        fs_err::create_dir_all(home.cache())?;
+        fs_err::os::unix::fs::symlink(home.cache(), cache.join("nodekiln"))?;
+        Ok(Self { checkout, runs: home.new_run(), home, scratch })
     }
-    Ok(shell.status().with_context(|| format!("cannot run `{check}`"))?.success())
+
+    /// Prints the check's output once it has ended.
+    fn run(&self, job: usize, check: &str) -> Result<Outcome> {
+        let state = self.runs.join(format!("job-{job}"));
+        let log = state.join("output.log");
+        fs_err::create_dir_all(&state)?;
+        let output = fs_err::File::create(&log)?.into_file();
+        say!("started: {check}");
+        let started = Instant::now();
+        let mut shell = self.shell(check, &state);
+        let status = shell.stdout(output.try_clone()?).stderr(output).status();
+        let passed = status.with_context(|| format!("cannot run `{check}`"))?.success();
+        say!("\n==> {check}\n{}", files::read_log(&log));
+        Ok(Outcome { check: check.to_owned(), passed, time: started.elapsed() })
+    }
+
+    fn shell(&self, check: &str, state: &Path) -> Command {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", check]).current_dir(&self.checkout).stdin(Stdio::null());
+        shell.env("NODEKILN", self.scratch.path().join("nodekiln"));
+        shell.env("XDG_CACHE_HOME", self.scratch.path().join("cache")).env("XDG_STATE_HOME", state);
+        shell.env_remove("NODEKILN_HOME").env_remove("NODEKILN_DRIVER");
+        // A job cannot see the user's own clusters, and so must not drop images that those use.
+        shell.env("NODEKILN_CACHE_LIMIT", "1024TiB");
+        // `cargo run` set these for this program. Build scripts watch them, and would all run again.
+        for prefix in ["CARGO_PKG_", "CARGO_MANIFEST_"] {
+            for name in crate::settings().family(prefix) {
+                shell.env_remove(name);
+            }
+        }
+        shell
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use nodekiln_harness::scenario::Catalogue;
+
+    use super::*;
+
+    #[test]
+    fn every_scenario_that_containers_can_run_is_a_check() {
+        let catalogue = Catalogue::parse(nodekiln_tests::SCENARIOS).unwrap();
+        let scenarios = catalogue.all().iter();
+        let runnable = scenarios.filter(|one| one.unsupported_by(DriverKind::Container).is_none());
+        assert_eq!(
+            BTreeSet::from_iter(CONTAINER_SCENARIOS.iter().flat_map(|names| names.split(' '))),
+            runnable.map(|scenario| scenario.name.as_str()).collect()
+        );
+    }
 }
