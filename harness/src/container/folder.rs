@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     SharedRoot, cgroups,
     namespaces::{node_root, run_as_owner},
+    os_files,
 };
 
 /// The part of a cluster's folder that holds its container nodes. Only their owner can read it all.
@@ -26,13 +27,6 @@ const FORMAT: u32 = 1;
 const NICS: &str = "nics.json";
 const CGROUP: &str = "cgroup";
 const SHARED_FILE: &str = "file";
-
-/// The host has these already, and a container may not load them.
-const MODPROBE: &str = "install overlay /bin/true\ninstall br_netfilter /bin/true\n";
-
-/// cloud-init adds the data disk to `/etc/fstab`, where systemd ignores it in a container. Its own
-/// `mount -a` must not try it either: the data folder is mounted there already.
-const CLOUD_INIT: &str = "[Service]\nEnvironment=LIBMOUNT_FSTAB=/dev/null\n";
 
 pub(crate) struct NodeFolder {
     pub(crate) path: PathBuf,
@@ -79,7 +73,7 @@ impl NodeFolder {
         }
         let network: NetworkConfig = serde_saphyr::from_str(&payload.network_config)?;
         files::save_json(&self.path.join(NICS), FORMAT, &network)?;
-        for ContainerFile { path, text } in added_files(&network).into_iter().chain(settings) {
+        for ContainerFile { path, text } in os_files::all(network.ethernets.keys()).into_iter().chain(settings) {
             let path = self.path.join("upper").join(path.trim_start_matches('/'));
             if text.starts_with("#!") {
                 files::write_script(&path, text)?;
@@ -166,19 +160,4 @@ fn delete_tree(path: &Path) -> Result<()> {
     }
     run_as_owner(r#"rm -rf "$1""#, |shell| shell.arg(path))
         .with_context(|| format!("cannot delete {}", path.display()))
-}
-
-/// The files that any distribution's node needs in a container.
-fn added_files(network: &NetworkConfig) -> Vec<ContainerFile> {
-    let file = |path: &str, text: &str| ContainerFile { path: path.into(), text: text.into() };
-    let mut added = vec![
-        file("/etc/fstab", ""),
-        file("/etc/systemd/system/cloud-.service.d/container-node.conf", CLOUD_INIT),
-        file("/etc/modprobe.d/container-node.conf", MODPROBE),
-    ];
-    added.extend(network.ethernets.keys().map(|id| {
-        let path = format!("/etc/systemd/network/10-netplan-{id}.network.d/container-node.conf");
-        file(&path, "[Match]\nPermanentMACAddress=\n")
-    }));
-    added
 }

@@ -9,6 +9,7 @@ mod cgroups;
 mod config;
 mod folder;
 mod namespaces;
+mod os_files;
 mod process;
 mod roots;
 

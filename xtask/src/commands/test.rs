@@ -107,6 +107,7 @@ fn cluster_jobs(flags: &str) -> Vec<Job> {
     let e2e = |words: &str| vec![format!("$NODEKILN e2e {words} --strict{flags}")];
     let mut jobs = vec![vec!["NODEKILN_DRIVER=container ci/providers ssh".to_owned()]];
     jobs.extend(CONTAINER_SCENARIOS.map(|names| e2e(&format!("{names} --driver container"))));
+    jobs.push(vec!["ci/containers/run".to_owned()]);
     jobs.push(e2e("first-boot --driver qemu"));
     jobs
 }
