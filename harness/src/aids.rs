@@ -27,8 +27,8 @@ keyword_enum! {
         NoHardening = "no-hardening",
         NoAudit = "no-audit",
         NoAppArmor = "no-apparmor",
-        /// A container starts the image's systemd on the host's kernel, with an empty `/etc/fstab` and a
-        /// boot id of its own.
+        /// A container starts the image's systemd on the host's kernel, with an empty `/etc/fstab`, a
+        /// boot id of its own and no keyrings.
         HostKernel = "host-kernel",
         /// The payload lies in cloud-init's seed folder, and not on a disk.
         SeedFolder = "seed-folder",

@@ -1,6 +1,7 @@
 //! A container node's OCI runtime configuration.
 
 use nodekiln_host::id_maps::IDS;
+use rustix::io::Errno;
 use serde_json::{Value, json};
 
 use super::{Boot, SHARE, cgroups::Cgroups, folder::Nic};
@@ -56,7 +57,20 @@ pub(super) fn of(boot: &Boot, nics: &[Nic], search_path: &str) -> Value {
             "cgroupsPath": boot.cgroup,
             "resources": {"memory": {"limit": boot.memory.as_mib() << 20}, "pids": {"limit": MOST_TASKS}},
             "rootfsPropagation": "shared",
+            "seccomp": without_keyrings(),
         },
+    })
+}
+
+/// runc makes a keyring for each container, and systemd one for each service. All nodes' keyrings count
+/// towards one user's quota of 200, and then no pod starts. Both programs accept a kernel without keyrings.
+fn without_keyrings() -> Value {
+    let calls = ["add_key", "keyctl", "request_key"];
+    json!({
+        "defaultAction": "SCMP_ACT_ALLOW",
+        // The filter would kill a 32-bit program whose architecture it does not name.
+        "architectures": ["SCMP_ARCH_X86", "SCMP_ARCH_ARM"],
+        "syscalls": [{"names": calls, "action": "SCMP_ACT_ERRNO", "errnoRet": Errno::NOSYS.raw_os_error()}],
     })
 }
 

@@ -73,7 +73,9 @@ impl NodeFolder {
         }
         let network: NetworkConfig = serde_saphyr::from_str(&payload.network_config)?;
         files::save_json(&self.path.join(NICS), FORMAT, &network)?;
-        for ContainerFile { path, text } in os_files::all(network.ethernets.keys()).into_iter().chain(settings) {
+        for ContainerFile { path, text } in
+            os_files::all(network.ethernets.keys()).into_iter().chain(settings)
+        {
             let path = self.path.join("upper").join(path.trim_start_matches('/'));
             if text.starts_with("#!") {
                 files::write_script(&path, text)?;

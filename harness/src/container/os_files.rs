@@ -10,7 +10,8 @@ const MODPROBE: &str = "install overlay /bin/true\ninstall br_netfilter /bin/tru
 const CLOUD_INIT: &str = "[Service]\nEnvironment=LIBMOUNT_FSTAB=/dev/null\n";
 
 /// NetworkManager would ask for DHCP on the control NIC, and take its address away when none answers.
-const NETWORK_MANAGER: &str = "[device-control]\nmatch-device=interface-name:nodekiln0\nmanaged=0\n";
+const NETWORK_MANAGER: &str =
+    "[device-control]\nmatch-device=interface-name:nodekiln0\nmanaged=0\n";
 
 /// These would fail, since they set the host's clock or mount its kernel's file systems.
 const SKIPPED_UNITS: [&str; 5] = [
@@ -32,7 +33,10 @@ pub(super) fn all<'a>(nics: impl Iterator<Item = &'a String>) -> Vec<ContainerFi
         drop_in("system/cloud-.service", CLOUD_INIT),
     ];
     for unit in SKIPPED_UNITS {
-        files.push(drop_in(&format!("system/{unit}"), "[Unit]\nConditionVirtualization=!container\n"));
+        files.push(drop_in(
+            &format!("system/{unit}"),
+            "[Unit]\nConditionVirtualization=!container\n",
+        ));
     }
     for id in nics {
         let network = format!("network/10-netplan-{id}.network");
