@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result};
-use nodekiln_bootstrap::{operations, text::quote};
+use nodekiln_bootstrap::{operations, payload::first_boot::PENDING, text::quote};
 use nodekiln_profiles::{Name, Role};
 use serde::Deserialize;
 
@@ -57,7 +57,7 @@ impl<S: Site> Cluster<S> {
         let milestones = operations::milestones(self.software(), role);
         let files = milestones.iter().map(|it| quote(&it.file)).collect::<Result<Vec<_>>>()?;
         let script = format!(
-            "unit={unit} milestones=({})\n{}",
+            "unit={unit} pending={PENDING} milestones=({})\n{}",
             files.join(" "),
             include_str!("await-join.sh")
         );
@@ -105,6 +105,21 @@ fn cloud_init_problems(result_json: &str) -> Result<Option<String>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_node_that_has_rebooted_since_its_join_has_joined() {
+        let last_line = |pending: &str| {
+            let script = format!(
+                "unit=none pending={pending} milestones=(/)\n\
+                 systemctl() {{ echo inactive; false; }}; sleep() {{ echo waits; exit; }}\n{}",
+                include_str!("await-join.sh")
+            );
+            let output =
+                std::process::Command::new("bash").args(["-euc", &script]).output().unwrap();
+            String::from_utf8(output.stdout).unwrap().lines().last().unwrap().to_owned()
+        };
+        assert_eq!([last_line("/none"), last_line("/")], ["active", "waits"]);
+    }
 
     #[test]
     fn cloud_init_errors_are_passed_on() {
