@@ -38,7 +38,7 @@ pub(crate) struct Args {
     lock: LockArgs,
 }
 
-/// Shell commands that run in turn. Jobs run side by side, since clusters mostly wait.
+/// Shell commands that run in turn. The jobs of one round run side by side.
 type Job = Vec<String>;
 
 struct Outcome {
@@ -61,20 +61,26 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     needs.extend(DriverKind::Container.needs().into_iter().filter(|_| boots_nodes));
     args.lock.ensure_installed(&needs)?;
 
-    let mut jobs = vec![source_checks()];
+    let flags = if args.lock.locked { " --locked" } else { "" };
+    let mut rounds = vec![vec![source_checks()]];
     if boots_nodes {
-        jobs.extend(cluster_jobs(if args.lock.locked { " --locked" } else { "" }));
+        // An emulated boot keeps to real deadlines, so it must not compete with several clusters.
+        rounds[0].push(e2e("first-boot --driver qemu", flags));
+        rounds.push(container_jobs(flags));
     }
     let started = Instant::now();
     let workspace = Workspace::new(root)?;
     let memory = Resources::free(&workspace.home)?.memory.as_mib();
     let at_once = usize::try_from(memory / MEMORY_PER_JOB)?.max(1);
-    let numbered = Vec::from_iter(jobs.iter().enumerate());
+    let (mut numbers, mut outcomes) = (0.., Vec::new());
     // Every check runs, so that one pass shows everything that needs fixing.
-    let outcomes = parallel::map(&numbered, at_once, |(number, job)| {
-        job.iter().map(|check| workspace.run(*number, check)).collect::<Result<Vec<_>>>()
-    })?;
-    let outcomes = Vec::from_iter(outcomes.into_iter().flatten());
+    for jobs in &rounds {
+        let numbered = Vec::from_iter(jobs.iter().zip(&mut numbers));
+        let results = parallel::map(&numbered, at_once, |(job, number)| {
+            job.iter().map(|check| workspace.run(*number, check)).collect::<Result<Vec<_>>>()
+        })?;
+        outcomes.extend(results.into_iter().flatten());
+    }
 
     let row = |Outcome { check, passed, time }: &Outcome| {
         let verdict = if *passed { "passed" } else { "FAILED" };
@@ -88,7 +94,7 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     Ok(super::exit_code(passed == outcomes.len()))
 }
 
-/// The compiler gives way to the clusters, which have deadlines to meet.
+/// The compiler gives way to the VM, which has deadlines to meet.
 fn source_checks() -> Job {
     vec![
         "cargo fmt --all --check".to_owned(),
@@ -103,13 +109,17 @@ fn source_checks() -> Job {
 }
 
 /// The longest comes first.
-fn cluster_jobs(flags: &str) -> Vec<Job> {
-    let e2e = |words: &str| vec![format!("$NODEKILN e2e {words} --strict{flags}")];
+fn container_jobs(flags: &str) -> Vec<Job> {
     let mut jobs = vec![vec!["NODEKILN_DRIVER=container ci/providers ssh".to_owned()]];
-    jobs.extend(CONTAINER_SCENARIOS.map(|names| e2e(&format!("{names} --driver container"))));
+    jobs.extend(
+        CONTAINER_SCENARIOS.map(|names| e2e(&format!("{names} --driver container"), flags)),
+    );
     jobs.push(vec!["ci/containers/run".to_owned()]);
-    jobs.push(e2e("first-boot --driver qemu"));
     jobs
+}
+
+fn e2e(words: &str, flags: &str) -> Job {
+    vec![format!("$NODEKILN e2e {words} --strict{flags}")]
 }
 
 /// Where checks run. Each job has a state folder of its own, so that clusters' names cannot clash.
