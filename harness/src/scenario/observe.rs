@@ -6,7 +6,7 @@ mod shared;
 
 use std::{collections::BTreeMap, net::IpAddr};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use k8s_openapi::api::core::v1::{Node, Pod, Service};
 use kube::{Api, ResourceExt, api::ListParams};
 use nodekiln_apicheck::Finding;
@@ -71,6 +71,19 @@ pub(super) async fn describe(
     Ok(texts)
 }
 
+/// Controllers take these taints off a few seconds after a node has become Ready.
+fn check_taints_settled(node: &Node) -> Result<()> {
+    let transient = [
+        "node.cloudprovider.kubernetes.io/uninitialized",
+        "node.kubernetes.io/not-ready",
+        "node.kubernetes.io/unreachable",
+    ];
+    match api::taints(node).find(|taint| transient.contains(&taint.key.as_str())) {
+        Some(taint) if api::is_ready(node) => bail!("{} still has {}", node.name_any(), taint.key),
+        _ => Ok(()),
+    }
+}
+
 impl Live {
     async fn read(
         cluster: &LocalCluster,
@@ -83,7 +96,13 @@ impl Live {
         cluster.until("the web replicas", pods::DEADLINE, settled).await?;
 
         let (version, first) = (cluster.software().kubernetes, &run.blueprint.images.cluster);
-        let (nodes, pods) = (api::nodes(client).await?, api::pods(client).await?);
+        let untainted = async || {
+            let nodes = api::nodes(client).await?;
+            nodes.iter().try_for_each(check_taints_settled)?;
+            Ok(nodes)
+        };
+        let nodes = cluster.until("the nodes' taints", pods::DEADLINE, untainted).await?;
+        let pods = api::pods(client).await?;
         let report = cluster.gate(version.minor.next(), None).await?;
         Ok(Self {
             version,

@@ -291,3 +291,15 @@ fn findings_in_what_the_release_packages_are_left_to_the_detailed_snapshot() {
         assert!(detailed::describe(&case.live).unwrap().contains(name));
     }
 }
+
+#[test]
+fn a_ready_node_is_read_only_once_it_has_lost_its_not_ready_taint() {
+    let check = |status: &str, key: &str| {
+        let spec = serde_json::json!({"taints": [{"key": key, "effect": "NoExecute"}]});
+        let status = serde_json::json!({"conditions": [{"type": "Ready", "status": status}]});
+        let node = serde_json::json!({"metadata": {"name": "a"}, "spec": spec, "status": status});
+        check_taints_settled(&serde_json::from_value(node).unwrap()).is_ok()
+    };
+    assert!(!check("True", "node.kubernetes.io/not-ready"));
+    assert!(check("False", "node.kubernetes.io/not-ready") && check("True", "dedicated"));
+}
