@@ -1,6 +1,7 @@
 //! Add-ons as the YAML that a K3s or RKE2 server applies from its manifests folder.
 
 mod context;
+mod helm_controller;
 mod manifest;
 
 use std::collections::BTreeSet;
@@ -14,6 +15,7 @@ use serde_json::{Value, json};
 use crate::{Secret, text};
 pub use context::Context;
 pub(crate) use context::table_to_json;
+pub use helm_controller::{FailurePolicy, HelmController};
 pub use manifest::{Manifest, read_yaml};
 
 /// The Helm controller hands the encoded chart to its job in a ConfigMap, which holds 1 MiB.
@@ -48,32 +50,55 @@ pub struct Release {
     secret_values: Vec<(Vec<String>, Secret)>,
 }
 
-/// What the Helm controller does with a CNI's release that has failed. Its own default is to
-/// uninstall it, which would take the pod network down.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum FailurePolicy {
-    /// Leaves it to be repaired by hand. All that earlier controllers can do.
-    Abort,
-    Retry,
-}
-
 impl Addon {
-    /// One YAML stream: the manifests, or a `HelmChart` that carries its chart. `policy` is for a
-    /// `bootstrap` chart.
-    pub fn manifest(&self, context: &Context, policy: FailurePolicy) -> Result<String> {
-        let rendered = match &self.content {
-            Content::Manifests(files) => join(files, context),
-            Content::Chart(release) => release.helm_chart(&self.name, context, policy),
-        };
-        rendered.with_context(|| format!("add-on `{}`", self.name))
+    /// One YAML stream: the manifests, or a `HelmChart` that carries its chart.
+    pub fn manifest(&self, context: &Context, controller: HelmController) -> Result<String> {
+        self.render(context, |object| controller.adjust(object))
     }
-}
 
-fn join(files: &[Manifest], context: &Context) -> Result<String> {
-    let mut parts = files.iter().map(|file| file.render(context)).collect::<Result<Vec<_>>>()?;
-    parts.retain(|part| !part.is_empty());
-    Ok(parts.join("---\n"))
+    /// The text whose digest a record keeps. It leaves out what depends on the release, and must stay
+    /// the same from one nodekiln to the next.
+    pub(crate) fn fingerprinted(&self, context: &Context) -> Result<String> {
+        let is_chart = matches!(self.content, Content::Chart(_));
+        self.render(context, |object| {
+            if is_chart && object["spec"]["bootstrap"] == true {
+                object["spec"]["failurePolicy"] = json!(FailurePolicy::Abort);
+            }
+        })
+    }
+
+    /// The objects that a server applies, with the items of a list in place of the list.
+    pub(crate) fn objects(&self, context: &Context) -> Result<Vec<Value>> {
+        let documents = match &self.content {
+            Content::Chart(release) => vec![release.helm_chart(&self.name, context)?],
+            Content::Manifests(files) => {
+                files.iter().map(|file| file.objects(context)).collect::<Result<Vec<_>>>()?.concat()
+            }
+        };
+        let mut objects = Vec::new();
+        for mut document in documents {
+            manifest::for_each_object(&mut document, &mut |object| objects.push(object.take()));
+        }
+        Ok(objects)
+    }
+
+    fn render(&self, context: &Context, adjust: impl Fn(&mut Value)) -> Result<String> {
+        let render = || match &self.content {
+            Content::Manifests(files) => {
+                let parts = files.iter().map(|file| file.render(context, &adjust));
+                let mut parts = parts.collect::<Result<Vec<_>>>()?;
+                parts.retain(|part| !part.is_empty());
+                Ok(parts.join("---\n"))
+            }
+            Content::Chart(release) => {
+                let mut chart = release.helm_chart(&self.name, context)?;
+                adjust(&mut chart);
+                chart["spec"].sort_all_objects();
+                text::yaml(&chart)
+            }
+        };
+        render().with_context(|| format!("add-on `{}`", self.name))
+    }
 }
 
 impl Release {
@@ -131,7 +156,7 @@ impl Release {
         Ok(values)
     }
 
-    fn helm_chart(&self, name: &Name, context: &Context, policy: FailurePolicy) -> Result<String> {
+    fn helm_chart(&self, name: &Name, context: &Context) -> Result<Value> {
         let mut spec = json!({
             "chartContent": self.archive_base64,
             "createNamespace": true,
@@ -142,17 +167,11 @@ impl Release {
         }
         if self.bootstrap {
             spec["bootstrap"] = true.into();
-            spec["failurePolicy"] = json!(policy);
-            // Otherwise Helm 4 fails an upgrade over the fields that an operator has edited.
-            if policy == FailurePolicy::Retry {
-                spec["forceConflicts"] = true.into();
-            }
         }
         if self.adopts {
             spec["takeOwnership"] = true.into();
         }
-        spec.sort_all_objects();
-        text::yaml(&json!({
+        Ok(json!({
             "apiVersion": "helm.cattle.io/v1",
             "kind": "HelmChart",
             "metadata": { "name": name, "namespace": "kube-system" },

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, net::IpAddr};
 
 use anyhow::Result;
-use nodekiln_profiles::{Name, cluster::Taint};
+use nodekiln_profiles::{Cni, Name, cluster::Taint};
 use serde_json::Value;
 
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
 pub const SYSTEM_NAMESPACE: &str = "kube-system";
 
 /// The kinds of object in an add-on's manifests that run pods in their own namespace.
-const WORKLOADS: [&str; 5] = ["DaemonSet", "Deployment", "Job", "Pod", "StatefulSet"];
+pub const WORKLOADS: [&str; 5] = ["DaemonSet", "Deployment", "Job", "Pod", "StatefulSet"];
 
 /// What the distribution and the add-ons run.
 #[derive(Debug, Clone)]
@@ -26,6 +26,11 @@ pub struct Expected {
     pub helm: Option<Helm>,
     /// The address of the Service that pods ask for names.
     pub dns: IpAddr,
+    /// The class of the packaged ingress controller, which listens on port 80 of each untainted node.
+    pub ingress_class: Option<&'static str>,
+    pub enforces_network_policy: bool,
+    /// How the names begin of the release's workloads that may ask for more pods than the nodes can take.
+    pub(crate) oversized_prefixes: &'static [&'static str],
     /// How the names of the release's own charts begin.
     pub(crate) chart_prefixes: &'static [&'static str],
     /// How the field manager that applies the servers' manifests begins.
@@ -102,6 +107,9 @@ impl Expected {
             namespaces: [SYSTEM_NAMESPACE.to_owned()].into(),
             helm: None,
             dns: plan.cluster_dns(),
+            ingress_class: None,
+            enforces_network_policy: matches!(plan.cni, Cni::Calico | Cni::Canal | Cni::Cilium),
+            oversized_prefixes: &[],
             chart_prefixes: &[],
             applier_prefix: None,
             addon_objects: BTreeSet::new(),
@@ -112,6 +120,20 @@ impl Expected {
     pub fn is_packaged_chart(&self, name: &str) -> bool {
         self.chart_prefixes.iter().any(|prefix| name.starts_with(prefix))
             && !self.is_from_addon("HelmChart", name)
+    }
+
+    /// Whether the plan calls for this workload. `release` is the Helm release that made it, if any.
+    pub fn includes(&self, kind: &str, name: &str, release: Option<&str>) -> bool {
+        let is_planned_chart =
+            |chart| self.is_packaged_chart(chart) || self.is_from_addon("HelmChart", chart);
+        self.is_from_addon(kind, name)
+            || release.is_some_and(is_planned_chart)
+            || self.pods.iter().any(|pods| pods.names.contains(&name))
+    }
+
+    /// Whether it is no fault that some of this workload's pods fit on no node.
+    pub fn may_be_oversized(&self, workload: &str) -> bool {
+        self.oversized_prefixes.iter().any(|prefix| workload.starts_with(prefix))
     }
 
     /// Whether an object that `manager` wrote is from one of the distribution's own manifests.

@@ -94,13 +94,23 @@ pub struct Recipe {
 pub struct Unpacked {
     /// containerd's root folder.
     pub store: String,
-    /// The folder where pulled images' and a release's archives lie, out of the importer's sight.
-    pub shelf: Option<String>,
+    /// The file in which the distribution looks up the archives that it need not import.
+    pub import_cache: Option<String>,
     /// An image whose files are wanted in a folder too.
     pub copy: Option<(OciReference, String)>,
     pub files: Vec<File>,
     /// Runs in the root, once all else is there.
     pub script: String,
+}
+
+/// An entry of [`Unpacked::import_cache`], under the archive's path. K3s defines the format.
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ImportedArchive {
+    pub size: u64,
+    /// In RFC 3339. An archive that is newer is imported.
+    pub mod_time: String,
+    pub images: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]

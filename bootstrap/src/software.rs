@@ -27,6 +27,8 @@ pub struct Contents {
     pub(crate) images: Vec<OciReference>,
     /// Whether it has the images of the ingress that RKE2's core archive lacks.
     pub(crate) has_ingress_archive: bool,
+    /// Whether it is known to enforce SELinux without Calico's policy.
+    pub(crate) lacks_calico_policy: bool,
     pub(crate) software: Option<Software>,
 }
 
@@ -44,6 +46,7 @@ impl Software {
             images: self.versions.images.clone(),
             has_ingress_archive: (self.versions.release.iter())
                 .any(|release| release.assets.contains_key(&AssetRole::IngressImages)),
+            lacks_calico_policy: false,
             software: Some(self.clone()),
         }
     }

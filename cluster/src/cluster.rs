@@ -5,6 +5,7 @@ mod apply;
 mod converge;
 mod crashes;
 mod day_two;
+mod denials;
 mod drain;
 mod executor;
 mod health;
@@ -14,7 +15,13 @@ mod nodes;
 mod scripts;
 mod upgrade;
 
-use std::{net::IpAddr, rc::Rc, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    net::IpAddr,
+    rc::Rc,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use nodekiln_apicheck::Ignores;
@@ -23,7 +30,7 @@ use nodekiln_host::Progress;
 use nodekiln_profiles::Name;
 
 pub use self::{converge::Change, health::check_roles, upgrade::GateRefusal};
-use crate::{Record, Site, Waiter};
+use crate::{Record, Site, Waiter, system::Workload};
 
 const SHORT_DEADLINE: Duration = Duration::from_secs(120);
 
@@ -33,6 +40,9 @@ pub struct Cluster<S> {
     progress: Arc<dyn Progress>,
     agenda: agenda::Agenda,
     allowances: Rc<Allowances>,
+    /// Others' workloads that were unhealthy before this run changed anything.
+    ignored: BTreeSet<Workload>,
+    started: Instant,
 }
 
 /// What would stop an operation, and the user has accepted.
@@ -47,7 +57,15 @@ pub struct Allowances {
 impl<S: Site> Cluster<S> {
     pub fn new(site: S, record: Record, progress: Arc<dyn Progress>) -> Self {
         let agenda = agenda::Agenda::new(progress.clone(), site.installer().is_some());
-        Self { site, record, progress, agenda, allowances: Rc::default() }
+        Self {
+            site,
+            record,
+            progress,
+            agenda,
+            allowances: Rc::default(),
+            ignored: BTreeSet::new(),
+            started: Instant::now(),
+        }
     }
 
     pub fn allow(&mut self, allowances: Rc<Allowances>) {

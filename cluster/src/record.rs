@@ -115,7 +115,7 @@ pub struct Keys {
     pub secrets: Secrets,
     pub(crate) inputs: Inputs,
     /// Their values may be secret.
-    pub(crate) addons: Vec<Addon>,
+    pub addons: Vec<Addon>,
 }
 
 impl Record {

@@ -49,6 +49,11 @@ pub trait Machines {
         None
     }
 
+    /// Whether the cluster exists to test its image, and runs nobody's real workloads.
+    fn is_for_testing(&self) -> bool {
+        false
+    }
+
     /// Whether `apply` gives a node a new machine for a new image.
     fn replaces(&self) -> bool {
         false

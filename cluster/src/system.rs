@@ -1,12 +1,12 @@
 //! Whether what the distribution and the add-ons run is all there, and ready.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, fmt};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use k8s_openapi::api::{
     apps::v1::{DaemonSet, Deployment},
     batch::v1::Job,
-    core::v1::{Node, Pod},
+    core::v1::{Node, Pod, Secret},
 };
 use kube::{
     Api, Client, ResourceExt,
@@ -15,19 +15,30 @@ use kube::{
 };
 use nodekiln_bootstrap::{
     Plan,
-    expected::{Expected, ExpectedPods, Helm, Spread},
+    expected::{Expected, ExpectedPods, Spread, WORKLOADS},
     gpu::DEVICE_PLUGIN,
 };
 
 use crate::{
-    api::{self, PodExt, SYSTEM_NAMESPACE},
+    api::{self, PodExt},
     fault::{Fault, Log},
 };
 
 /// On a HelmChart's Job and on that Job's pods.
 const CHART_LABEL: &str = "helmcharts.helm.cattle.io/chart";
+const INSTALL_JOB_PREFIX: &str = "helm-install-";
 /// A HelmChart with this annotation gets no Job.
 const UNMANAGED: &str = "helmcharts.helm.cattle.io/unmanaged";
+
+/// On each object of a Helm release.
+const RELEASE_ANNOTATION: &str = "meta.helm.sh/release-name";
+
+/// The pods of one static pod, DaemonSet, Deployment or Job. A HelmChart goes by its Job's name.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Workload {
+    pub namespace: String,
+    pub name: String,
+}
 
 /// The objects of every namespace.
 #[derive(Debug, Clone, Default)]
@@ -38,6 +49,8 @@ pub struct System {
     pub jobs: Vec<Job>,
     /// HelmCharts, without the charts that they carry.
     pub charts: Vec<ObjectMeta>,
+    /// The Secrets in which Helm keeps each revision of a release, without their data.
+    pub revisions: Vec<ObjectMeta>,
 }
 
 impl System {
@@ -56,79 +69,193 @@ impl System {
         system.daemon_sets = api::list(client).await?;
         system.deployments = api::list(client).await?;
         system.pods = api::list(client).await?;
+        if expected.helm.is_some() {
+            let secrets = Api::<Secret>::all(client.clone());
+            let revisions =
+                secrets.list_metadata(&ListParams::default().labels("owner=helm")).await;
+            let revisions = revisions.context("cannot list Helm's releases")?;
+            system.revisions = revisions.into_iter().map(|secret| secret.metadata).collect();
+        }
         Ok(system)
     }
 
-    pub fn check(&self, plan: &Plan, expected: &Expected, nodes: &[Node]) -> Result<()> {
+    /// Fails on the first problem, unless its workload is among those `ignored`.
+    pub fn check(
+        &self,
+        plan: &Plan,
+        expected: &Expected,
+        nodes: &[Node],
+        ignored: &BTreeSet<Workload>,
+    ) -> Result<()> {
+        let mut problems = self.problems(plan, expected, nodes).into_iter();
+        let counts = |workload: &Option<Workload>| {
+            workload.as_ref().is_none_or(|one| !ignored.contains(one))
+        };
+        problems.find(|(workload, _)| counts(workload)).map_or(Ok(()), |(_, error)| Err(error))
+    }
+
+    /// The unhealthy workloads that are neither the distribution's nor an add-on's.
+    pub fn unhealthy_and_unplanned(&self, plan: &Plan, expected: &Expected) -> BTreeSet<Workload> {
+        let unhealthy =
+            self.problems(plan, expected, &[]).into_iter().filter_map(|(workload, _)| workload);
+        unhealthy.filter(|workload| !self.is_planned(workload, expected)).collect()
+    }
+
+    fn is_planned(&self, workload: &Workload, expected: &Expected) -> bool {
+        let name = workload.name.as_str();
+        let controllers = (self.daemon_sets.iter().map(|set| &set.metadata))
+            .chain(self.deployments.iter().map(|deployment| &deployment.metadata))
+            .chain(self.jobs.iter().map(|job| &job.metadata));
+        let release = (controllers.filter(|object| Workload::of(object) == *workload))
+            .find_map(|object| object.annotations.as_ref()?.get(RELEASE_ANNOTATION));
+        let release = name.strip_prefix(INSTALL_JOB_PREFIX).or(release.map(String::as_str));
+        WORKLOADS.iter().any(|kind| expected.includes(kind, name, release))
+    }
+
+    /// Each with the workload that has it. One that is missing altogether has none.
+    fn problems(
+        &self,
+        plan: &Plan,
+        expected: &Expected,
+        nodes: &[Node],
+    ) -> Vec<(Option<Workload>, Error)> {
         let must_wait = expected.helm.as_ref().is_some_and(|helm| helm.needs_every_server)
             && servers_differ(plan, nodes);
         let is_held_up = |chart: &str| must_wait && expected.is_packaged_chart(chart);
-        let is_watched = |of: &ObjectMeta| {
-            of.namespace.as_ref().is_some_and(|it| expected.namespaces.contains(it))
+        let is_watched = |object: &ObjectMeta| {
+            object
+                .namespace
+                .as_ref()
+                .is_some_and(|namespace| expected.namespaces.contains(namespace))
         };
-
         // The device plugin cannot start without a device. The step `check-gpu` judges it.
-        let pods = Vec::from_iter(self.pods.iter().filter(|pod| {
+        let pods = self.pods.iter().filter(|pod| {
             is_watched(&pod.metadata)
                 && pod.workload() != DEVICE_PLUGIN
                 && !self.is_over(pod)
                 && !pod.labels().get(CHART_LABEL).is_some_and(|chart| is_held_up(chart))
-        }));
-        if let Some(pod) = pods.iter().find(|pod| !pod.is_ready()) {
-            return Err(pod.fault());
-        }
-        if let Some(helm) = &expected.helm {
-            self.check_charts(helm, is_held_up)?;
-        }
-        expected.pods.iter().try_for_each(|wanted| check_presence(wanted, &pods))?;
-        let sets = self.daemon_sets.iter().filter(|set| is_watched(&set.metadata));
-        sets.filter(|set| set.name_any() != DEVICE_PLUGIN).try_for_each(check_rollout)?;
-        self.deployments.iter().filter(|it| is_watched(&it.metadata)).try_for_each(check_replicas)
-    }
-
-    /// Whether a pod has done its work. An add-on's Job may also have made up for one that failed.
-    fn is_over(&self, pod: &Pod) -> bool {
-        let owns = |job: &&Job| {
-            job.namespace() == pod.namespace()
-                && pod.owner_kind() == Some("Job")
-                && job.name_any() == pod.workload()
+        });
+        let (surplus, pods): (Vec<_>, Vec<_>) = pods
+            .partition(|pod| is_unschedulable(pod) && expected.may_be_oversized(&pod.workload()));
+        let surplus_of = |object: &ObjectMeta| {
+            let count =
+                surplus.iter().filter(|pod| Workload::of_pod(pod) == Workload::of(object)).count();
+            i32::try_from(count).unwrap_or(i32::MAX)
         };
-        pod.phase() == "Succeeded"
-            || pod.phase() == "Failed"
-                && pod.namespace().as_deref() != Some(SYSTEM_NAMESPACE)
-                && self.jobs.iter().find(owns).is_some_and(is_complete)
+
+        let mut results = Vec::new();
+        for pod in pods.iter().filter(|pod| !pod.is_ready()) {
+            results.push((Some(Workload::of_pod(pod)), Err(pod.fault())));
+        }
+        for name in expected.helm.iter().flat_map(|helm| &helm.charts) {
+            results.push((None, self.check_chart_exists(name)));
+        }
+        for chart in self.charts.iter().filter(|_| expected.helm.is_some()) {
+            let Workload { namespace, name } = Workload::of(chart);
+            let is_unmanaged = chart.annotations.iter().any(|all| all.contains_key(UNMANAGED));
+            if !is_unmanaged && !is_held_up(&name) {
+                let job = Workload { namespace, name: format!("{INSTALL_JOB_PREFIX}{name}") };
+                let revisions = self.revisions.iter().filter(|revision| is_watched(revision));
+                let installed =
+                    self.check_job(chart, &job).and_then(|()| check_release(&name, revisions));
+                results.push((Some(job), installed));
+            }
+        }
+        results.extend(expected.pods.iter().map(|wanted| (None, check_presence(wanted, &pods))));
+        for set in self.daemon_sets.iter().filter(|set| is_watched(&set.metadata)) {
+            if set.name_any() != DEVICE_PLUGIN {
+                results.push((
+                    Some(Workload::of(&set.metadata)),
+                    check_rollout(set, surplus_of(&set.metadata)),
+                ));
+            }
+        }
+        for deployment in
+            self.deployments.iter().filter(|deployment| is_watched(&deployment.metadata))
+        {
+            let rolled_out = check_replicas(deployment, surplus_of(&deployment.metadata));
+            results.push((Some(Workload::of(&deployment.metadata)), rolled_out));
+        }
+        results
+            .into_iter()
+            .filter_map(|(workload, result)| Some((workload, result.err()?)))
+            .collect()
     }
 
-    /// A Job's pod is Ready as soon as it runs, so only the Job says that a chart is installed.
-    fn check_charts(&self, helm: &Helm, is_held_up: impl Fn(&str) -> bool) -> Result<()> {
-        for name in &helm.charts {
-            let exists = self.charts.iter().any(|chart| chart.name.as_ref() == Some(name));
-            ensure!(exists, "there is no HelmChart {name}");
+    /// Whether a pod has done its work, or has failed and been made up for. Nothing deletes a pod
+    /// that the kubelet has evicted, and its controller is judged in its place.
+    fn is_over(&self, pod: &Pod) -> bool {
+        match (pod.phase(), pod.owner_kind()) {
+            ("Succeeded", _) => true,
+            ("Failed", Some("Job")) => self.job(&Workload::of_pod(pod)).is_some_and(is_complete),
+            ("Failed", Some(_)) => !pod.is_static(),
+            _ => false,
         }
-        for chart in &self.charts {
-            let name = chart.name.as_deref().unwrap_or_default();
-            let is_unmanaged = chart.annotations.iter().any(|all| all.contains_key(UNMANAGED));
-            if is_unmanaged || is_held_up(name) {
-                continue;
-            }
-            ensure!(chart.deletion_timestamp.is_none(), "HelmChart {name} is being uninstalled");
-            let wanted = format!("helm-install-{name}");
-            let is_its_job =
-                |job: &&Job| job.namespace() == chart.namespace && job.name_any() == wanted;
-            let job = self.jobs.iter().find(is_its_job);
-            if job.is_some_and(is_complete) {
-                continue;
-            }
-            let state = if job.is_some() { "has not completed" } else { "does not exist" };
-            let cause = format!("HelmChart {name} is not installed: Job {wanted} {state}");
-            let pod = self.pods.iter().find(|pod| pod.workload() == wanted);
-            match pod.and_then(|pod| pod.node()?.parse().ok()) {
-                Some(node) => return Err(Fault::pending(&node, Log::Containers, cause)),
-                None => bail!(cause),
-            }
-        }
+    }
+
+    fn job(&self, workload: &Workload) -> Option<&Job> {
+        self.jobs.iter().find(|job| Workload::of(&job.metadata) == *workload)
+    }
+
+    fn check_chart_exists(&self, name: &String) -> Result<()> {
+        let exists = self.charts.iter().any(|chart| chart.name.as_ref() == Some(name));
+        ensure!(exists, "there is no HelmChart {name}");
         Ok(())
     }
+
+    /// A Job's pod is Ready as soon as it runs, so only the Job says that Helm has ended.
+    fn check_job(&self, chart: &ObjectMeta, workload: &Workload) -> Result<()> {
+        let name = chart.name.as_deref().unwrap_or_default();
+        ensure!(chart.deletion_timestamp.is_none(), "HelmChart {name} is being uninstalled");
+        let state = match self.job(workload) {
+            Some(job) if is_complete(job) => return Ok(()),
+            Some(_) => "has not completed",
+            None => "does not exist",
+        };
+        let cause = format!("HelmChart {name} is not installed: Job {} {state}", workload.name);
+        let pod = self.pods.iter().find(|pod| Workload::of_pod(pod) == *workload);
+        match pod.and_then(|pod| pod.node()?.parse().ok()) {
+            Some(node) => Err(Fault::pending(&node, Log::Containers, cause)),
+            None => bail!(cause),
+        }
+    }
+}
+
+impl Workload {
+    fn of(object: &ObjectMeta) -> Self {
+        Self {
+            namespace: object.namespace.clone().unwrap_or_default(),
+            name: object.name.clone().unwrap_or_default(),
+        }
+    }
+
+    fn of_pod(pod: &Pod) -> Self {
+        Self { name: pod.workload(), ..Self::of(&pod.metadata) }
+    }
+}
+
+impl fmt::Display for Workload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+/// A Job that tries a failed release again completes even if that try fails too.
+fn check_release<'a>(name: &str, revisions: impl Iterator<Item = &'a ObjectMeta>) -> Result<()> {
+    let label = |revision: &'a ObjectMeta, key| Some(revision.labels.as_ref()?.get(key)?.as_str());
+    let own = revisions.filter(|revision| label(revision, "name") == Some(name));
+    let last = own.max_by_key(|revision| {
+        label(revision, "version").and_then(|number| number.parse::<u32>().ok())
+    });
+    match last.and_then(|revision| label(revision, "status")) {
+        None | Some("deployed") => Ok(()),
+        Some(status) => bail!("HelmChart {name} is not installed: its release is {status}"),
+    }
+}
+
+fn is_unschedulable(pod: &Pod) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|status| &status.conditions).flatten();
+    conditions.any(|condition| condition.reason.as_deref() == Some("Unschedulable"))
 }
 
 /// Whether some servers have been upgraded, and others not yet.
@@ -166,28 +293,30 @@ fn check_presence(wanted: &ExpectedPods, pods: &[&Pod]) -> Result<()> {
     Ok(())
 }
 
-fn check_rollout(set: &DaemonSet) -> Result<()> {
+/// `surplus` pods need not be ready.
+fn check_rollout(set: &DaemonSet, surplus: i32) -> Result<()> {
     let status = set.status.clone().unwrap_or_default();
     let strategy =
         set.spec.as_ref().and_then(|spec| spec.update_strategy.as_ref()?.type_.as_deref());
     let is_updated = strategy == Some("OnDelete")
-        || status.updated_number_scheduled.unwrap_or(0) == status.desired_number_scheduled;
+        || status.updated_number_scheduled.unwrap_or(0) + surplus
+            >= status.desired_number_scheduled;
     let current = status.observed_generation >= set.metadata.generation
         && is_updated
-        && status.number_ready == status.desired_number_scheduled;
+        && status.number_ready + surplus >= status.desired_number_scheduled;
     ensure!(current, "DaemonSet {} is still rolling out", set.name_any());
     Ok(())
 }
 
 /// Finds what no pod shows: replicas that have yet to be made, or that admission refuses.
-fn check_replicas(deployment: &Deployment) -> Result<()> {
+fn check_replicas(deployment: &Deployment, surplus: i32) -> Result<()> {
     let (spec, status) = (deployment.spec.as_ref(), deployment.status.clone().unwrap_or_default());
     let wanted = spec.and_then(|spec| spec.replicas).unwrap_or(1);
     let is_updated = spec.is_some_and(|spec| spec.paused == Some(true))
         || status.updated_replicas.unwrap_or(0) >= wanted;
     let current = status.observed_generation >= deployment.metadata.generation
         && is_updated
-        && status.ready_replicas.unwrap_or(0) >= wanted;
+        && status.ready_replicas.unwrap_or(0) + surplus >= wanted;
     ensure!(current, "Deployment {} is still rolling out", deployment.name_any());
     Ok(())
 }

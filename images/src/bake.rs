@@ -53,7 +53,7 @@ pub use self::{
     image::{DiskFormat, Image},
 };
 use nodekiln_host::Progress;
-use nodekiln_store::{Entry, Inputs, Store, Work, registry};
+use nodekiln_store::{Entry, Inputs, Store, Work};
 
 use crate::{Locked, check_sandbox, os::Family, sandbox};
 
@@ -82,7 +82,7 @@ pub fn build_all(
 }
 
 /// An uncompressed tar of what an in-place upgrade needs: `files/<path>` for each of the recipe's
-/// files, and `images/<id>.tar` for each OCI image.
+/// files, `images/<id>.tar` for each OCI image, and `packages/` from the profile's own repositories.
 pub fn bundle(locked: &Locked, store: &Store, progress: &dyn Progress) -> Result<PathBuf> {
     let store = &locked.in_store(store);
     bundle::bake(&Kiln::new(locked, store, progress)?)
@@ -169,7 +169,7 @@ impl<'a> Kiln<'a> {
     fn fetch_for_disk(&self) -> Result<()> {
         let (pins, store) = (self.locked.pins(), self.store);
         self.locked.fetch_loose_files(store, self.progress)?;
-        let pull = |image| registry::pull(image, store, self.progress).map(drop);
+        let pull = |image| oci::pull(self, image).map(drop);
         self.recipe.pulled_images.iter().try_for_each(pull)?;
         let mut sets = vec![&pins.conda];
         for (stage, set) in [(tools::entry(self)?, &pins.tools), (os::entry(self)?, &pins.os)] {

@@ -43,8 +43,7 @@ pub struct AddonSpec {
     pub selector: BTreeMap<String, String>,
     /// Images that scanning cannot find, such as those an operator starts.
     pub images: BTreeSet<OciReference>,
-    /// `true` for a CNI's chart: it installs before nodes are Ready, and a failed release is not
-    /// uninstalled.
+    /// `true` for a CNI's chart: it installs before nodes are Ready.
     pub bootstrap: bool,
     /// Whether the release takes over objects that exist already. Only nodekiln's own charts do.
     #[serde(skip)]
@@ -85,6 +84,16 @@ impl AddonSpec {
             namespace: Some(namespace),
             values,
             bootstrap,
+            ..Self::default()
+        }
+    }
+
+    /// The manifests in a folder of a git repository.
+    pub fn from_git(url: &str, commit: &str, path: &str) -> Self {
+        Self {
+            git: Some(url.to_owned()),
+            commit: Some(commit.to_owned()),
+            path: Some(path.into()),
             ..Self::default()
         }
     }

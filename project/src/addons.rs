@@ -63,7 +63,9 @@ pub fn open(
     let context = plan.addon_context();
     let mut locker = Locker::new(&context, file, store, progress)?;
     let wanted = locker.wanted(plan, false)?;
-    locker.open(&wanted, mode)
+    let mut addons = locker.open(&wanted, mode)?;
+    plan.settle_addons(&mut addons).with_context(|| locker.cluster_file.display().to_string())?;
+    Ok(addons)
 }
 
 /// Makes the lock hold exactly the plan's add-ons. Without `update`, only the stale ones move, and
@@ -79,7 +81,10 @@ pub fn lock(
     let context = plan.addon_context();
     let mut locker = Locker::new(&context, file, store, progress)?;
     let wanted = locker.wanted(plan, update)?;
-    locker.lock(&wanted, update, dry_run)
+    let mut locking = locker.lock(&wanted, update, dry_run)?;
+    plan.settle_addons(&mut locking.addons)
+        .with_context(|| locker.cluster_file.display().to_string())?;
+    Ok(locking)
 }
 
 /// Writes the add-ons' lock, with all their content that is not beside the cluster file.

@@ -208,6 +208,7 @@ impl<'a> RealCluster<'a> {
     async fn begin(&mut self) -> Result<()> {
         self.must_be_current()?;
         self.hosts().lock(&self.options.who).await?;
+        self.cluster.ignore_unhealthy_workloads().await?;
         self.note_goal()
     }
 

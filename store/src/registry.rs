@@ -8,7 +8,10 @@ mod session;
 #[cfg(test)]
 mod tests;
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result, ensure};
 use endpoint::Mirrors;
@@ -16,6 +19,7 @@ use fs_err as fs;
 use manifest::{Descriptor, Manifest, Platform};
 use nodekiln_host::{MIB, Progress};
 use nodekiln_profiles::{OciReference, Sha256Digest};
+use serde::Serialize;
 use serde_json::json;
 use session::{LARGEST_MANIFEST, Session};
 
@@ -46,9 +50,25 @@ pub fn resolve(
         .with_context(|| format!("cannot look up {image}"))
 }
 
+/// The names under which an archive holds its image. containerd finds an image for a pod by name
+/// alone, so a node must end up with one for the tag and one for the digest.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub enum Naming {
+    /// Both names, which point at the platform's manifest.
+    TagAndDigest,
+    /// For K3s and RKE2, which refuse a name without a tag. The tag points at the pinned index or
+    /// manifest, and they add the name for that digest themselves.
+    TagOnly,
+}
+
 /// The image for linux/amd64, as a `.tar` file whose name no other image shares.
-pub fn pull(image: &OciReference, store: &Store, progress: &dyn Progress) -> Result<PathBuf> {
-    pull_from(&Mirrors::of(store.settings())?, image, store, progress)
+pub fn pull(
+    image: &OciReference,
+    naming: Naming,
+    store: &Store,
+    progress: &dyn Progress,
+) -> Result<PathBuf> {
+    pull_from(&Mirrors::of(store.settings())?, image, naming, store, progress)
 }
 
 /// The `.tgz` file of a Helm chart that is kept in a registry.
@@ -92,25 +112,28 @@ pub fn reachable(digest: Sha256Digest, store: &Store) -> Vec<Sha256Digest> {
 fn pull_from(
     mirrors: &Mirrors,
     image: &OciReference,
+    naming: Naming,
     store: &Store,
     progress: &dyn Progress,
 ) -> Result<PathBuf> {
     let digest = image.digest().with_context(|| {
         format!("{image} has no digest\nhint: add `@sha256:…`, or run `nodekiln lock`")
     })?;
-    let entry = Entry::new("oci", image)?.made_by(CODE);
+    let entry = Entry::new("oci", &(image, naming))?.made_by(CODE);
     let base = image.name().rsplit('/').next().unwrap_or_default();
     let name = format!("{base}-{:.12}.tar", entry.key());
     let folder = store.stage(&entry, |work| {
         let mut session = Session::new(image, mirrors, store).reporting_to(progress);
         let blobs = download(&mut session, image, digest, store, progress)?;
-        write_archive(image, digest, &blobs, store, &work.out().join(&name))
+        write_archive(image, naming, &blobs, store, &work.out().join(&name))
     });
     Ok(folder.with_context(|| format!("cannot pull {image}"))?.join(name))
 }
 
 /// The blobs of one platform's image, all of them in the store.
 struct Blobs {
+    /// What the image's digest stands for: the manifest, or an index above it.
+    pinned: Descriptor,
     manifest: Descriptor,
     config_and_layers: Vec<Descriptor>,
 }
@@ -123,6 +146,8 @@ fn download(
     progress: &dyn Progress,
 ) -> Result<Blobs> {
     let mut manifest = Manifest::read(&session.manifest(digest)?)?;
+    let pinned =
+        Descriptor::new(manifest.media_type(), digest, fs::metadata(store.file(digest))?.len());
     if !manifest.manifests.is_empty() {
         digest = manifest.choose_platform()?;
         manifest = Manifest::read(&session.manifest(digest)?)?;
@@ -146,38 +171,42 @@ fn download(
     }
     let size = fs::metadata(store.file(digest))?.len();
     Ok(Blobs {
+        pinned,
         manifest: Descriptor::new(manifest.media_type(), digest, size),
         config_and_layers: [config].into_iter().chain(manifest.layers).collect(),
     })
 }
 
-/// Writes an OCI layout that gives the image one name for its tag and one for `pinned`, since
-/// containerd finds an image for a pod by name alone.
-///
-/// Both names point at the platform's manifest, even when `pinned` is the digest of an index. K3s
-/// imports with "all platforms", which asks for the blobs of every entry in an index.
+/// Writes an OCI layout. An index in it lacks the other platforms' manifests, which an import skips.
 fn write_archive(
     image: &OciReference,
-    pinned: Sha256Digest,
+    naming: Naming,
     blobs: &Blobs,
     store: &Store,
     path: &Path,
 ) -> Result<()> {
-    let mut archive = Archive::default();
-    for blob in blobs.config_and_layers.iter().chain([&blobs.manifest]) {
-        archive.add_file(
-            &format!("blobs/sha256/{}", blob.digest),
-            Data::File(store.file(blob.digest)),
-        )?;
-    }
     let repository = format!("{}/{}", image.registry(), image.name());
+    let digest = blobs.pinned.digest;
     let by_tag = image.tag().map(|tag| format!("{repository}:{tag}"));
-    let names = by_tag.into_iter().chain([format!("{repository}@sha256:{pinned}")]);
-    let manifests = names.map(|name| {
+    let (target, names) = match naming {
+        Naming::TagAndDigest => {
+            let by_digest = format!("{repository}@sha256:{digest}");
+            (&blobs.manifest, by_tag.into_iter().chain([by_digest]).collect())
+        }
+        Naming::TagOnly => {
+            (&blobs.pinned, vec![by_tag.unwrap_or_else(|| format!("{repository}:sha256-{digest}"))])
+        }
+    };
+    let mut archive = Archive::default();
+    let all = blobs.config_and_layers.iter().chain([&blobs.manifest, target]);
+    for digest in BTreeSet::from_iter(all.map(|blob| blob.digest)) {
+        archive.add_file(&format!("blobs/sha256/{digest}"), Data::File(store.file(digest)))?;
+    }
+    let manifests = names.into_iter().map(|name| {
         json!({
-            "mediaType": blobs.manifest.media_type,
-            "digest": format!("sha256:{}", blobs.manifest.digest),
-            "size": blobs.manifest.size,
+            "mediaType": target.media_type,
+            "digest": format!("sha256:{}", target.digest),
+            "size": target.size,
             "platform": { "architecture": "amd64", "os": "linux" },
             "annotations": { oci::NAME: name },
         })

@@ -42,14 +42,32 @@ impl Manifest {
         Ok(objects)
     }
 
-    /// YAML that ends in a line break. Without variables, it is the file as it was written.
-    pub(super) fn render(&self, context: &Context) -> Result<String> {
-        let objects = self.objects(context)?;
-        if objects.is_empty() || template::has_variable(&self.text) {
+    /// YAML that ends in a line break. If no variable and no adjustment changes it, it is the file as
+    /// it was written.
+    pub(super) fn render(
+        &self,
+        context: &Context,
+        mut adjust: impl FnMut(&mut Value),
+    ) -> Result<String> {
+        let written = self.objects(context)?;
+        let mut objects = written.clone();
+        objects.iter_mut().for_each(|document| for_each_object(document, &mut adjust));
+        if objects.is_empty() || objects != written || template::has_variable(&self.text) {
             return text::yaml_documents(&objects);
         }
         let text = self.text.strip_prefix("---\n").unwrap_or(&self.text);
         Ok(if text.ends_with('\n') { text.to_owned() } else { format!("{text}\n") })
+    }
+}
+
+/// Visits the document, or each of its items if it is a list.
+pub(super) fn for_each_object(document: &mut Value, visit: &mut impl FnMut(&mut Value)) {
+    let is_list = document["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
+    match document.get_mut("items") {
+        Some(Value::Array(items)) if is_list => {
+            items.iter_mut().for_each(|item| for_each_object(item, visit));
+        }
+        _ => visit(document),
     }
 }
 

@@ -4,6 +4,9 @@ use super::*;
 
 const AWKWARD: &str = "a: \"b\" # $c\n- {{ cluster.name }}";
 
+const CONTROLLER: HelmController =
+    HelmController { failure_policy: FailurePolicy::Abort, injects_cluster_config: false };
+
 fn context() -> Context {
     Context {
         name: "edge".parse().unwrap(),
@@ -22,7 +25,7 @@ fn addon(content: Content) -> Addon {
 
 fn render(texts: &[&str]) -> Result<String> {
     let files = texts.iter().map(|text| Manifest { file: "a.yaml".into(), text: (*text).into() });
-    addon(Content::Manifests(files.collect())).manifest(&context(), FailurePolicy::Abort)
+    addon(Content::Manifests(files.collect())).manifest(&context(), CONTROLLER)
 }
 
 fn parse(text: &str) -> Value {
@@ -70,7 +73,7 @@ fn a_cni_chart_carries_its_archive_and_survives_being_saved() {
     let (namespace, values) = ("net".parse().unwrap(), toml::from_str(values).unwrap());
     let spec = AddonSpec::chart("https://charts.test", "cni", "1.0.0", namespace, values, true);
     let addon = addon(Content::Chart(Release::new(b"tgz", &spec).unwrap()));
-    let mut object = parse(&addon.manifest(&context(), FailurePolicy::Abort).unwrap());
+    let mut object = parse(&addon.manifest(&context(), CONTROLLER).unwrap());
     let values = object["spec"].as_object_mut().unwrap().remove("valuesContent").unwrap();
     assert_eq!(
         parse(values.as_str().unwrap()),

@@ -30,10 +30,13 @@ pub(crate) fn keep_programs() -> String {
     )
 }
 
+/// A copy from another file system is renamed into place, so that no program is ever half written.
 pub(crate) fn put_back() -> String {
     format!(
         "find {FOLDER}/files ! -type d -printf '%P\\n' | while read -r file; do\n    \
-             [ \"{FOLDER}/files/$file\" -ef \"/$file\" ] || mv -f \"{FOLDER}/files/$file\" \"/$file\"\n\
+             [ ! \"{FOLDER}/files/$file\" -ef \"/$file\" ] || continue\n    \
+             cp -Plf \"{FOLDER}/files/$file\" \"/$file.restored\" 2>/dev/null || cp -af \"{FOLDER}/files/$file\" \"/$file.restored\"\n    \
+             mv -f \"/$file.restored\" \"/$file\"\n\
          done\n"
     )
 }

@@ -21,6 +21,10 @@ pub struct Traces {
     pub version: String,
     /// Patterns for the files that hold a node's certificates.
     pub certificates: String,
+    /// The folder under which the container runtime keeps its images.
+    pub images: String,
+    /// Whether the units are installed under `/usr/local`.
+    pub has_local_units: bool,
 }
 
 /// Each method that gives text gives lines of a bash script.
@@ -42,6 +46,10 @@ pub(crate) trait Care {
     fn uninstall(&self, plan: &Plan, node: &Node, data: bool) -> Result<String>;
     /// Deletes what the node's settings no longer have. `$wanted` lists its files, one to a line.
     fn prune(&self, _role: Role) -> String {
+        String::new()
+    }
+    /// Waits until a server has applied the manifests that it was just given.
+    fn await_manifests(&self, _role: Role) -> String {
         String::new()
     }
     /// Makes the node read its settings again, of which `changed` are new.

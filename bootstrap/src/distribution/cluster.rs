@@ -37,8 +37,15 @@ impl Plan {
 
     pub fn addons_with(&self, cni: Option<CniChart>) -> BTreeMap<Name, AddonSpec> {
         let mut addons = cni.map(|chart| chart.addons(self)).unwrap_or_default();
+        addons.extend(distribution::of(self.distribution).implied_addons(self));
         addons.extend(self.own_addons().map(|(name, addon)| (name.clone(), addon.clone())));
         addons
+    }
+
+    /// Drops an add-on of ours whose objects the user's add-ons bring. Fails if any object would
+    /// still be written twice, or if the cluster cannot install one of the add-ons.
+    pub fn settle_addons(&self, addons: &mut Vec<Addon>) -> Result<()> {
+        distribution::of(self.distribution).settle_addons(self, addons)
     }
 
     /// Our chart for a CNI that the distribution lacks, unless the user has an add-on of its name.

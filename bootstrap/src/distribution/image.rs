@@ -42,6 +42,11 @@ fn check_cni(profile: &Profile) -> Result<()> {
     Ok(())
 }
 
+fn has_calico_policy(profile: &Profile) -> bool {
+    let mut packages = profile.packages.named.keys().chain(profile.packages.files.keys());
+    packages.any(|name| name.starts_with("calico-selinux"))
+}
+
 impl Software {
     pub fn new(profile: &Profile, versions: Versions) -> Result<Self> {
         let Kubernetes { distribution, cni, cis, .. } = profile.kubernetes;
@@ -65,6 +70,7 @@ impl Contents {
             images: profile.baked_images().into_iter().collect(),
             has_ingress_archive: release
                 .is_some_and(|release| release.assets.contains_key(&AssetRole::IngressImages)),
+            lacks_calico_policy: profile.selinux && !has_calico_policy(profile),
             software: None,
         }
     }

@@ -13,8 +13,12 @@ mod rancher;
 mod rolling;
 mod traffic;
 
+use std::{collections::BTreeMap, num::NonZeroU16};
+
 use anyhow::Result;
-use nodekiln_profiles::{ClusterSpec, Distribution, KubernetesVersion, Profile, Role};
+use nodekiln_profiles::{
+    ClusterSpec, Distribution, KubernetesVersion, Name, Profile, Role, addon::AddonSpec,
+};
 
 pub use self::{
     image::{recipe, requirements},
@@ -23,6 +27,7 @@ pub use self::{
 };
 use crate::{
     Contents, Node, Plan, Software,
+    addons::Addon,
     distribution::{kubeadm::Kubeadm, rancher::Rancher},
     expected::{Expected, RoleLabels},
     payload::{NodeSetup, Payloads},
@@ -50,13 +55,21 @@ pub(crate) trait Bootstrap: Rules + care::Care {
     fn cni_chart(&self, _plan: &Plan) -> Option<CniChart> {
         None
     }
+    /// The add-ons that the cluster file's other keys call for, the CNI's chart apart.
+    fn implied_addons(&self, _plan: &Plan) -> BTreeMap<Name, AddonSpec> {
+        BTreeMap::new()
+    }
+    /// See [`Plan::settle_addons`].
+    fn settle_addons(&self, _plan: &Plan, _addons: &mut Vec<Addon>) -> Result<()> {
+        Ok(())
+    }
     /// What the plan runs beside add-ons, and the image does not hold.
     fn unbaked(&self, plan: &Plan, contents: &Contents) -> Vec<String>;
 
     // First boot.
     fn payloads_name_versions(&self) -> bool;
     fn node_setup(&self, payloads: &Payloads, node: &Node) -> Result<NodeSetup>;
-    fn container_files(&self, software: &Software) -> Vec<ContainerFile>;
+    fn container_files(&self) -> Vec<ContainerFile>;
     /// The authority that signs the API server's certificate.
     fn serving_ca<'a>(&self, pki: &'a Pki) -> &'a Certified;
 
@@ -93,7 +106,7 @@ pub(crate) trait Bootstrap: Rules + care::Care {
     }
     fn replacement(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Replacement>;
     fn rollback(&self, plan: &Plan, from: &Software, to: &Software) -> Result<Vec<Step>>;
-    fn upgrade_plans(&self, to: &Software) -> Result<String>;
+    fn upgrade_plans(&self, to: &Software, agents_at_once: NonZeroU16) -> Result<String>;
     /// What comes between draining `node` and powering it off, run with `helper`, a server.
     fn leave(&self, plan: &Plan, node: &Node, helper: &Node) -> Vec<Step>;
     /// The Secret in `kube-system` that would refuse a rebuilt node of this name.

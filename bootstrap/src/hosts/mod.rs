@@ -48,6 +48,17 @@ pub fn adoption(distribution: Distribution) -> Result<&'static dyn Adoption> {
     )
 }
 
+/// Commands that give `installer` the packages, which are a shell's words. A package from one of the
+/// profile's own repositories is taken from the bundle, since the host does not know that repository.
+pub fn install_packages(installer: &str, packages: &[&str]) -> String {
+    format!(
+        include_str!("install-packages.sh"),
+        bundle = BUNDLE_VARIABLE,
+        packages = packages.join(" "),
+        installer = installer
+    )
+}
+
 /// Starts [`UNIT`], which takes the programs from the bundle at [`BUNDLE_VARIABLE`]. `packages` is a
 /// script that comes first.
 pub fn install(payloads: &Payloads, node: &Node, packages: &str) -> Result<String> {
@@ -128,7 +139,7 @@ pub(crate) fn configure(payloads: &Payloads, node: &Node) -> Result<String> {
     ))
 }
 
-/// Leaves the host as it was found, but for OS packages, OCI images, and what [`HOME`] keeps for the
+/// Leaves the host as it was found, but for OS packages, kubeadm's OCI images, and what [`HOME`] keeps for the
 /// cluster as a whole. Pods' local volumes go only with `data`.
 pub fn uninstall(plan: &Plan, node: &Node, data: bool) -> Result<String> {
     let bootstrap = distribution::of(plan.distribution);

@@ -48,7 +48,7 @@ fn each_host_is_told_its_own_nic_and_every_script_parses() {
     for (distribution, server, agent) in [
         ("kubeadm", "net.ipv4.conf.eth0/20.proxy_arp", "replace 10.42.0.0/16 dev ens3"),
         ("k3s", "flannel-iface: eth0.20", "flannel-iface: ens3"),
-        ("rke2", "--iface-regex=^10[.]20[.]0[.]", "node-ip: "),
+        ("rke2", "regexIface: ^10[.]20[.]0[.]", "node-ip: "),
     ] {
         let fixture = on_hosts(distribution, "");
         for (node, words) in [server, agent].into_iter().enumerate() {

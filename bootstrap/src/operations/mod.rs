@@ -6,6 +6,8 @@ mod rotation;
 mod settings;
 mod upgrade;
 
+use std::num::NonZeroU16;
+
 use anyhow::{Context, Result, bail, ensure};
 use nodekiln_profiles::{ClusterSpec, Role};
 
@@ -117,9 +119,14 @@ pub(crate) fn rollback(plan: &Plan, from: &Software, to: &Software) -> Result<Ve
     distribution::of(to.distribution).rollback(plan, from, to)
 }
 
+/// The command with which root on a server reaches the API.
+pub fn kubectl(software: &Software) -> &'static str {
+    distribution::of(software.distribution).kubectl()
+}
+
 /// Plans for system-upgrade-controller, which upgrades a cluster from within.
-pub fn upgrade_plans(to: &Software) -> Result<String> {
-    distribution::of(to.distribution).upgrade_plans(to)
+pub fn upgrade_plans(to: &Software, agents_at_once: NonZeroU16) -> Result<String> {
+    distribution::of(to.distribution).upgrade_plans(to, agents_at_once)
 }
 
 /// Takes `node` out so completely that a new machine can join under its name. `helper` is a server
@@ -237,6 +244,8 @@ mod tests {
 
     #[test]
     fn plans_take_servers_before_agents() {
-        insta::assert_snapshot!(upgrade_plans(&software("1.37.1+rke2r1")).unwrap());
+        insta::assert_snapshot!(
+            upgrade_plans(&software("1.37.1+rke2r1"), 3.try_into().unwrap()).unwrap()
+        );
     }
 }

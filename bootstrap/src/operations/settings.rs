@@ -114,6 +114,9 @@ pub fn reconfigure(payloads: &Payloads, changes: &[Reconfiguration]) -> Result<V
             if change.restarts() {
                 script += &bootstrap.restart(payloads, change.node, &change.aspects)?;
             }
+            if plan.serves_api(change.node) {
+                script += &bootstrap.await_manifests(change.node.role);
+            }
             scripts.push((change.node.name.clone(), script));
             marks += &change.marks(bootstrap.kubectl())?;
         }

@@ -51,7 +51,7 @@ nodes = [{ name = "alpha", macs.management = "52:54:00:12:34:56" }]
 role = "agent"
 networks = ["storage"]
 labels = { zone = "007", note = "1e3" }
-taints = ["gpu=true:NoSchedule"]
+taints = ["gpu=true:PreferNoSchedule"]
 data_disk = { size = "20GiB", mount = "/var/lib/data" }
 config = { kubelet-arg = ["max-pods=200"] }
 "#;
@@ -126,8 +126,8 @@ dhcp = true
 role = "server"
 files."/etc/motd".text = "servers\n"
 labels = { a = "pool", b = "pool" }
-taints = ["a=pool:NoSchedule"]
-nodes = [{ labels.a = "own", taints = ["a=own:NoSchedule"] }]
+taints = ["a=pool:PreferNoSchedule"]
+nodes = [{ labels.a = "own", taints = ["a=own:PreferNoSchedule"] }]
 "#;
 
 #[test]

@@ -40,6 +40,7 @@ impl Plan {
         let as_written = [
             ("addons", before.addons != after.addons),
             ("agent_token", before.agent_token != after.agent_token),
+            ("cni_values", before.cni_values != after.cni_values),
             ("config", before.config != after.config || has_new_config),
             ("data_dir", staying().any(|it| before.data_dir_of(it) != after.data_dir_of(it))),
             ("disable", before.disable != after.disable),

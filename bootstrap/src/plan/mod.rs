@@ -3,6 +3,7 @@
 mod additions;
 mod addresses;
 mod check;
+mod config;
 mod difference;
 mod hosts;
 mod images;
@@ -22,6 +23,7 @@ use std::{
 
 pub use addresses::{Assignments, ByNetwork};
 pub(crate) use check::{Check, span};
+pub(crate) use config::items;
 pub use difference::Difference;
 use ipnet::IpNet;
 pub use networks::{Network, Nic};
@@ -114,8 +116,8 @@ pub(crate) trait Rules {
     fn least_size(&self, role: Role) -> (u16, ByteSize);
     /// What keeps workloads off a server, unless it is `schedulable`.
     fn server_taint(&self, schedulable: Option<bool>) -> Option<Taint>;
-    /// The prefix length of the IPv6 range that each node gets for its pods.
-    fn node_pod_prefix6(&self) -> u8;
+    /// The prefix length of the part of `pods` that each node gets.
+    fn node_pod_prefix(&self, plan: &Plan, pods: IpNet) -> u8;
     /// Whether a server of this pool can be the cluster's first.
     fn can_found(&self, _spec: &ClusterSpec, _pool: &Name) -> bool {
         true
@@ -370,11 +372,6 @@ impl Plan {
 /// As Kubernetes takes one value for each family.
 pub(crate) fn both<T: ToString>(first: T, second: Option<T>) -> String {
     Vec::from_iter([first].iter().chain(&second).map(T::to_string)).join(",")
-}
-
-/// A key of `config` takes one value or a list.
-pub(crate) fn items(value: &toml::Value) -> &[toml::Value] {
-    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
 fn qualified(name: &Name, domain: Option<&Host>) -> String {

@@ -10,8 +10,8 @@ use nodekiln_profiles::{Spanned, cluster::Cidr};
 
 use super::{Check, Network, Plan, Rules, span};
 
-/// Kubernetes gives each node an IPv4 pod range of this prefix length.
-const NODE_POD_PREFIX: u8 = 24;
+/// By default, Kubernetes gives each node an IPv4 pod range of this prefix length.
+pub(crate) const NODE_POD_PREFIX: u8 = 24;
 /// The API server takes at most 20, and cluster DNS needs the tenth address.
 const SERVICE_HOST_BITS: RangeInclusive<u8> = 4..=20;
 
@@ -128,7 +128,7 @@ pub(super) fn check(check: &mut Check, plan: &Plan, rules: &dyn Rules) {
     }
     for (key, range, at) in pods {
         let (Some(range), nodes) = (range, plan.nodes.len()) else { continue };
-        let each = if is_v6(range) { rules.node_pod_prefix6() } else { NODE_POD_PREFIX };
+        let each = rules.node_pod_prefix(plan, range);
         if each.checked_sub(range.prefix_len()).is_none_or(|bits| nodes > 1 << bits.min(32)) {
             let cause = format!("{range} has no room for a /{each} on each of {nodes} nodes");
             check.fail(span(at), cause, format!("widen `{key}`"));

@@ -12,12 +12,7 @@ use nodekiln_profiles::{
 };
 use serde_json::{Value, json};
 
-use crate::{
-    Node, Plan, Secrets,
-    addons::{Addon, FailurePolicy},
-    payload::Payloads,
-    plan::items,
-};
+use crate::{Node, Plan, Secrets, addons::Addon, payload::Payloads, plan::items};
 
 keyword_enum! {
     pub enum Aspect {
@@ -148,23 +143,24 @@ impl Sources<'_> {
                 let values = Vec::from_iter(sources.map(|(_, it)| read(inputs.secret(it))));
                 // An add-on itself names its files by paths that differ between clones.
                 let context = plan.addon_context();
-                let texts =
-                    self.addons.iter().map(|it| it.manifest(&context, FailurePolicy::Abort).ok());
+                let texts = self.addons.iter().map(|addon| addon.fingerprinted(&context).ok());
                 json!([Vec::from_iter(texts), values])
             }
             Aspect::Addons => Value::Null,
             Aspect::Api if is_server => json!([plan.api_address, spec.tls_names, plan.kube_vip]),
             Aspect::Api => json!(plan.api_address),
             Aspect::Config => {
-                let own = spec.pool(&node.pool).into_iter().flat_map(|pool| &pool.config);
                 let item = |it: &toml::Value| match SecretSource::of(it) {
                     Some(source) => read(inputs.secret(&source)),
                     None => json!(it.to_string()),
                 };
-                let keys =
-                    spec.config.iter().filter(|_| is_server).chain(own).map(|(key, value)| {
-                        (key.get_ref().clone(), Value::from_iter(items(value).iter().map(item)))
-                    });
+                let config = plan.config_of(node).into_iter();
+                let mut keys =
+                    Vec::from_iter(config.map(|(key, value)| {
+                        (key, Value::from_iter(items(&value).iter().map(item)))
+                    }));
+                let cni_values = spec.cni_values.as_ref().filter(|_| is_server);
+                keys.extend(cni_values.map(|values| ("cni_values", json!(values.get_ref()))));
                 let shared = is_server
                     .then(|| json!([words(&spec.disable), plan.has_gateway_api(), plan.multus]));
                 json!([

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Result, bail, ensure};
 use nodekiln_bootstrap::{
     Node, Software,
+    addons::Addon,
     operations::{self, Reconfiguration},
     record::{Aspect, Change, ChangeKind},
     step::{Mark, Step},
@@ -281,6 +282,12 @@ impl<S: Site> Cluster<S> {
         let mut steps = Vec::from_iter(silent.map(|it| Step::AwaitAbsence(it.name.clone())));
         steps.extend(operations::expel(plan, self.software(), &lost, &staying)?);
         self.execute(&steps, Goal::None).await
+    }
+
+    /// Gives the servers these add-ons in place of those that they have, as [`Self::apply`] would.
+    pub async fn set_addons(&mut self, addons: Vec<Addon>) -> Result<()> {
+        self.record.keys.addons = addons;
+        self.reconfigure().await
     }
 
     /// Nodes that an earlier try may have broken go first, since no other can while they are down.

@@ -20,13 +20,14 @@ use crate::{
 };
 
 const DEADLINE: Duration = Duration::from_secs(240);
+const FIRST_LOOK: Duration = Duration::from_secs(20);
 /// A chart's Job that has failed a few times is tried again only after five minutes.
 const CHART_BACK_OFF: Duration = Duration::from_secs(300);
 
 impl<S: Site> Cluster<S> {
     /// Waits until the API server is ready, every planned node is Ready, labelled with its roles
     /// and has a kubelet that answers, every chart is installed, and the pods of the distribution and
-    /// the add-ons are rolled out and ready. Fails if SELinux has denied anything.
+    /// the add-ons are rolled out and ready. Then looks for SELinux denials.
     pub async fn await_health(&self) -> Result<()> {
         self.await_health_probing(|_| true).await
     }
@@ -57,6 +58,26 @@ impl<S: Site> Cluster<S> {
         Ok(())
     }
 
+    /// From now on the health check passes over the workloads that are unhealthy already, unless they
+    /// are the distribution's or an add-on's. If the API does not answer, it passes over none.
+    pub async fn ignore_unhealthy_workloads(&mut self) -> Result<()> {
+        if !self.plan().founded {
+            return Ok(());
+        }
+        let expected = self.expected()?;
+        let Ok(system) =
+            self.within("the workloads", FIRST_LOOK, self.site.system(&expected)).await
+        else {
+            return Ok(());
+        };
+        self.ignored = system.unhealthy_and_unplanned(self.plan(), &expected);
+        for workload in &self.ignored {
+            self.progress
+                .note(&format!("warning: {workload} is unhealthy already, and is not waited for"));
+        }
+        Ok(())
+    }
+
     /// As [`Self::await_health`] asks the API, once.
     pub async fn look_at_health(&self) -> Result<()> {
         self.check_health(&self.expected()?, &[]).await
@@ -69,7 +90,7 @@ impl<S: Site> Cluster<S> {
     /// The part of the health check that is about charts and pods.
     pub async fn await_system(&self, expected: &Expected, nodes: &[Node]) -> Result<()> {
         self.until("the system pods", DEADLINE, async || {
-            self.site.system(expected).await?.check(self.plan(), expected, nodes)
+            self.site.system(expected).await?.check(self.plan(), expected, nodes, &self.ignored)
         })
         .await
     }
@@ -84,8 +105,14 @@ impl<S: Site> Cluster<S> {
         .await
     }
 
+    /// A server that runs only etcd has no API server to ask.
     pub(super) async fn await_servers(&self, servers: &[Name]) -> Result<()> {
-        let ask = async || try_join_all(servers.iter().map(|it| self.check_api(Some(it)))).await;
+        let has_api =
+            |name: &&Name| self.node(name).ok().is_none_or(|node| self.plan().serves_api(node));
+        let ask = async || {
+            try_join_all(servers.iter().filter(has_api).map(|name| self.check_api(Some(name))))
+                .await
+        };
         let ready = self.until("the servers that etcd's quorum needs", DEADLINE, ask);
         let watched = self.plan().servers().filter(|server| servers.contains(&server.name));
         self.unless_crashing(watched, ready).await.map(drop)
@@ -116,7 +143,7 @@ impl<S: Site> Cluster<S> {
                 check_node(&planned.name, node.unwrap_or_default())?,
             )?;
         }
-        self.site.system(expected).await?.check(self.plan(), expected, &nodes)?;
+        self.site.system(expected).await?.check(self.plan(), expected, &nodes, &self.ignored)?;
         for Planned { name, .. } in probed {
             self.site.ask_kubelet(name).await.map_err(|error| {
                 Fault::silent(
@@ -128,17 +155,6 @@ impl<S: Site> Cluster<S> {
             })?;
         }
         Ok(())
-    }
-
-    async fn check_denials(&self, node: &Name) -> Result<()> {
-        let audit = "journalctl --quiet --output cat _TRANSPORT=audit + _TRANSPORT=kernel; \
-            grep -s avc: /var/log/audit/audit.log";
-        match first_denial(&self.try_run(node, audit).await?.text) {
-            Some(denial) => {
-                Err(Fault::fatal(node, Log::Journal, format!("SELinux on {node}: {denial}")))
-            }
-            None => Ok(()),
-        }
     }
 
     async fn check_kubelet_unit(&self, node: &Planned) -> Result<()> {
@@ -153,12 +169,6 @@ impl<S: Site> Cluster<S> {
             _ => Ok(()),
         }
     }
-}
-
-/// A domain that the policy makes permissive logs denials too, and goes on.
-fn first_denial(log: &str) -> Option<&str> {
-    let mut records = log.lines().filter_map(|line| Some(line.split_once("avc:")?.1.trim()));
-    records.find(|record| record.starts_with("denied") && !record.contains("permissive=1"))
 }
 
 /// Returns the node if it is registered and Ready.
@@ -207,15 +217,6 @@ mod tests {
             check_roles(&plan, plan.first_server(), &early).unwrap_err().to_string(),
             "e2e-cp-1 lacks the label node-role.kubernetes.io/control-plane"
         );
-    }
-
-    #[test]
-    fn only_an_enforced_denial_counts() {
-        let harmless = "AVC avc:  denied  { read } for pid=1 permissive=1\navc:  op=load_policy\n";
-        assert_eq!(first_denial(harmless), None);
-        let log =
-            format!("{harmless}type=AVC msg=audit(1:2): avc:  denied  {{ write }} permissive=0\n");
-        assert_eq!(first_denial(&log), Some("denied  { write } permissive=0"));
     }
 
     #[test]

@@ -89,7 +89,7 @@ fn rke2() -> System {
 }
 
 fn verdict(system: &System, plan: &Plan, addons: &[Addon], nodes: &[Node]) -> String {
-    let checked = system.check(plan, &Expected::of(plan, addons).unwrap(), nodes);
+    let checked = system.check(plan, &Expected::of(plan, addons).unwrap(), nodes, &BTreeSet::new());
     checked.map_or_else(|error| error.to_string(), |()| "healthy".to_owned())
 }
 
@@ -206,7 +206,6 @@ fn the_ingress_follows_the_release_and_the_cluster_file() {
     ] {
         assert_eq!(wanted(RKE2, &format!("{keys}\n{PAIR}")), names, "{keys}");
     }
-    assert_eq!(wanted(RKE2, "[pools.cp]\nrole = 'server'\nschedulable = false"), "");
 }
 
 #[test]
@@ -247,7 +246,6 @@ fn add_ons_are_checked_in_their_namespaces() {
     };
     assert_eq!(failed("shop/a", true), "healthy");
     assert_eq!(failed("shop/a", false), "pod a-q9lfj on e2e-work-1 is Failed");
-    assert_eq!(failed("kube-system/a", true), "pod a-q9lfj on e2e-work-1 is Failed");
 
     let metadata = json!({"name": "shop", "namespace": "shop", "generation": 1});
     let with_replicas = |ready: i32| {
@@ -263,4 +261,72 @@ fn add_ons_are_checked_in_their_namespaces() {
     let set = from_value(json!({"metadata": metadata, "status": status})).unwrap();
     let system = System { daemon_sets: vec![set], ..installed.clone() };
     assert_eq!(judge(&system), "DaemonSet shop is still rolling out");
+}
+
+fn unschedulable(kind: &str, workload: &str) -> Pod {
+    let condition = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"});
+    let status = from_value(json!({"phase": "Pending", "conditions": [condition]})).unwrap();
+    Pod { status, spec: None, ..pod(kind, workload, AGENT, "x") }
+}
+
+#[test]
+fn coredns_and_servicelb_may_ask_for_more_pods_than_fit() {
+    let coredns = "rke2-coredns-rke2-coredns";
+    let mut system = rke2().without(coredns, AGENT);
+    system.pods.push(unschedulable("ReplicaSet", &format!("kube-system/{coredns}")));
+    let metadata = json!({"name": coredns, "namespace": "kube-system"});
+    let status = json!({"updatedReplicas": 2, "readyReplicas": 1});
+    let deployment = json!({"metadata": metadata, "spec": {"replicas": 2}, "status": status});
+    system.deployments.push(from_value(deployment).unwrap());
+    assert_eq!(judge(RKE2, "", system.clone()), "healthy");
+    let none_left = system.without(coredns, SERVER);
+    assert_eq!(judge(RKE2, "", none_left), format!("{coredns} has 0 pods, and should have 1"));
+
+    for (workload, is_healthy) in [("svclb-second-1a2b", true), ("other", false)] {
+        let mut system = k3s();
+        system.pods.push(unschedulable("DaemonSet", &format!("kube-system/{workload}")));
+        assert_eq!(judge(K3S, "", system) == "healthy", is_healthy, "{workload}");
+    }
+}
+
+#[test]
+fn an_evicted_pod_does_not_count() {
+    let mut system = k3s();
+    system.pods.push(unready(pod("ReplicaSet", "kube-system/coredns", AGENT, "x"), "Failed"));
+    assert_eq!(judge(K3S, "", system), "healthy");
+}
+
+#[test]
+fn only_a_workload_that_is_not_ours_can_be_ignored() {
+    let plan = plan_of(K3S, PAIR);
+    let expected = Expected::of(&plan, &[]).unwrap();
+    let broken = |workload| unready(pod("ReplicaSet", workload, AGENT, "x"), "Running");
+    let mut system = k3s().with_chart("theirs", false).with_chart("traefik-extra", false);
+    system.pods.extend(["kube-system/coredns", "kube-system/their-agent"].map(broken));
+    let ignored = system.unhealthy_and_unplanned(&plan, &expected);
+    assert_eq!(
+        Vec::from_iter(ignored.iter().map(Workload::to_string)),
+        ["kube-system/helm-install-theirs", "kube-system/their-agent"]
+    );
+
+    let mut later = k3s().with_chart("theirs", false);
+    later.pods.push(broken("kube-system/their-agent"));
+    later.check(&plan, &expected, &[], &ignored).unwrap();
+    later.pods.push(broken("kube-system/worse"));
+    let error = later.check(&plan, &expected, &[], &ignored).unwrap_err();
+    assert!(error.to_string().starts_with("pod worse-"), "{error}");
+}
+
+#[test]
+fn a_completed_job_does_not_hide_a_failed_release() {
+    let revision = |version: u32, status: &str| {
+        let labels = json!({"name": "traefik", "version": version.to_string(), "status": status});
+        from_value(json!({"namespace": "kube-system", "labels": labels})).unwrap()
+    };
+    let with = |revisions| judge(K3S, "", System { revisions, ..k3s() });
+    assert_eq!(
+        with(vec![revision(10, "failed"), revision(9, "deployed")]),
+        "HelmChart traefik is not installed: its release is failed"
+    );
+    assert_eq!(with(vec![revision(10, "deployed"), revision(9, "failed")]), "healthy");
 }

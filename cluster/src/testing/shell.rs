@@ -86,7 +86,7 @@ impl World {
         if has("\"$NODEKILN_BUNDLE\"") {
             ensure!(has("=/bundle\n") && machine.bundle.is_some(), "tar: no such file");
         }
-        if has("cp -Pl") {
+        if has("cp -Pl") && !has(".restored") {
             machine.backup = Some(machine.version);
         } else if has("rm -rf /var/lib/nodekiln/backup/files") {
             machine.backup = None;
@@ -144,7 +144,7 @@ impl World {
         } else if has("token rotate") || has("kubeadm token create") {
             self.serve_api().map(|()| self.parts.has_new_token = true)
         } else if has("\nwanted=") {
-            if !ends_restarting {
+            if !has("\nsystemctl restart ") {
                 return Some(Ok(()));
             }
             self.reach(node).unwrap().settings = has("place /etc/note ");

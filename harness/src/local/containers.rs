@@ -35,7 +35,7 @@ impl LocalSite {
         );
         let saved = self.saved();
         let root = SharedRoot::of(image, &self.folder.roots, &*self.progress)?;
-        let settings = container_files(saved.record.state.software_by_pool().of(&node.pool));
+        let settings = Vec::from_iter(container_files());
         let vendor_data = vendor_data(&saved.identity.public)?;
         self.container_folder(&node.name).create(node, &root, payload, &vendor_data, settings)
     }

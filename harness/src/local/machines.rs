@@ -40,6 +40,10 @@ impl Machines for LocalSite {
         self.interrupt_first_boot_if_asked(node).await
     }
 
+    fn is_for_testing(&self) -> bool {
+        true
+    }
+
     async fn power_on(&self, node: &Node) -> Result<()> {
         // A machine that has ended would fail every wait.
         for (name, _) in self.list().await?.iter().filter(|(_, power)| **power == Power::Off) {

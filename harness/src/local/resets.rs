@@ -39,7 +39,7 @@ impl LocalSite {
 
     pub(super) fn check_resets(&self, node: &Name) -> Result<()> {
         let resets = files::read_log(&self.resets(node));
-        let is_expected = self.rebooting.borrow().as_ref() == Some(node);
+        let is_expected = self.rebooting.borrow().contains(node);
         let Some(reason) = resets.lines().next().filter(|_| !is_expected) else { return Ok(()) };
         let cause = format!(
             "{node} was reset unexpectedly: {reason}\n\
@@ -86,7 +86,7 @@ impl LocalCluster {
     /// Has the node reboot itself, and returns once it has booted.
     pub(crate) async fn reboot(&self, node: &Name) -> Result<()> {
         let site = self.site();
-        site.rebooting.replace(Some(node.clone()));
+        site.rebooting.borrow_mut().insert(node.clone());
         let order = "systemd-run --quiet --on-active=100ms --timer-property=AccuracySec=1ms systemctl reboot";
         self.within(&format!("{node} to reboot"), SHUTDOWN_DEADLINE, self.run(node, order)).await?;
         let is_reset = async || {
@@ -98,7 +98,7 @@ impl LocalCluster {
         self.await_boot(node).await?;
         // A VM's firmware may reset it a second time.
         files::remove_if_there(&site.resets(node))?;
-        site.rebooting.take();
+        site.rebooting.borrow_mut().remove(node);
         Ok(())
     }
 }

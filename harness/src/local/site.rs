@@ -2,7 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     path::PathBuf,
     rc::Rc,
     sync::Arc,
@@ -27,8 +27,8 @@ pub struct LocalSite {
     pub(super) client: RefCell<Option<kube::Client>>,
     /// The guests' time when a machine was last started, and when that was.
     pub(super) clock: Cell<Option<(Timestamp, Instant)>>,
-    /// The node that a scenario has told to reboot.
-    pub(super) rebooting: RefCell<Option<Name>>,
+    /// The nodes that a scenario has told to reboot.
+    pub(super) rebooting: RefCell<BTreeSet<Name>>,
     /// While first boots are being interrupted: how often power has been cut.
     pub(super) first_boot_cuts: Cell<Option<usize>>,
 }

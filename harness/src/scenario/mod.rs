@@ -1,9 +1,11 @@
 //! Scenarios: lists of steps, each run on the cluster as the scenario before it left it.
 
+mod addon;
 mod cache;
 mod catalogue;
 mod chart;
 mod confinement;
+mod failover;
 mod gpu;
 mod identity;
 mod markers;
@@ -18,6 +20,7 @@ mod session;
 mod snapshot;
 mod step;
 mod steps;
+mod traffic;
 mod workload;
 
 pub use cache::cached_checkpoints;

@@ -80,7 +80,9 @@ pub(super) async fn create_pod(
 ) -> Result<()> {
     spec["nodeSelector"] = json!({"kubernetes.io/hostname": cluster.plan().full_name(node)});
     spec["restartPolicy"] = json!("Never");
-    let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata(name), "spec": spec});
+    let mut pod =
+        json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata(name), "spec": spec});
+    pod["metadata"]["labels"] = json!({"app": name});
     // A new namespace's service account, which every pod needs, comes a moment after it.
     cluster
         .until(&format!("pod {name} to be admitted"), DEADLINE, async || {

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, pin::Pin, rc::Rc, sync::Arc};
 
 use anyhow::Result;
-use nodekiln_bootstrap::{Assignments, Contents, Plan};
+use nodekiln_bootstrap::{Assignments, Contents, Plan, expected::Expected};
 use nodekiln_cluster::Allowances;
 use nodekiln_host::{Home, Progress, Settings, programs::HELM};
 use nodekiln_profiles::{ByteSize, ClusterFile, Name, cluster::ByPool};
@@ -88,6 +88,16 @@ impl Runner {
         !self.cold && self.driver != Driver::Container
     }
 
+    /// A cluster file that cannot be planned is left for the step `up` to report.
+    fn what_the_cluster_lacks(&self, scenario: &Scenario) -> Option<String> {
+        let Blueprint { file, inputs, images, .. } = &self.blueprint;
+        let contents = images.map(|image| image.software.contents());
+        let plan = Plan::new(file, &contents, inputs, &mut Assignments::default()).ok()?;
+        let expected = Expected::of(&plan, &[]).ok()?;
+        let lacking = scenario.all_steps().find_map(|step| step.lacks(&plan, &expected))?;
+        Some(format!("the cluster has no {lacking}"))
+    }
+
     /// Why the scenario cannot run here, or with these images.
     pub(super) fn obstacle(&self, scenario: &Scenario) -> Option<String> {
         if let Some(reason) = scenario.unsupported_by(self.driver.kind()) {
@@ -97,6 +107,9 @@ impl Runner {
         let profile = &images.cluster.profile;
         if scenario.all_steps().any(|step| matches!(step, Step::Chart(_))) && !HELM.is_installed() {
             return Some("it installs a chart, and `helm` is not on the PATH".to_owned());
+        }
+        if let Some(reason) = self.what_the_cluster_lacks(scenario) {
+            return Some(reason);
         }
         if scenario.needs_gpu() && images.iter().all(|image| image.software.gpu.is_none()) {
             return Some(format!(

@@ -7,6 +7,7 @@ use std::{
     str::FromStr,
 };
 
+use nodekiln_bootstrap::{Plan, expected::Expected};
 use nodekiln_profiles::{InvalidValue, Name, checked_string, serde_as_string};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -35,6 +36,13 @@ pub(super) enum Step {
         from: NodeChoice,
     },
     ProbeConfined {},
+    ProbeIngress {},
+    ProbeNetworkPolicy {},
+    InstallAddon {},
+    UpgradeAddon {},
+    FailAddonUpgrade {},
+    RemoveAddon {},
+    FailOver {},
     WriteMarkers {},
     CheckMarkers {},
     CheckNoMarkers {},
@@ -84,6 +92,7 @@ pub(super) enum Step {
     Reboot {
         node: NodeChoice,
     },
+    RebootAll {},
     Partition {
         node: NodeChoice,
     },
@@ -202,6 +211,21 @@ impl Step {
                 Some("load AppArmor profiles")
             }
             Self::Checkpoint { .. } | Self::Restore { .. } => Some("take a checkpoint"),
+            _ => None,
+        }
+    }
+
+    /// What it needs that the cluster does not have.
+    pub(super) fn lacks(&self, plan: &Plan, expected: &Expected) -> Option<&'static str> {
+        match self {
+            Self::ProbeIngress {} if expected.ingress_class.is_none() => {
+                Some("packaged ingress controller")
+            }
+            Self::ProbeNetworkPolicy {} if !expected.enforces_network_policy => {
+                Some("CNI that enforces a NetworkPolicy")
+            }
+            Self::InstallAddon {} if expected.helm.is_none() => Some("Helm controller"),
+            Self::FailOver {} if !plan.kube_vip => Some("kube-vip"),
             _ => None,
         }
     }

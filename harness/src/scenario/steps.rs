@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use futures_util::future::try_join_all;
 use nodekiln_bootstrap::{Node, operations};
 use nodekiln_cluster::fault::{Fault, Log};
 use nodekiln_host::files;
@@ -14,7 +15,7 @@ use nodekiln_project::UpgradeTarget;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Runner, chart, confinement, gpu,
+    Runner, addon, chart, confinement, failover, gpu,
     identity::Identity,
     markers::{self, Markers},
     nodes::resized_pool,
@@ -23,7 +24,7 @@ use super::{
     pods, poller,
     snapshot::Form,
     step::{NodeChoice, Step},
-    workload,
+    traffic, workload,
 };
 use crate::{
     LocalCluster,
@@ -124,6 +125,13 @@ impl Story {
                 self.cluster()?.reboot(node).await?;
                 format!("{node} has booted again")
             }
+            Step::RebootAll {} => {
+                let cluster = self.cluster()?;
+                let nodes = cluster.plan().nodes();
+                try_join_all(nodes.iter().map(|node| cluster.reboot(&node.name))).await?;
+                format!("{} nodes have booted again", nodes.len())
+            }
+            Step::FailOver {} => failover::cut_power_of_holder(self.cluster_mut()?).await?,
             Step::Partition { node } => {
                 let node = &self.node(node)?.name;
                 self.cluster()?.site().partition(vec![node.clone()]).await?;
@@ -177,6 +185,19 @@ impl Story {
             Step::ProbeConfined {} => {
                 return confinement::probe(self.cluster()?, self.node(&NodeChoice::Server)?).await;
             }
+            Step::ProbeIngress {} => {
+                let [from, to] =
+                    [NodeChoice::Server, NodeChoice::Agent].map(|choice| self.node(&choice));
+                traffic::probe_ingress(self.cluster()?, &from?.name, to?).await?
+            }
+            Step::ProbeNetworkPolicy {} => {
+                traffic::probe_network_policy(self.cluster()?, &self.node(&NodeChoice::Agent)?.name)
+                    .await?
+            }
+            Step::InstallAddon {} => addon::install(self.cluster_mut()?).await?,
+            Step::UpgradeAddon {} => addon::upgrade(self.cluster_mut()?).await?,
+            Step::FailAddonUpgrade {} => addon::fail_upgrade(self.cluster_mut()?).await?,
+            Step::RemoveAddon {} => addon::remove(self.cluster_mut()?).await?,
             Step::StartPolling { from } => {
                 let from = self.node(from.as_ref().unwrap_or(&NodeChoice::Server))?;
                 poller::start(self.cluster()?, &from.name).await?

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use kube::api::ListParams;
 use nodekiln_cluster::api::{self, PodExt};
-use nodekiln_profiles::{Minor, Name};
+use nodekiln_profiles::Name;
 use serde_json::{Value, json};
 
 use super::{
@@ -39,15 +39,10 @@ echo "the last answer was: $answer"; exit 1"#;
 
 pub(super) async fn start(cluster: &LocalCluster) -> Result<String> {
     let client = &cluster.api().await?;
-    for object in web_objects(cluster) {
+    for object in web_objects() {
         api::apply(client, &object).await?;
     }
     cluster.until("the web replicas", DEADLINE, async || ready_replicas(cluster).await).await
-}
-
-/// The version under which the cluster serves disruption budgets and endpoint slices.
-fn stable_since_1_21(cluster: &LocalCluster) -> &'static str {
-    if cluster.software().kubernetes.minor < Minor::new(1, 21) { "v1beta1" } else { "v1" }
 }
 
 pub(super) async fn ready_endpoints(
@@ -55,9 +50,9 @@ pub(super) async fn ready_endpoints(
     namespace: &str,
     service: &str,
 ) -> Result<usize> {
-    let api_version = format!("discovery.k8s.io/{}", stable_since_1_21(cluster));
     let metadata = json!({"namespace": namespace});
-    let kind = json!({"apiVersion": api_version, "kind": "EndpointSlice", "metadata": metadata});
+    let kind =
+        json!({"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "metadata": metadata});
     let own = ListParams::default().labels(&format!("kubernetes.io/service-name={service}"));
     let slices = api::endpoint(&cluster.api().await?, &kind)?.list(&own).await?;
     let endpoints = slices.iter().filter_map(|slice| slice.data["endpoints"].as_array()).flatten();
@@ -115,7 +110,7 @@ pub(super) async fn pin(cluster: &LocalCluster, node: &Name) -> Result<String> {
     let client = &cluster.api().await?;
     let mut pod = pod_spec("trap 'exit 0' TERM; sleep 86400 & wait", &[]);
     pod["nodeSelector"] = json!({"kubernetes.io/hostname": cluster.plan().full_name(node)});
-    let [budget, deployment] = replicated(cluster, PINNED, PINNED, pod);
+    let [budget, deployment] = replicated(PINNED, PINNED, pod);
     for object in [&namespace(PINNED), &budget, &deployment] {
         api::apply(client, object).await?;
     }
@@ -127,7 +122,7 @@ pub(super) async fn pin(cluster: &LocalCluster, node: &Name) -> Result<String> {
     cluster.until("the pinned replicas", DEADLINE, ready).await
 }
 
-fn web_objects(cluster: &LocalCluster) -> [Value; 4] {
+fn web_objects() -> [Value; 4] {
     let labels = json!({"app": WEB});
     let selector = json!({"matchLabels": labels});
     let mut pod = pod_spec(SERVE, &[]);
@@ -144,19 +139,22 @@ fn web_objects(cluster: &LocalCluster) -> [Value; 4] {
     let spec = json!({"selector": labels, "ports": [{"port": 80, "targetPort": 8080}]});
     let service =
         json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata(WEB), "spec": spec});
-    let [budget, deployment] = replicated(cluster, NAMESPACE, WEB, pod);
+    let [budget, deployment] = replicated(NAMESPACE, WEB, pod);
     [namespace(NAMESPACE), service, budget, deployment]
 }
 
 /// A budget that keeps one replica of `pod`, and the Deployment that runs them.
-fn replicated(cluster: &LocalCluster, namespace: &str, name: &str, pod: Value) -> [Value; 2] {
+fn replicated(namespace: &str, name: &str, pod: Value) -> [Value; 2] {
     let (labels, metadata) = (json!({"app": name}), json!({"name": name, "namespace": namespace}));
     let selector = json!({"matchLabels": labels});
     let template = json!({"metadata": {"labels": labels}, "spec": pod});
     let object = |api_version: &str, kind, spec| json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec});
-    let policy = format!("policy/{}", stable_since_1_21(cluster));
     [
-        object(&policy, "PodDisruptionBudget", json!({"minAvailable": 1, "selector": selector})),
+        object(
+            "policy/v1",
+            "PodDisruptionBudget",
+            json!({"minAvailable": 1, "selector": selector}),
+        ),
         object(
             "apps/v1",
             "Deployment",

@@ -4,11 +4,7 @@
 //! layer, and two databases. Those are of schema `v1` at version 3, which containerd 1.x writes and
 //! 2.x migrates.
 
-use std::{
-    collections::BTreeMap,
-    fmt::Write,
-    path::{Path, PathBuf},
-};
+use std::{collections::BTreeMap, fmt::Write, path::Path};
 
 use anyhow::Result;
 use fs_err as fs;
@@ -19,7 +15,7 @@ use nodekiln_store::archive::{Archive, Data, Member};
 use super::{
     bolt::{self, Bucket},
     layer::{self, Fixes, Layer},
-    unpacked::{Contents, OciImage},
+    unpacked::{OciImage, UnpackedArchive},
 };
 use crate::sandbox::Sandbox;
 
@@ -45,14 +41,14 @@ struct Merger<'a> {
 /// to be set, by absolute path.
 pub(super) fn lay_out(
     unpacked: &Unpacked,
-    archives: &[(PathBuf, Contents)],
+    archives: &[UnpackedArchive],
     epoch: u64,
     sandbox: &Sandbox,
 ) -> Result<Fixes> {
     let mut merger = Merger::new(&unpacked.store, epoch)?;
     let mut script = String::new();
     let mut fixes = Fixes::new();
-    for (folder, contents) in archives {
+    for UnpackedArchive { folder, contents, .. } in archives {
         for image in &contents.images {
             let copy = unpacked.copy.as_ref().filter(|(name, _)| *name == image.name);
             for (index, id) in image.chain.iter().enumerate() {
@@ -71,7 +67,11 @@ pub(super) fn lay_out(
                     place_layer(*id, layer, Path::new(place), &mut script, &mut fixes)?;
                 }
             }
-            merger.add_image(image)?;
+            if unpacked.import_cache.is_some() {
+                image.imported_names().iter().try_for_each(|name| merger.add_image(name, image))?;
+            } else {
+                merger.add_image(&image.name.to_string(), image)?;
+            }
         }
     }
     merger.finish()?.write(&sandbox.input("containerd.tar")?)?;
@@ -150,11 +150,11 @@ impl<'a> Merger<'a> {
         Ok(Some(format!("{folder}/fs")))
     }
 
-    fn add_image(&mut self, image: &OciImage) -> Result<()> {
+    fn add_image(&mut self, image_name: &str, image: &OciImage) -> Result<()> {
         let top = image.chain.last().map(|id| ("snapshot.overlayfs", *id));
         let config = self.add_blob(&image.config, top)?;
         let manifest = self.add_blob(&image.manifest, Some(("content.config", config)))?;
-        let record = self.meta.at(&["v1", NAMESPACE, "images", &image.name.to_string()]);
+        let record = self.meta.at(&["v1", NAMESPACE, "images", image_name]);
         // Nothing could pull it again, so the kubelet must not collect it.
         (dated(record, &self.time).at(&["labels"]).set("io.cri-containerd.image", "managed"))
             .set("io.cri-containerd.pinned", "pinned");

@@ -11,7 +11,7 @@ use nodekiln_store::{
     archive::{Archive, Data, Member},
 };
 
-use super::{Kiln, oci, tools, unpacked};
+use super::{Kiln, oci, tools};
 use crate::{
     bake::libraries,
     lock::{conda, kubernetes},
@@ -48,22 +48,15 @@ pub(super) fn member(kiln: &Kiln, file: &File) -> Result<Member> {
     Ok(Member::File { mode, data: Data::File(path) })
 }
 
-/// The recipe's own files under `prefix`, with its OCI images if those are to be files too. The
-/// archives that a disk has unpacked go on its `shelf`.
-pub(super) fn node_files(kiln: &Kiln, prefix: &str, shelf: Option<&str>) -> Result<Archive> {
-    let place = |path: &str, is_unpacked: bool| match (shelf, path.rsplit_once('/')) {
-        (Some(shelf), Some((_, name))) if is_unpacked => format!("{prefix}{shelf}/{name}"),
-        _ => format!("{prefix}{path}"),
-    };
+/// The recipe's own files under `prefix`, with its OCI images if those are to be files too.
+pub(super) fn node_files(kiln: &Kiln, prefix: &str) -> Result<Archive> {
     let mut archive = Archive::default();
     for file in &kiln.recipe.files {
-        let is_unpacked = unpacked::release_archive(kiln, file).is_some();
-        archive.add(&place(&file.path, is_unpacked), member(kiln, file)?)?;
+        archive.add(&format!("{prefix}{}", file.path), member(kiln, file)?)?;
     }
     if let Some(image_prefix) = &kiln.recipe.image_prefix {
         for image in oci::bake_all(kiln)? {
-            // Our own stay in sight: RKE2 takes a folder with no archive as a sign to pull.
-            let path = place(&format!("{image_prefix}{}", image.name), image.is_pulled);
+            let path = format!("{prefix}{image_prefix}{}", image.name);
             archive.add_file(&path, Data::File(image.archive))?;
         }
     }

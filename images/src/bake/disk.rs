@@ -7,7 +7,7 @@ use anyhow::Result;
 use fs_err as fs;
 use nodekiln_host::parallel;
 use nodekiln_profiles::Sha256Digest;
-use nodekiln_store::Entry;
+use nodekiln_store::{Entry, archive::Data};
 
 use super::{
     Kiln, containerd, content, custom, layer::Fixes, modules, os, root_tar, tools, unpacked,
@@ -61,7 +61,10 @@ pub(super) fn bake(kiln: &Kiln, output: Output) -> Result<PathBuf> {
     let (system, images) = parallel::join(|| os::bake(kiln), images)?;
     let tools = tools::bake(kiln)?;
     let unpacked = kiln.recipe.unpacked.as_ref();
-    let mut files = content::node_files(kiln, "", unpacked.and_then(|it| it.shelf.as_deref()))?;
+    let mut files = content::node_files(kiln, "")?;
+    if let Some(path) = unpacked.and_then(|unpacked| unpacked.import_cache.as_ref()) {
+        files.add_file(path, Data::Bytes(unpacked::import_cache(&images, system.epoch()?)?))?;
+    }
     for file in unpacked.iter().flat_map(|it| &it.files) {
         files.add(&file.path, content::member(kiln, file)?)?;
     }

@@ -5,10 +5,12 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use nodekiln_bootstrap::recipe::{OciImage, pulled_id};
 use nodekiln_host::parallel;
+use nodekiln_profiles::OciReference;
 use nodekiln_store::{
     Entry,
     archive::{Archive, Data, Member},
-    oci, registry,
+    oci,
+    registry::{self, Naming},
 };
 
 use super::{Kiln, content, tools};
@@ -20,11 +22,11 @@ pub(super) struct Baked {
     /// Of its file on a node.
     pub(super) name: String,
     pub(super) archive: PathBuf,
-    pub(super) is_pulled: bool,
 }
 
 pub(super) fn entries(kiln: &Kiln) -> Result<Vec<Entry>> {
-    let pulled = kiln.recipe.pulled_images.iter().map(|image| super::entry("pulled", image));
+    let pulled =
+        kiln.recipe.pulled_images.iter().map(|image| super::entry("pulled", (image, naming(kiln))));
     kiln.recipe.oci_images.iter().map(|image| entry(kiln, image)).chain(pulled).collect()
 }
 
@@ -32,14 +34,22 @@ pub(super) fn bake_all(kiln: &Kiln) -> Result<Vec<Baked>> {
     let mut images = parallel::map(&kiln.recipe.oci_images, parallel::cores(), |image| {
         let archive = bake(kiln, image)
             .with_context(|| format!("cannot assemble the OCI image {}", image.reference))?;
-        Ok(Baked { name: format!("{}.tar", image.id), archive, is_pulled: false })
+        Ok(Baked { name: format!("{}.tar", image.id), archive })
     })?;
     kiln.locked.take_archives(kiln.store)?;
     for image in &kiln.recipe.pulled_images {
-        let archive = registry::pull(image, kiln.store, kiln.progress)?;
-        images.push(Baked { name: format!("{}.tar", pulled_id(image)), archive, is_pulled: true });
+        let archive = pull(kiln, image)?;
+        images.push(Baked { name: format!("{}.tar", pulled_id(image)), archive });
     }
     Ok(images)
+}
+
+pub(super) fn pull(kiln: &Kiln, image: &OciReference) -> Result<PathBuf> {
+    registry::pull(image, naming(kiln), kiln.store, kiln.progress)
+}
+
+fn naming(kiln: &Kiln) -> Naming {
+    if kiln.recipe.image_prefix.is_some() { Naming::TagOnly } else { Naming::TagAndDigest }
 }
 
 fn entry(kiln: &Kiln, image: &OciImage) -> Result<Entry> {

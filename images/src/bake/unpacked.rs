@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use fs_err as fs;
-use nodekiln_bootstrap::recipe::{Content, File};
+use nodekiln_bootstrap::recipe::{Content, File, ImportedArchive};
 use nodekiln_host::parallel;
 use nodekiln_profiles::{OciReference, Sha256Digest, release::AssetRole};
 use nodekiln_store::{Entry, Work, registry::Layout};
@@ -36,6 +36,8 @@ pub(super) struct Contents {
 #[derive(Serialize, Deserialize)]
 pub(super) struct OciImage {
     pub(super) name: OciReference,
+    /// The digest that the archive gives it, which may be that of an index.
+    pub(super) digest: Sha256Digest,
     pub(super) media_type: String,
     pub(super) manifest: Vec<u8>,
     pub(super) config: Vec<u8>,
@@ -43,8 +45,18 @@ pub(super) struct OciImage {
     pub(super) chain: Vec<Sha256Digest>,
 }
 
+/// An archive whose images have been unpacked.
+pub(super) struct UnpackedArchive {
+    /// The archive's path on a node that imports its images.
+    node_path: String,
+    size: u64,
+    /// The stage's output.
+    pub(super) folder: PathBuf,
+    pub(super) contents: Contents,
+}
+
 /// The role of a release's archive of images, if it is one that can be unpacked here.
-pub(super) fn release_archive(kiln: &Kiln, file: &File) -> Option<AssetRole> {
+fn release_archive(kiln: &Kiln, file: &File) -> Option<AssetRole> {
     let Content::Asset { role, member: None } = file.content else { return None };
     let is_archive = file.path.starts_with(kiln.recipe.image_prefix.as_ref()?);
     (is_archive && !file.path.ends_with(".lz4")).then_some(role)
@@ -57,17 +69,24 @@ pub(super) fn entries(kiln: &Kiln) -> Result<Vec<Entry>> {
 }
 
 /// In the order of [`entries`]. There are none where the node imports its images.
-pub(super) fn bake_all(kiln: &Kiln) -> Result<Vec<(PathBuf, Contents)>> {
+pub(super) fn bake_all(kiln: &Kiln) -> Result<Vec<UnpackedArchive>> {
     if kiln.recipe.unpacked.is_none() {
         return Ok(Vec::new());
     }
-    let assets = roles(kiln).map(|role| Ok((format!("the asset `{role}`"), kiln.asset(role)?)));
-    let own = oci::bake_all(kiln)?.into_iter().map(|it| Ok((it.name, it.archive)));
-    let archives: Vec<_> = own.chain(assets).collect::<Result<_>>()?;
+    let prefix = kiln.recipe.image_prefix.as_deref().unwrap_or_default();
+    let mut archives = Vec::new();
+    for image in oci::bake_all(kiln)? {
+        archives.push((format!("{prefix}{}", image.name), image.name, image.archive));
+    }
+    for file in &kiln.recipe.files {
+        if let Some(role) = release_archive(kiln, file) {
+            archives.push((file.path.clone(), format!("the asset `{role}`"), kiln.asset(role)?));
+        }
+    }
     let stages = Vec::from_iter(entries(kiln)?.into_iter().zip(archives));
-    parallel::map(&stages, parallel::cores(), |(entry, (name, archive))| {
+    parallel::map(&stages, parallel::cores(), |(entry, (node_path, name, archive))| {
+        let size = fs::metadata(archive)?.len();
         let folder = kiln.store.stage(entry, |work| {
-            let size = fs::metadata(archive)?.len();
             kiln.store.require_space(size.saturating_mul(GROWTH), name)?;
             if size > SLOW {
                 kiln.progress.activity(&format!("unpacking the images of {name}"));
@@ -75,8 +94,29 @@ pub(super) fn bake_all(kiln: &Kiln) -> Result<Vec<(PathBuf, Contents)>> {
             unpack(archive, work).with_context(|| format!("cannot unpack the images of {name}"))
         })?;
         let contents = serde_json::from_slice(&fs::read(folder.join(LIST))?)?;
-        Ok((folder, contents))
+        Ok(UnpackedArchive { node_path: node_path.clone(), size, folder, contents })
     })
+}
+
+/// Says that every archive has been imported. No file of the image is newer than `epoch`.
+pub(super) fn import_cache(archives: &[UnpackedArchive], epoch: u64) -> Result<Vec<u8>> {
+    let mod_time = jiff::Timestamp::from_second(epoch.try_into()?)?.to_string();
+    let entries = archives.iter().map(|archive| {
+        let images = archive.contents.images.iter().flat_map(OciImage::imported_names).collect();
+        (
+            &archive.node_path,
+            ImportedArchive { size: archive.size, mod_time: mod_time.clone(), images },
+        )
+    });
+    Ok(serde_json::to_vec(&BTreeMap::from_iter(entries))?)
+}
+
+impl OciImage {
+    /// Its own name, and the name by digest that K3s's and RKE2's import adds.
+    pub(super) fn imported_names(&self) -> [String; 2] {
+        let (registry, repository) = (self.name.registry(), self.name.name());
+        [self.name.to_string(), format!("{registry}/{repository}@sha256:{}", self.digest)]
+    }
 }
 
 fn roles(kiln: &Kiln) -> impl Iterator<Item = AssetRole> {
@@ -115,7 +155,14 @@ fn unpack(archive: &Path, work: &Work) -> Result<()> {
         }
         let (name, media_type) = (image.name, image.media_type);
         let (manifest, config) = (image.manifest, image.config);
-        contents.images.push(OciImage { name, media_type, manifest, config, chain });
+        contents.images.push(OciImage {
+            name,
+            digest: image.digest,
+            media_type,
+            manifest,
+            config,
+            chain,
+        });
     }
     Ok(fs::write(work.out().join(LIST), serde_json::to_vec(&contents)?)?)
 }

@@ -17,8 +17,11 @@ pub struct Prerequisite {
     pub name: String,
     /// A shell's condition, which holds if the host has it, from whichever package.
     pub probe: String,
+    /// A shell's condition, which holds if the host's repositories have it. Those that come with the
+    /// OS or in the bundle have none.
+    pub availability: Option<String>,
     /// Those that supply it, as a shell's words.
-    pub packages: String,
+    pub packages: Vec<String>,
     pub is_gpu: bool,
 }
 
@@ -29,7 +32,8 @@ impl Prerequisites {
             anyhow::Ok(Prerequisite {
                 name: name.to_owned(),
                 probe,
-                packages: quote(name)?,
+                availability: None,
+                packages: vec![quote(name)?],
                 is_gpu: false,
             })
         };
@@ -65,12 +69,14 @@ impl Prerequisites {
             all.push(Prerequisite {
                 name: "NVIDIA's driver".into(),
                 probe,
-                packages: words.join(" "),
+                availability: words.first().map(|word| availability(is_rpm, word)),
+                packages: words,
                 is_gpu: true,
             });
             for name in toolkit {
                 all.push(Prerequisite {
                     is_gpu: true,
+                    availability: Some(availability(is_rpm, &quote(name)?)),
                     ..package(name, "command -v nvidia-container-runtime".into())?
                 });
             }
@@ -78,7 +84,9 @@ impl Prerequisites {
         let installer = match is_rpm {
             true => "dnf install -y",
             false => {
-                "apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends"
+                // A new Ubuntu host may still be in its first unattended upgrade, which holds both locks.
+                "timeout 600 sh -c 'until apt-get update; do sleep 5; done' && \
+                 DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=600 install -y --no-install-recommends"
             }
         };
         Ok(Self { os: profile.os, all, installer })
@@ -89,6 +97,13 @@ impl Prerequisites {
         let version =
             if id == "rocky" { version.split('.').next().unwrap_or_default() } else { version };
         (id, version) == vendor_and_release(self.os)
+    }
+}
+
+fn availability(is_rpm: bool, package: &str) -> String {
+    match is_rpm {
+        true => format!("dnf --quiet repoquery --whatprovides {package} | grep ."),
+        false => format!("apt-cache show {package} | grep ."),
     }
 }
 
@@ -118,7 +133,7 @@ mod tests {
     fn a_host_needs_the_images_os_and_packages_and_for_a_gpu_the_modules_source() {
         let (rocky, ubuntu) = (of("rocky9-k3s-1.36-nvidia"), of("ubuntu2404-rke2-1.36"));
         assert_eq!(
-            Vec::from_iter(rocky.all.iter().map(|it| it.packages.as_str())),
+            Vec::from_iter(rocky.all.iter().map(|it| it.packages.join(" "))),
             [
                 "tar",
                 "curl",

@@ -55,6 +55,7 @@ keyword_enum! {
         MachineId = "machine-id",
         Memory = "memory",
         Modules = "modules",
+        Mounts = "mounts",
         NetworkManager = "network-manager",
         Os = "os",
         Packages = "packages",

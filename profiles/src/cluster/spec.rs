@@ -69,7 +69,7 @@ pub struct ClusterSpec {
     /// More names and addresses for the API's certificate. A name may start with `*.`.
     #[serde(default)]
     pub tls_names: Vec<TlsName>,
-    /// By default `10.42.0.0/16`. Each node takes a /24 of it.
+    /// By default `10.42.0.0/16`. Each node takes a /24 of it, or what `node-cidr-mask-size` says.
     pub pod_cidr: Option<Spanned<Cidr>>,
     /// By default `10.43.0.0/16`.
     pub service_cidr: Option<Spanned<Cidr>>,
@@ -79,9 +79,12 @@ pub struct ClusterSpec {
     pub service_cidr6: Option<Spanned<Cidr>>,
     /// By default the profile's.
     pub cni: Option<Spanned<Cni>>,
+    /// Helm values for the CNI's chart, merged over nodekiln's. K3s's flannel has no chart.
+    #[schemars(with = "Option<BTreeMap<String, crate::Anything>>")]
+    pub cni_values: Option<Spanned<toml::Table>>,
     /// RKE2 only. Runs Multus beside the CNI.
     pub multus: Option<Spanned<bool>>,
-    /// K3s and RKE2 only. Turns on Cilium's Gateway API.
+    /// K3s and RKE2 only. Turns on Cilium's Gateway API, and installs its CRDs.
     pub gateway_api: Option<Spanned<bool>>,
     /// K3s and RKE2 only. Packaged components to leave out.
     #[serde(default)]
@@ -296,7 +299,8 @@ pub struct Pool {
     pub schedulable: Option<Spanned<bool>>,
     /// Those beside `cluster`. By default servers are on all, and agents on none.
     pub networks: Option<Vec<Spanned<Name>>>,
-    /// K3s and RKE2 only. Keys for this pool's `config.yaml`.
+    /// K3s and RKE2 only. Keys for this pool's `config.yaml`. A list of flags, such as `kubelet-arg`,
+    /// adds to the one in `[config]`, and any other value replaces it.
     #[serde(default)]
     #[schemars(with = "BTreeMap<String, crate::Anything>")]
     pub config: PassThrough,

@@ -2,10 +2,14 @@
 
 use std::{collections::BTreeSet, fmt};
 
-use anyhow::{Result, bail, ensure};
-use nodekiln_bootstrap::{operations, record::Change, step::Reach};
+use anyhow::{Result, ensure};
+use nodekiln_bootstrap::{Node, operations, record::Change, step::Reach};
 use nodekiln_cluster::Power;
-use nodekiln_profiles::{Name, ProfileSource, cluster::ByPool};
+use nodekiln_profiles::{
+    Name, ProfileSource,
+    cluster::{ByPool, HostCheck},
+};
+use nodekiln_project::UpgradeTarget;
 use serde::Serialize;
 
 use super::RealCluster;
@@ -132,6 +136,7 @@ impl RealCluster<'_> {
         if !arriving.is_empty() {
             self.bake_bundles()?;
         }
+        self.check_room(&arriving, &hops)?;
         self.begin().await?;
         self.provide(&hops)?;
         self.note_goal()?;
@@ -211,13 +216,40 @@ impl RealCluster<'_> {
             &plan.spec().ssh_provider().cloned().unwrap_or_default(),
             &subjects,
         ));
-        if problems.is_empty() {
+        refuse(problems)
+    }
+
+    /// Each bundle's size is known only once it is baked.
+    fn check_room(&self, arriving: &BTreeSet<Name>, hops: &[UpgradeTarget]) -> Result<()> {
+        let hosts = self.hosts();
+        let provider = self.project().plan.spec().ssh_provider();
+        if hosts.vms.is_some()
+            || provider.is_some_and(|ssh| ssh.skip_checks.contains(&HostCheck::Disk))
+        {
             return Ok(());
         }
-        problems.sort_by(|a, b| a.node.cmp(&b.node));
-        bail!(
-            "the hosts are not ready, and none was changed:\n{}hint: mend these. A check in brackets can be left out with `skip_checks`",
-            String::from_iter(problems.iter().map(|it| format!("{it}\n")))
-        )
+        let (installed, mut problems) = (hosts.bundles.borrow(), Vec::new());
+        for (host, facts) in
+            hosts.surveyed().filter(|(host, _)| self.project().plan.has(&host.node.name))
+        {
+            let Node { name, pool, .. } = &host.node;
+            let bundles: Vec<_> = match arriving.contains(name) {
+                true => installed.iter().map(|bundles| bundles.of(pool)).collect(),
+                false => hops.iter().map(|hop| hop.bundle_of(pool)).collect(),
+            };
+            let sizes = bundles.iter().map(|bundle| Ok(fs_err::metadata(bundle)?.len()));
+            problems.extend(checks::room_for_bundle(name, facts, sizes.sum::<Result<_>>()?));
+        }
+        refuse(problems)
     }
+}
+
+fn refuse(mut problems: Vec<Problem>) -> Result<()> {
+    problems.sort_by(|a, b| a.node.cmp(&b.node));
+    ensure!(
+        problems.is_empty(),
+        "the hosts are not ready, and none was changed:\n{}hint: fix these. A check in brackets can be left out with `skip_checks`",
+        String::from_iter(problems.iter().map(|problem| format!("{problem}\n")))
+    );
+    Ok(())
 }

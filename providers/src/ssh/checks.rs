@@ -9,10 +9,13 @@ use nodekiln_profiles::{
     cluster::{HostCheck, SshProvider},
 };
 
-use super::survey::{Facts, System};
+use super::survey::{Disk, Facts, System};
 
 /// For the programs, their archive and their images.
 const LEAST_DISK: ByteSize = ByteSize::gib(4);
+/// A host holds the bundle and its archives, then their layers and their snapshots, which are each
+/// about three times as large.
+const BUNDLE_GROWTH: u64 = 8;
 /// In seconds. Beyond it, one node's new certificate is not yet valid on another.
 const SKEW: i64 = 60;
 /// In seconds. The authorities are dated 30 days back.
@@ -71,20 +74,8 @@ pub(crate) fn all(plan: &Plan, provider: &SshProvider, subjects: &[Subject]) -> 
         {
             machine(subject, system, &mut add);
             network(subject, system, &mut add);
-            for need in system
-                .lacking
-                .iter()
-                .flat_map(|at| subject.needs.all.get(*at))
-                .filter(|_| !provider.install_packages)
-            {
-                let fix =
-                    format!("install {} there, or set `install_packages = true`", need.packages);
-                add(
-                    Some(if need.is_gpu { HostCheck::Gpu } else { HostCheck::Packages }),
-                    format!("it lacks {}", need.name),
-                    &fix,
-                );
-            }
+            mounts(subject, system, &mut add);
+            packages(subject, system, provider, &mut add);
         }
     }
     problems.retain(|it| it.check.is_none_or(|check| !provider.skip_checks.contains(&check)));
@@ -141,7 +132,7 @@ fn machine(
     system: &System,
     add: &mut impl FnMut(Option<HostCheck>, String, &str),
 ) {
-    let Subject { node, software, needs, .. } = subject;
+    let Subject { node, software, needs, facts: Facts { disk, .. }, .. } = subject;
     let ((id, version), (cpus, memory)) =
         (&system.os, hosts::least_size(software.distribution, node.role));
     if system.architecture != "x86_64" || !system.has_systemd {
@@ -169,12 +160,9 @@ fn machine(
             &format!("give it {memory}"),
         );
     }
-    if system.free_disk / 1024 < LEAST_DISK.as_mib() {
-        add(
-            Some(HostCheck::Disk),
-            format!("/var/lib has {} MiB free", system.free_disk / 1024),
-            &format!("free {LEAST_DISK}"),
-        );
+    if disk.free_mib < LEAST_DISK.as_mib() {
+        let cause = format!("{} has {} MiB free", disk.folder, disk.free_mib);
+        add(Some(HostCheck::Disk), cause, &format!("free {LEAST_DISK}"));
     }
     if let Some(disk) = node.data_disk.as_ref().filter(|_| !system.has_mount) {
         add(
@@ -213,6 +201,69 @@ fn machine(
             "install the running kernel's modules; Rocky 10 has it in kernel-modules-extra",
         );
     }
+}
+
+fn mounts(
+    subject: &Subject,
+    system: &System,
+    add: &mut impl FnMut(Option<HostCheck>, String, &str),
+) {
+    for target in &system.noexec {
+        let cause =
+            format!("{target} is mounted with noexec, and Kubernetes runs programs from there");
+        add(
+            Some(HostCheck::Mounts),
+            cause,
+            "take that option out of /etc/fstab, and mount it again",
+        );
+    }
+    for target in &system.read_only {
+        add(Some(HostCheck::Mounts), format!("{target} is read-only"), "mount it with rw");
+    }
+    if system.mounts_usr_local_late && hosts::traces(subject.software.distribution).has_local_units
+    {
+        let cause = "/usr/local is mounted too late for systemd to find the units there".to_owned();
+        add(
+            Some(HostCheck::Mounts),
+            cause,
+            "add x-initrd.mount to its options in /etc/fstab, and rebuild the initramfs",
+        );
+    }
+}
+
+fn packages(
+    subject: &Subject,
+    system: &System,
+    provider: &SshProvider,
+    add: &mut impl FnMut(Option<HostCheck>, String, &str),
+) {
+    for at in &system.lacking {
+        let Some(need) = subject.needs.all.get(*at) else { continue };
+        let check = Some(if need.is_gpu { HostCheck::Gpu } else { HostCheck::Packages });
+        if system.unavailable.contains(at) {
+            let cause = format!("it lacks {}, which none of its repositories has", need.name);
+            add(check, cause, "add NVIDIA's repository there, and update the package lists");
+        } else if !provider.install_packages {
+            let fix = format!(
+                "install {} there, or set `install_packages = true`",
+                need.packages.join(" ")
+            );
+            add(check, format!("it lacks {}", need.name), &fix);
+        }
+    }
+}
+
+/// For a host that is to get a bundle of this many bytes, in an install or an upgrade.
+pub(crate) fn room_for_bundle(node: &Name, facts: &Facts, bundle_size: u64) -> Option<Problem> {
+    let (Disk { folder, free_mib }, needed) = (&facts.disk, (bundle_size >> 20) * BUNDLE_GROWTH);
+    (*free_mib < needed).then(|| Problem {
+        check: Some(HostCheck::Disk),
+        ..Problem::new(
+            node,
+            format!("{folder} has {free_mib} MiB free"),
+            format!("free {needed} MiB"),
+        )
+    })
 }
 
 fn network(

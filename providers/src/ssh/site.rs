@@ -193,12 +193,8 @@ impl Hosts {
     }
 
     async fn survey(&self, host: &Host, link: &Link, thorough: bool) -> Result<Facts> {
-        let script = survey::script(
-            &host.node,
-            host.plan.distribution,
-            self.needs.of(&host.node.pool),
-            thorough,
-        )?;
+        let script =
+            survey::script(&host.plan, &host.node, self.needs.of(&host.node.pool), thorough)?;
         let output = tokio::time::timeout(self.patience(SURVEY), link.run(&script)).await;
         Facts::read(&output.context("its survey did not end")??.text)
     }

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
-use nodekiln_bootstrap::{Node, hosts, text::quote};
+use nodekiln_bootstrap::{Node, Plan, hosts, text::quote};
 use nodekiln_host::files;
 use nodekiln_images::Prerequisites;
 use nodekiln_profiles::{Distribution, KubernetesVersion, Sha256Digest};
@@ -41,8 +41,17 @@ pub(crate) struct Facts {
     pub(crate) has_failed: bool,
     /// Files of its settings that are not as they were written.
     pub(crate) edited: Vec<String>,
+    pub(crate) disk: Disk,
     /// `None` for a host that is installed, unless the survey was thorough.
     pub(crate) system: Option<System>,
+}
+
+/// The file system that holds the node's images.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Disk {
+    /// A folder on it.
+    pub(crate) folder: String,
+    pub(crate) free_mib: u64,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -51,10 +60,14 @@ pub(crate) struct System {
     pub(crate) architecture: String,
     pub(crate) has_systemd: bool,
     pub(crate) cpus: u16,
-    /// These three are in KiB.
+    /// These two are in KiB.
     pub(crate) memory: u64,
     pub(crate) swap: u64,
-    pub(crate) free_disk: u64,
+    /// The mount points, among those that programs are installed under, with each of these options.
+    pub(crate) noexec: BTreeSet<String>,
+    pub(crate) read_only: BTreeSet<String>,
+    /// Whether `/usr/local` is mounted only after systemd has read its units.
+    pub(crate) mounts_usr_local_late: bool,
     /// The controllers of cgroup v2.
     pub(crate) controllers: BTreeSet<String>,
     pub(crate) has_cgroups1: bool,
@@ -67,28 +80,35 @@ pub(crate) struct System {
     pub(crate) has_mount: bool,
     /// By their places in [`Prerequisites::all`].
     pub(crate) lacking: Vec<usize>,
+    /// Those of them that the host's repositories do not have.
+    pub(crate) unavailable: Vec<usize>,
     pub(crate) version: Option<KubernetesVersion>,
 }
 
 pub(super) fn script(
+    plan: &Plan,
     node: &Node,
-    distribution: Distribution,
     needs: &Prerequisites,
     thorough: bool,
 ) -> Result<String> {
+    let distribution = plan.distribution;
     let traces = Distribution::ALL.iter().flat_map(|it| hosts::traces(*it).files);
-    let probes = needs
-        .all
-        .iter()
-        .enumerate()
-        .map(|(at, it)| format!("{{ {}; }} >/dev/null 2>&1 || echo 'lacks {at}'\n", it.probe));
+    let probes = needs.all.iter().enumerate().map(|(at, need)| {
+        let (probe, availability) = (&need.probe, need.availability.as_deref().unwrap_or("true"));
+        format!(
+            "{{ {probe}; }} >/dev/null 2>&1 || {{ echo 'lacks {at}'; \
+             {{ {availability}; }} >/dev/null 2>&1 || echo 'unavailable {at}'; }}\n"
+        )
+    });
+    let data_dir = plan.spec().data_dir_of(&node.pool).map(|folder| folder.get_ref().to_string());
     Ok(format!(
-        "home={} run={RUN} unit={} traces={} mount={} thorough={thorough}\n\
+        "home={} run={RUN} unit={} traces={} mount={} data={} thorough={thorough}\n\
          prerequisites() {{\n{}}}\nversion() {{ {}; }}\n{}",
         hosts::HOME,
         hosts::UNIT,
         quote(Vec::from_iter(traces).join(" "))?,
         quote(node.data_disk.as_ref().map_or("", |it| &it.mount))?,
+        quote(data_dir.unwrap_or_else(|| hosts::traces(distribution).images))?,
         String::from_iter(probes),
         hosts::traces(distribution).version,
         include_str!("survey.sh"),
@@ -127,6 +147,13 @@ impl Facts {
             holder: text("holder"),
             has_failed: lines.all("installer").any(|it| !matches!(it, "active" | "activating")),
             edited: lines.texts("edited"),
+            disk: Disk {
+                folder: lines
+                    .all("disk")
+                    .filter_map(|line| Some(line.split_once(' ')?.1))
+                    .collect(),
+                free_mib: lines.number::<u64>("disk")? / 1024,
+            },
             system: lines.has("os").then(|| System::read(&lines)).transpose()?,
         })
     }
@@ -149,7 +176,9 @@ impl System {
             cpus: lines.number("cpus")?,
             memory: lines.number("memory")?,
             swap: lines.number("swap")?,
-            free_disk: lines.number("disk")?,
+            noexec: lines.all("noexec").map(str::to_owned).collect(),
+            read_only: lines.all("read-only").map(str::to_owned).collect(),
+            mounts_usr_local_late: lines.has("late-usr-local"),
             controllers: words("cgroups2").map(str::to_owned).collect(),
             has_cgroups1: lines.has("cgroups1"),
             missing_modules: lines.texts("lacks-module"),
@@ -159,6 +188,7 @@ impl System {
             manages_all_links: lines.has("network-manager"),
             has_mount: !lines.has("lacks-mount"),
             lacking: words("lacks").flat_map(str::parse).collect(),
+            unavailable: words("unavailable").flat_map(str::parse).collect(),
             version: words("version").find_map(|it| it.parse().ok()),
         })
     }
@@ -199,7 +229,7 @@ mod tests {
     fn the_script_reads_this_machine_and_an_edited_file() {
         let home = tempfile::tempdir().unwrap();
         let script = format!(
-            "home=$PWD run=$PWD unit=none traces=\"$PWD/node /none\" mount=/ thorough=true\n\
+            "home=$PWD run=$PWD unit=none traces=\"$PWD/node /none\" mount=/ data=$PWD/not/yet thorough=true\n\
              prerequisites() {{ echo lacks 2; }}; version() {{ echo k3s version v1.36.5+k3s1; echo go version go1; }}\n\
              echo edge-1 >node; touch 'a file' kept; sha256sum \"$PWD/a file\" kept >settings; echo x >'a file'\n{}",
             include_str!("survey.sh")
@@ -215,6 +245,11 @@ mod tests {
         assert_eq!(
             [facts.edited, facts.traces],
             ["a file", "node"].map(|it| [home.join(it).display().to_string()])
+        );
+        assert!(
+            facts.disk.free_mib > 0 && Path::new(&facts.disk.folder) == home,
+            "{:?}",
+            facts.disk
         );
         let system = facts.system.unwrap();
         assert_eq!(

@@ -1,4 +1,4 @@
-# Given: $home, $run, $unit, $traces, $mount and $thorough, and the functions `prerequisites` and
+# Given: $home, $run, $unit, $traces, $mount, $data and $thorough, and the functions `prerequisites` and
 # `version`. It changes nothing. Each line that it prints is a word, and what that stands for.
 set +e
 first_line() { [ ! -r "$2" ] || { read -r line <"$2"; echo "$1 $line"; }; }
@@ -18,6 +18,8 @@ if [ -e "$home/node" ]; then
     [ ! -s "$home/install.sh" ] || echo "installer $(systemctl is-active "$unit")"
     [ ! -e "$home/settings" ] || sha256sum --check --quiet "$home/settings" 2>/dev/null | sed 's/^/edited /; s/: FAILED.*//'
 fi
+while [ ! -e "$data" ]; do data=$(dirname "$data"); done
+echo "disk $(df -Pk "$data" | { read -r _ && read -r _ _ _ free _ && echo "$free"; }) $data"
 
 # The rest matters only to a host that is to be installed.
 if [ ! -e "$home/install.sh" ] || [ -s "$home/install.sh" ] || [ "$thorough" = true ]; then
@@ -27,7 +29,13 @@ if [ ! -e "$home/install.sh" ] || [ -s "$home/install.sh" ] || [ "$thorough" = t
     [ -d /run/systemd/system ] || echo 'lacks-systemd'
     echo "cpus $(nproc)"
     sed -n 's/^MemTotal: */memory /p; s/^SwapTotal: */swap /p' /proc/meminfo
-    echo "disk $(df -Pk /var/lib | { read -r _ && read -r _ _ _ free _ && echo "$free"; })"
+    for folder in /usr/local/bin "$data"; do
+        findmnt --noheadings --output TARGET,OPTIONS --target "$folder" | tail -n 1 | while read -r target options; do
+            [[ ,$options, != *,noexec,* ]] || echo "noexec $target"
+            [[ ,$options, != *,ro,* ]] || echo "read-only $target"
+        done
+    done
+    ! mountpoint -q /usr/local || grep -qE '^[^#]*\s/usr/local\s.*x-initrd.mount' /etc/fstab || echo 'late-usr-local'
     first_line cgroups2 /sys/fs/cgroup/cgroup.controllers
     [ ! -d /sys/fs/cgroup/memory ] || echo 'cgroups1'
     for module in overlay br_netfilter; do

@@ -25,6 +25,8 @@ pub struct Layout {
 #[derive(Debug, Clone)]
 pub struct Listed {
     pub name: OciReference,
+    /// The digest that the name stands for: of the manifest, or of an index above it.
+    pub digest: Sha256Digest,
     pub media_type: String,
     pub manifest: Vec<u8>,
     pub config: Vec<u8>,
@@ -99,6 +101,7 @@ impl Layout {
             for tag in saved.repo_tags.into_iter().flatten() {
                 images.push(Listed {
                     name: tag.parse()?,
+                    digest: Sha256Digest::of(&manifest),
                     media_type: oci::MANIFEST.to_owned(),
                     manifest: manifest.clone(),
                     config: config.clone(),
@@ -125,6 +128,7 @@ impl Layout {
             let members = manifest.layers.iter().map(|layer| blob(layer.digest)).collect();
             images.push(Listed {
                 name: name.parse()?,
+                digest: entry.digest,
                 media_type: manifest.media_type().to_owned(),
                 manifest: self.document(&blob(digest))?,
                 layers: with_digests(members, &config)?,

@@ -56,7 +56,8 @@ impl Manifest {
 
     /// Only OCI's form may leave its type out.
     pub(super) fn media_type(&self) -> &str {
-        self.media_type.as_deref().unwrap_or(oci::MANIFEST)
+        let implied = if self.manifests.is_empty() { oci::MANIFEST } else { oci::INDEX };
+        self.media_type.as_deref().unwrap_or(implied)
     }
 
     /// The index's entry for linux/amd64, at the lowest instruction set level.

@@ -47,7 +47,7 @@ impl Fixture {
     }
 
     fn pull(&self, image: &OciReference) -> Result<PathBuf> {
-        pull_from(&self.mirrors(), image, &self.store, &Notes::default())
+        pull_from(&self.mirrors(), image, Naming::TagAndDigest, &self.store, &Notes::default())
     }
 }
 
@@ -84,6 +84,29 @@ fn the_amd64_image_is_archived_under_its_tag_and_its_index_digest() {
 }
 
 #[test]
+fn for_k3s_the_only_name_is_a_tag_that_points_at_the_index() {
+    let fixture = Fixture::new(&["arm64", "amd64"]);
+    let tagged = fixture.pin("1").unwrap();
+    let digest = tagged.digest().unwrap();
+    let untagged = format!("images.test/team/app@sha256:{digest}").parse().unwrap();
+    for (image, tag) in [(tagged, "1".to_owned()), (untagged, format!("sha256-{digest}"))] {
+        let archive = pull_from(
+            &fixture.mirrors(),
+            &image,
+            Naming::TagOnly,
+            &fixture.store,
+            &Notes::default(),
+        );
+        let members = members(&archive.unwrap());
+        let index: serde_json::Value = serde_json::from_str(&members["index.json"]).unwrap();
+        let [entry] = index["manifests"].as_array().unwrap().as_slice() else { panic!("{index}") };
+        assert_eq!(entry["annotations"][oci::NAME], format!("images.test/team/app:{tag}"));
+        assert_eq!(entry["digest"], format!("sha256:{digest}"));
+        assert!(members.contains_key(&format!("blobs/sha256/{digest}")));
+    }
+}
+
+#[test]
 fn two_stores_hold_the_same_bytes_and_a_warm_one_asks_nothing() {
     let [first, second] = [(); 2].map(|()| Fixture::new(&["amd64"]));
     let image = first.pin("1").unwrap();
@@ -100,7 +123,7 @@ fn a_registrys_rate_limit_is_waited_out() {
     let (fixture, notes) = (Fixture::new(&["amd64"]), Notes::default());
     let image = fixture.pin("1").unwrap();
     fixture.server.state().limited = 5;
-    pull_from(&fixture.mirrors(), &image, &fixture.store, &notes).unwrap();
+    pull_from(&fixture.mirrors(), &image, Naming::TagOnly, &fixture.store, &notes).unwrap();
     let wait = format!("{} limits requests; waiting 40 s", fixture.server.address);
     assert_eq!(notes.0.lock().unwrap()[..5], [wait.as_str(); 5]);
 }
@@ -148,7 +171,8 @@ fn what_a_digest_leads_to_is_enough_to_pull_it_offline() {
 
     let (_folder, store) = crate::testing::store();
     let store = store.offline(true);
-    let pull = || pull_from(&fixture.mirrors(), &image, &store, &Notes::default());
+    let pull =
+        || pull_from(&fixture.mirrors(), &image, Naming::TagAndDigest, &store, &Notes::default());
     let error = format!("{:#}", pull().unwrap_err());
     assert!(error.contains("offline, and the store lacks"), "{error}");
     for digest in reachable(image.digest().unwrap(), &fixture.store) {

@@ -235,8 +235,10 @@ async fn inspect(name: &Name) -> Result<LocalCluster> {
 }
 
 async fn open(name: &Name, progress: Arc<dyn Progress>) -> Result<LocalCluster> {
-    LocalCluster::open(ClusterFolder::existing(&Home::of(crate::settings())?, name)?, progress)
-        .await
+    let folder = ClusterFolder::existing(&Home::of(crate::settings())?, name)?;
+    let mut cluster = LocalCluster::open(folder, progress).await?;
+    cluster.ignore_unhealthy_workloads().await?;
+    Ok(cluster)
 }
 
 /// Ends a change to a cluster: waits for its health, or says where to look for what went wrong.

@@ -16,13 +16,14 @@ use nodekiln_host::{
 use crate::{host_packages, inputs::LockArgs, output};
 
 /// Templates for `format!`, and the initramfs' script, which BusyBox runs.
-const NOT_BASH: &str = "':!*/files/*' ':!*/proxmox.sh' ':!*/vendor-data.sh' ':!*/init.sh'";
+const NOT_BASH: &str =
+    "':!*/files/*' ':!*/proxmox.sh' ':!*/vendor-data.sh' ':!*/init.sh' ':!*/install-packages.sh'";
 
 /// Every scenario that containers can run, in groups that take about as long as each other.
 const CONTAINER_SCENARIOS: [&str; 3] = [
     "deploy scale upgrade rebuild power-loss",
-    "stopped-kubelet faults upgrade-rollback",
-    "replace upgrade-replace scale-ha",
+    "stopped-kubelet faults reboot-all upgrade-rollback",
+    "replace network-policy ingress helm-addon upgrade-replace scale-ha failover",
 ];
 
 /// What one job's cluster or compiler may use, in MiB.

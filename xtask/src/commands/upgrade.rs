@@ -71,22 +71,24 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         // The controller itself would try a downgrade or skip a minor.
         let check = |spec: &ClusterSpec, from: &Software| {
             operations::check_upgrade(from, &software)?;
-            operations::check_target(spec, from, &software, Reach::Registries)
+            operations::check_target(spec, from, &software, Reach::Registries)?;
+            anyhow::Ok(spec.agents_at_once())
         };
-        match args.name.as_deref() {
+        let agents_at_once = match args.name.as_deref() {
             Some(path) if Path::new(path).is_file() => {
                 let file = ClusterFile::load(Path::new(path), args.env.env.as_deref())?;
-                check(&file.spec, &workshop::software(&workshop.locked(&file.profile()?)?)?)?;
+                check(&file.spec, &workshop::software(&workshop.locked(&file.profile()?)?)?)?
             }
             Some(name) => {
                 let cluster = super::inspect(&name.parse()?).await?;
-                check(cluster.plan().spec(), cluster.software())?;
+                check(cluster.plan().spec(), cluster.software())?
             }
             None => {
-                say!("warning: with no cluster named, nothing checks that this is its next minor")
+                say!("warning: with no cluster named, nothing checks that this is its next minor");
+                std::num::NonZeroU16::MIN
             }
-        }
-        return output::line(&operations::upgrade_plans(&software)?);
+        };
+        return output::line(&operations::upgrade_plans(&software, agents_at_once)?);
     }
 
     let name: Name = args.name.unwrap_or_default().parse()?;

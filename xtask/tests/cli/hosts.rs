@@ -37,7 +37,7 @@ fn every_hosts_problems_are_reported_at_once_and_nothing_is_changed() {
     let (project, simulated) = start(3);
     let lines = [
         "os ubuntu 24.04\nmemory 1000000 kB\nswap 1024 kB\nport 6443\nfirewall ufw\nlacks 1\n",
-        "machine 0\nhostname h0\nlacks-module br_netfilter\nnetwork-manager\ncgroups1\ndisk 1024\n",
+        "machine 0\nhostname h0\nlacks-module br_netfilter\nnetwork-manager\ncgroups1\ndisk 1024 /var/lib\nnoexec /var\nread-only /usr\n",
         "trace /var/lib/rancher/rke2/server/db\ntime 1000000000\nlacks-route\n",
     ];
     simulated

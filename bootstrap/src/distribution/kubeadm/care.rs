@@ -34,6 +34,8 @@ impl Care for Kubeadm {
             certificates: format!(
                 "{PKI}/*.crt {PKI}/etcd/*.crt {KUBELET_PKI}/kubelet-client-current.pem"
             ),
+            images: "/var/lib/containerd".to_owned(),
+            has_local_units: false,
         }
     }
 

@@ -1,11 +1,11 @@
 //! What a kubeadm node needs when it is a container. No file of the image or the payload is edited.
 
-use crate::{ContainerFile, Software, distribution::in_container::kubelet_flags};
+use crate::{ContainerFile, distribution::in_container::KUBELET_FLAGS};
 
-pub(super) fn files(software: &Software) -> Vec<ContainerFile> {
+pub(super) fn files() -> Vec<ContainerFile> {
     let file = |path: &str, text: &str| ContainerFile { path: path.into(), text: text.into() };
     vec![
-        file("/etc/systemd/system/kubelet.service.d/container-node.conf", &kubelet(software)),
+        file("/etc/systemd/system/kubelet.service.d/container-node.conf", &kubelet()),
         file(
             "/etc/systemd/system/containerd.service.d/container-node.conf",
             include_str!("in_container/containerd.conf"),
@@ -15,7 +15,7 @@ pub(super) fn files(software: &Software) -> Vec<ContainerFile> {
 }
 
 /// The unit's own command, with more flags.
-fn kubelet(software: &Software) -> String {
+fn kubelet() -> String {
     let lines = include_str!("files/kubelet.service").lines();
     let mut command = String::new();
     for line in lines.skip_while(|line| !line.starts_with("ExecStart=")) {
@@ -24,17 +24,16 @@ fn kubelet(software: &Software) -> String {
             break;
         }
     }
-    format!("[Service]\nExecStart=\n{command} --{}\n", kubelet_flags(software).join(" --"))
+    format!("[Service]\nExecStart=\n{command} --{}\n", KUBELET_FLAGS.join(" --"))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::software;
 
     #[test]
     fn the_kubelet_keeps_its_own_flags() {
-        insta::assert_snapshot!(kubelet(&software("1.32.3")).replace(" --", "\n--"), @r"
+        insta::assert_snapshot!(kubelet().replace(" --", "\n--"), @r"
         [Service]
         ExecStart=
         ExecStart=/usr/local/bin/kubelet
@@ -42,10 +41,10 @@ mod tests {
         --kubeconfig=/etc/kubernetes/kubelet.conf
         --bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf $KUBELET_KUBEADM_ARGS $KUBELET_EXTRA_ARGS
         --feature-gates=KubeletInUserNamespace=true
+        --fail-cgroupv1=false
         --fail-swap-on=false
         --eviction-hard=nodefs.available<256Mi
         --image-gc-high-threshold=100
-        --fail-cgroupv1=false
         ");
     }
 }

@@ -12,7 +12,10 @@ mod pod_network;
 mod rollback;
 mod upgrade;
 
+use std::num::NonZeroU16;
+
 use anyhow::{Result, bail};
+use ipnet::IpNet;
 use nodekiln_profiles::{
     ByteSize, Cni, KubernetesVersion, Profile, Role, Spanned,
     cluster::{Inputs, Taint, TaintEffect},
@@ -24,6 +27,7 @@ use crate::{
     expected::{Expected, RoleLabels},
     firewall::Rule,
     payload::{NodeSetup, Payloads, join_unit},
+    plan::ranges::NODE_POD_PREFIX,
     plan::{Check, Rules, ranges::is_v6, span},
     recipe::{Recipe, Requirements, Versions},
     secrets::{
@@ -58,8 +62,8 @@ impl Rules for Kubeadm {
         })
     }
 
-    fn node_pod_prefix6(&self) -> u8 {
-        pod_network::NODE_PREFIX6
+    fn node_pod_prefix(&self, _: &Plan, pods: IpNet) -> u8 {
+        if is_v6(pods) { pod_network::NODE_PREFIX6 } else { NODE_POD_PREFIX }
     }
 
     fn check(&self, check: &mut Check, plan: &Plan, inputs: &Inputs) {
@@ -72,6 +76,7 @@ impl Rules for Kubeadm {
             ("addons", spec.addons.values().next().map(Spanned::span)),
             ("agent_token", span(&spec.agent_token)),
             ("api.kube_vip", span(&spec.api).filter(|_| plan.kube_vip)),
+            ("cni_values", span(&spec.cni_values)),
             ("config", config.next().map(Spanned::span)),
             ("data_dir", spec.pools.keys().find_map(|it| spec.data_dir_of(it)).map(Spanned::span)),
             ("disable", spec.disable.first().map(Spanned::span)),
@@ -137,8 +142,8 @@ impl Bootstrap for Kubeadm {
         node::setup(payloads, node)
     }
 
-    fn container_files(&self, software: &Software) -> Vec<ContainerFile> {
-        in_container::files(software)
+    fn container_files(&self) -> Vec<ContainerFile> {
+        in_container::files()
     }
 
     fn serving_ca<'a>(&self, pki: &'a Pki) -> &'a Certified {
@@ -196,7 +201,7 @@ impl Bootstrap for Kubeadm {
         rollback::steps(plan, from)
     }
 
-    fn upgrade_plans(&self, _: &Software) -> Result<String> {
+    fn upgrade_plans(&self, _: &Software, _: NonZeroU16) -> Result<String> {
         bail!(
             "there is no system-upgrade-controller image for kubeadm\nhint: use a K3s or RKE2 profile"
         )

@@ -1,12 +1,13 @@
 //! Reads a K3s or RKE2 node that something else installed, and says what taking it over would change.
 
+mod cni_config;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
-use nodekiln_profiles::{Minor, Role};
+use nodekiln_profiles::Role;
 use serde_json::{Map, Value};
 
 use super::{
@@ -49,7 +50,13 @@ type Found = BTreeMap<String, Vec<String>>;
 
 impl Adoption for Rancher {
     fn inventory(&self) -> String {
-        format!(include_str!("files/inventory.sh"), name = self.name(), units = self.both_units())
+        format!(
+            include_str!("files/inventory.sh"),
+            name = self.name(),
+            units = self.both_units(),
+            kubectl = Rancher::kubectl(*self),
+            find_cni_configs = self.find_cni_configs()
+        )
     }
 
     fn heritage(&self, server: &Inventory) -> Result<Heritage> {
@@ -129,12 +136,8 @@ impl Adoption for Rancher {
         if inventory.0.contains_key(&registries) && !payloads.plan.spec.registries.is_empty() {
             comparison.changes.push(format!("{registries}: replaced"));
         }
-        let minor = payloads.contents.kubernetes.version.minor();
-        if comparison.migrates && minor.is_some_and(|it| it < Minor::new(1, 23)) {
-            comparison.refusals.push(
-                "this release cannot turn its SQLite into etcd\nhint: upgrade it to 1.23 first"
-                    .to_owned(),
-            );
+        if *self == Self::Rke2 && node.role == Role::Server {
+            cni_config::compare(payloads.plan, inventory, &mut comparison)?;
         }
         Ok(comparison)
     }
@@ -151,7 +154,7 @@ impl Adoption for Rancher {
                 "trap 'systemctl start {unit}' EXIT\nsystemctl stop {unit}\n{archive} {data}/db\n"
             ),
             Some("etcd") => format!(
-                "{name} etcd-snapshot save --name before-adoption --dir {data}/db/snapshots >&2\n\
+                "{name} etcd-snapshot save --name before-adoption --etcd-snapshot-dir {data}/db/snapshots --etcd-s3=false >&2\n\
                  {archive} {data}/db/snapshots/before-adoption*\n"
             ),
             _ => archive + "\n",
@@ -160,6 +163,15 @@ impl Adoption for Rancher {
 }
 
 impl Rancher {
+    /// A command that lists the manifests of others in which a CNI's chart gets its values.
+    pub(super) fn find_cni_configs(self) -> String {
+        format!(
+            "grep -rlsZ --include '*.y*ml' --exclude 'nodekiln-*' '^kind: *HelmChartConfig' {} | \
+             xargs -0r grep -lE '^ +name: *.?rke2-(calico|canal|cilium|flannel).?$'",
+            self.data_path("server/manifests")
+        )
+    }
+
     /// From its environment, its files and its arguments, each overruling the last.
     fn settings(self, inventory: &Inventory) -> Result<Found> {
         let mut found = Found::new();

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use nodekiln_apicheck::Refusals;
-use nodekiln_profiles::{Minor, cluster::PassThrough, read};
+use nodekiln_profiles::{Minor, cluster::PassThrough};
 
 use crate::plan::{Check, items, marks};
 
@@ -21,12 +21,6 @@ const COMPONENTS: [(&str, &str); 6] = [
 pub(super) fn check(check: &mut Check, config: &PassThrough, minor: Option<Minor>) {
     for (key, value) in config {
         let (at, key) = (key.span(), key.get_ref().as_str());
-        let choices = choices(key, minor);
-        if let Some(word) = value.as_str().filter(|it| !choices.is_empty() && !choices.contains(it))
-        {
-            let cause = format!("this release has no `{key}` called `{word}`");
-            check.refuse(at.clone(), cause, read::suggestion(word, &choices));
-        }
         let Some((_, component)) = COMPONENTS.iter().find(|(known, _)| *known == key) else {
             continue;
         };
@@ -46,21 +40,6 @@ pub(super) fn check(check: &mut Check, config: &PassThrough, minor: Option<Minor
             }),
             Err(error) => check.fail(at, format!("{error:#}"), "reinstall nodekiln"),
         }
-    }
-}
-
-fn choices(key: &str, minor: Option<Minor>) -> Vec<&'static str> {
-    let is_before = |removal| minor.is_some_and(|minor| minor < Minor::new(1, removal));
-    match key {
-        "egress-selector-mode" => vec!["agent", "cluster", "disabled", "pod"],
-        "flannel-backend" => {
-            let gone = [("wireguard", 26), ("ipsec", 27)].into_iter().filter(|it| is_before(it.1));
-            ["host-gw", "none", "vxlan", "wireguard-native"]
-                .into_iter()
-                .chain(gone.map(|it| it.0))
-                .collect()
-        }
-        _ => Vec::new(),
     }
 }
 

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
-use nodekiln_profiles::{Minor, Role};
+use nodekiln_profiles::Role;
 
 use super::{
-    Rancher,
+    Rancher, gateway_api,
     rollback::{self, COMPRESS, S3, turn_off},
     selinux::RELABEL,
     settings::Settings,
@@ -27,6 +27,8 @@ impl Care for Rancher {
             files: ["server/db", "agent/kubelet.kubeconfig"].map(|it| self.data_path(it)).into(),
             version: format!("{} --version", self.name()),
             certificates: patterns.map(|it| self.data_path(it)).join(" "),
+            images: self.data_path("agent"),
+            has_local_units: *self == Self::Rke2,
         }
     }
 
@@ -43,17 +45,20 @@ impl Care for Rancher {
         Rancher::kubectl(*self)
     }
 
-    /// Another installer's drop-ins would overrule the settings that were shown.
+    /// Another installer's drop-ins and CNI values would overrule the settings that were shown.
     fn make_room(&self) -> String {
         format!(
-            "for path in {}/*.y*ml; do [ ! -e \"$path\" ] || {{ claim \"$path\"; rm \"$path\"; }}; done\n",
-            self.config_path("config.yaml.d")
+            "{{ ls -d {}/*.y*ml 2>/dev/null || true; {} || true; }} |\n    \
+                 while read -r path; do claim \"$path\"; rm \"$path\"; done\n",
+            self.config_path("config.yaml.d"),
+            self.find_cni_configs()
         )
     }
 
     /// Only a node that is being adopted has a unit to restart.
     fn install(&self, _: &Software, role: Role) -> Result<String> {
-        Ok(format!("{RELABEL}\nsystemctl try-restart {}\n", self.unit(role)))
+        let fapolicyd = format!(include_str!("files/allow-in-fapolicyd.sh"), name = self.name());
+        Ok(format!("{RELABEL}\n{fapolicyd}systemctl try-restart {}\n", self.unit(role)))
     }
 
     fn uninstall(&self, plan: &Plan, node: &Node, with_data: bool) -> Result<String> {
@@ -77,18 +82,32 @@ impl Care for Rancher {
         Ok(script)
     }
 
-    /// To delete a manifest leaves its objects.
+    /// To delete a manifest leaves its objects. The Gateway API's CRDs must stay, with the users'
+    /// Gateways, when a packaged chart takes them over.
     fn prune(&self, role: Role) -> String {
         match role {
             Role::Agent => String::new(),
             Role::Server => format!(
                 "for path in {}/nodekiln-*.yaml; do\n    \
                      [ -e \"$path\" ] && ! grep -qxF \"$path\" <<<\"$wanted\" || continue\n    \
-                     {} delete --ignore-not-found --wait=false -f \"$path\"\n    \
+                     [[ $path == */nodekiln-addon-{}.yaml ]] || {} delete --ignore-not-found --wait=false -f \"$path\"\n    \
                      rm \"$path\"\n\
                  done\n",
                 rollback::manifests(*self),
+                gateway_api::ADDON,
                 Rancher::kubectl(*self)
+            ),
+        }
+    }
+
+    fn await_manifests(&self, role: Role) -> String {
+        let (manifests, kubectl) = (rollback::manifests(*self), Rancher::kubectl(*self));
+        match role {
+            Role::Agent => String::new(),
+            Role::Server => format!(
+                include_str!("files/await-manifests.sh"),
+                manifests = manifests,
+                kubectl = kubectl
             ),
         }
     }
@@ -115,15 +134,6 @@ impl Care for Rancher {
     }
 
     fn check_rotation(&self, payloads: &Payloads, what: Rotation) -> Result<()> {
-        let first = match what {
-            Rotation::Certificates => Minor::new(1, 22),
-            Rotation::Token => Minor::new(1, 29),
-        };
-        ensure!(
-            payloads.contents.kubernetes.version.minor().is_none_or(|it| it >= first),
-            "{} before {first} cannot rotate its {what}\nhint: upgrade first",
-            self.name()
-        );
         let spec = &payloads.plan.spec;
         ensure!(
             what != Rotation::Token || spec.token.is_none() || spec.agent_token.is_some(),

@@ -9,8 +9,9 @@ use nodekiln_profiles::{
 use super::{
     Rancher, arguments,
     cni::ApiRoute,
-    data_dir, firewall, ingress, keys, registries,
+    config_conflicts, config_values, data_dir, firewall, ingress, keys, registries,
     settings::{self, Settings},
+    taints,
 };
 use crate::{
     Plan,
@@ -26,6 +27,8 @@ pub(super) fn all(rancher: Rancher, check: &mut Check, plan: &Plan, inputs: &Inp
         pass_through(rancher, check, &pool.config, Some(pool.role));
         arguments::check(check, &pool.config, plan.images.of(name).kubernetes.version.minor());
     }
+    config_conflicts::check(rancher, check, plan);
+    taints::check(rancher, check, plan);
     tokens(check, inputs);
     cni(rancher, check, plan);
     if rancher == Rancher::Rke2 {
@@ -47,7 +50,7 @@ pub(super) fn all(rancher: Rancher, check: &mut Check, plan: &Plan, inputs: &Inp
         }
     }
     if let Some(first) = plan.servers().next().filter(|it| !rancher.can_found(spec, &it.pool)) {
-        let at = Settings::of_node(plan, first).entry("disable-etcd").map(|(key, _)| key.span());
+        let at = Settings::of_node(plan, first).span("disable-etcd");
         let cause = format!("{} founds the cluster, and has `disable-etcd`", first.name);
         check.refuse(
             at,
@@ -61,7 +64,7 @@ pub(super) fn all(rancher: Rancher, check: &mut Check, plan: &Plan, inputs: &Inp
 /// `pool` is the role of the pool that the keys are for, or `None` for the table of all servers.
 fn pass_through(rancher: Rancher, check: &mut Check, config: &PassThrough, pool: Option<Role>) {
     let role = pool.unwrap_or(Role::Server);
-    let takes = |role, key: &str| keys::known(rancher, role).any(|known| known == key);
+    let takes = |role, key: &str| keys::flag_type(rancher, role, key).is_some();
     for (spanned, value) in config {
         let (key, at) = (spanned.get_ref().as_str(), spanned.span());
         if let Some(setter) = keys::set_by(key) {
@@ -71,7 +74,7 @@ fn pass_through(rancher: Rancher, check: &mut Check, config: &PassThrough, pool:
                 format!("it is set by {setter}"),
             );
         } else if role == Role::Agent && !takes(role, key) && takes(Role::Server, key) {
-            check.fail(
+            check.refuse(
                 at,
                 format!("`{key}` is a server key, which an agent ignores"),
                 "move it to `[config]`",
@@ -115,6 +118,8 @@ fn pass_through(rancher: Rancher, check: &mut Check, config: &PassThrough, pool:
                 format!("`{key}` cannot be a table"),
                 "give a value, a list of `name=value` texts, or a secret as `token` is given",
             );
+        } else if let Some(flag_type) = keys::flag_type(rancher, role, key) {
+            config_values::check(check, spanned, flag_type, value);
         }
     }
 }
@@ -173,6 +178,28 @@ fn cni(rancher: Rancher, check: &mut Check, plan: &Plan) {
         if let Some(range) = range.filter(|it| is_v6(*it) && it.prefix_len() < 48) {
             check.fail(span(at), format!("{range} is too wide for Kubernetes"), "use /48 to /60");
         }
+    }
+    let has_our_chart = (rancher == Rancher::Rke2 && has_chart) || plan.cni_chart().is_some();
+    if let Some(values) = spec.cni_values.as_ref().filter(|_| !has_our_chart) {
+        let hint = match plan.cni {
+            Cni::Flannel => "K3s's flannel takes keys in `[config]`, such as `flannel-backend`",
+            _ => "give them as the `values` of the add-on that installs the CNI",
+        };
+        check.fail(values.span(), "nodekiln installs no chart that `cni_values` could go to", hint);
+    } else if let Some(values) = &spec.cni_values
+        && let Err(error) = plan.addon_context().values(values.get_ref())
+    {
+        let text = format!("{error:#}");
+        let (cause, hint) = text.split_once("\nhint: ").unwrap_or((&text, "correct the value"));
+        check.fail(values.span(), cause, hint);
+    }
+    let lacks_policy = plan.images.iter().any(|image| image.lacks_calico_policy);
+    if plan.cni == Cni::Calico && lacks_policy {
+        check.refuse(
+            span(&spec.cni),
+            "SELinux would deny Calico, since the profile lacks Tigera's `calico-selinux`",
+            "add that package's RPM to the profile's `packages`, or use another CNI",
+        );
     }
     if plan.cni != Cni::Cilium && plan.has_gateway_api() {
         check.fail(

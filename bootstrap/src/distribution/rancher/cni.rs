@@ -3,8 +3,8 @@
 use ipnet::IpNet;
 use nodekiln_profiles::{Cni, Role, cluster::Pool};
 
-use super::{Rancher, settings::Settings};
-use crate::{API_PORT, Plan};
+use super::{Rancher, settings::Settings, taints};
+use crate::{API_PORT, Node, Plan};
 
 /// The default of an agent's load balancer, and of the API server within a K3s server.
 const LOCAL_PORT: u16 = 6444;
@@ -49,17 +49,43 @@ fn local_port(rancher: Rancher, plan: &Plan, pool: &Pool) -> Option<u16> {
     }
 }
 
+/// `ours`, with the cluster file's `cni_values` laid over them.
+pub(super) fn with_stated_values(plan: &Plan, mut ours: toml::Table) -> toml::Table {
+    fn merge(base: &mut toml::Table, over: &toml::Table) {
+        for (key, value) in over {
+            match (base.get_mut(key), value) {
+                (Some(toml::Value::Table(base)), toml::Value::Table(over)) => merge(base, over),
+                _ => drop(base.insert(key.clone(), value.clone())),
+            }
+        }
+    }
+    if let Some(stated) = &plan.spec.cni_values {
+        merge(&mut ours, stated.get_ref());
+    }
+    ours
+}
+
+/// The value at a dotted path in `cni_values`.
+pub(super) fn stated_value<'a>(plan: &'a Plan, path: &str) -> Option<&'a toml::Value> {
+    let mut keys = path.split('.');
+    let first = plan.spec.cni_values.as_ref()?.get_ref().get(keys.next()?)?;
+    keys.try_fold(first, |table, key| table.get(key))
+}
+
 /// Each CNI is told the cluster NIC, which it would otherwise guess from the default route.
 pub(super) fn rke2_values(plan: &Plan) -> Option<toml::Table> {
     let interface = plan.interface(plan.first_server(), plan.cluster_network());
-    let by_address = address_pattern(plan).map(|pattern| format!("--iface-regex={pattern}"));
+    let pattern = address_pattern(plan);
     match plan.cni {
-        Cni::Canal if let Some(choice) = by_address => {
-            Some(toml::toml! { flannel.args = ["--ip-masq", "--kube-subnet-mgr", choice] })
+        Cni::Canal if let Some(pattern) = pattern => {
+            Some(toml::toml! { flannel.regexIface = pattern })
         }
         Cni::Canal => Some(toml::toml! { flannel.iface = interface }),
         Cni::Flannel => {
-            let interface = by_address.unwrap_or(format!("--iface={interface}"));
+            let interface = match pattern {
+                Some(pattern) => format!("--iface-regex={pattern}"),
+                None => format!("--iface={interface}"),
+            };
             // RKE2's copy of the chart tolerates four taints, and a node with another stays NotReady.
             Some(toml::toml! {
                 [flannel]
@@ -90,8 +116,10 @@ pub(super) fn cilium_values(plan: &Plan, route: ApiRoute) -> toml::Table {
         ApiRoute::FixedAddress => (plan.addon_context().api_host, i64::from(API_PORT)),
     };
     let gateway_api = plan.has_gateway_api();
-    // Two operators never share a node.
-    let operators = if plan.nodes().len() > 1 { 2 } else { 1 };
+    // Two operators never share a node, and of a user's taints they tolerate only this one.
+    let takes_operator =
+        |node: &&Node| taints::admits(node, |taint| taint.key == taints::CONTROL_PLANE);
+    let operators = if plan.nodes().iter().filter(takes_operator).count() > 1 { 2 } else { 1 };
     toml::toml! {
         kubeProxyReplacement = true
         k8sServiceHost = host

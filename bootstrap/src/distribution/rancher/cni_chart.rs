@@ -11,8 +11,7 @@ use super::{
 use crate::Plan;
 
 /// Calico's and Cilium's charts from each minor on: those that RKE2 ships with it.
-const PAIRINGS: [(Minor, ChartVersion, ChartVersion); 3] = [
-    (Minor::new(1, 0), ChartVersion([3, 29, 3]), ChartVersion([1, 17, 3])),
+const PAIRINGS: [(Minor, ChartVersion, ChartVersion); 2] = [
     (Minor::new(1, 33), ChartVersion([3, 32, 1]), ChartVersion([1, 19, 6])),
     (Minor::new(1, 37), ChartVersion([3, 32, 1]), ChartVersion([1, 20, 1])),
 ];
@@ -141,7 +140,7 @@ impl CniChart {
                 whisker.enabled = false
             });
         }
-        addons.insert(self.name(), spec(self.chart(), values));
+        addons.insert(self.name(), spec(self.chart(), cni::with_stated_values(plan, values)));
         addons
     }
 

@@ -1,7 +1,5 @@
 //! A node's `config.yaml` and environment.
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
 use nodekiln_profiles::{
     Cni, Role, Sha256Digest,
@@ -72,8 +70,8 @@ pub(super) fn config(
         set_list(&mut config, "tls-san", plan.tls_names(node).iter());
         cluster_wide(rancher, plan, &mut config);
     }
-    for (key, value) in pass_through(plan, node) {
-        config[key] = passed(payloads, value)?;
+    for (key, value) in plan.config_of(node) {
+        config[key] = passed(payloads, &value)?;
     }
     Ok(Secret::new(yaml(&config)?))
 }
@@ -89,11 +87,11 @@ pub(super) fn drop_ins(
     if node.role == Role::Server {
         cluster_wide(rancher, payloads.plan, &mut open);
     }
-    for (key, value) in BTreeMap::from_iter(pass_through(payloads.plan, node)) {
+    for (key, value) in &payloads.plan.config_of(node) {
         let adds = !key.ends_with('+') && (value.is_array() || key.ends_with("-arg"));
         let is_secret = items(value).iter().any(|it| SecretSource::of(it).is_some());
         let (name, value) =
-            (if adds { format!("{key}+") } else { key.clone() }, passed(payloads, value)?);
+            (if adds { format!("{key}+") } else { (*key).to_owned() }, passed(payloads, value)?);
         match is_secret {
             true => {
                 files.push((key.trim_end_matches('+').to_owned(), yaml(&json!({name: value}))?))
@@ -105,15 +103,6 @@ pub(super) fn drop_ins(
         files.push(("nodekiln".into(), yaml(&open)?));
     }
     Ok(files)
-}
-
-fn pass_through<'a>(
-    plan: &'a Plan,
-    node: &Node,
-) -> impl Iterator<Item = (&'a String, &'a toml::Value)> {
-    let shared = (node.role == Role::Server).then_some(&plan.spec.config);
-    let own = plan.spec.pool(&node.pool).map(|pool| &pool.config);
-    shared.into_iter().chain(own).flatten().map(|(key, value)| (key.get_ref(), value))
 }
 
 fn passed(payloads: &Payloads, value: &toml::Value) -> Result<Value> {

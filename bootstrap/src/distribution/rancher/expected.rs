@@ -1,10 +1,11 @@
 //! What a healthy K3s or RKE2 cluster runs.
 
-use nodekiln_profiles::{Cni, Role, cluster::TaintEffect, release::Ingress};
+use nodekiln_profiles::{Cni, Role, release::Ingress};
 
 use super::{
     Rancher, ingress,
     settings::{Settings, is_disabled},
+    taints,
 };
 use crate::{
     Node, Plan,
@@ -55,6 +56,15 @@ pub(super) fn system(rancher: Rancher, plan: &Plan) -> Expected {
         !plan.servers().any(|it| Settings::of_node(plan, it).is_on("disable-helm-controller"));
     expected.helm = has_controller.then_some(helm);
     expected.applier_prefix = Some("deploy@");
+    expected.ingress_class = ingress_class(rancher, plan);
+    expected.enforces_network_policy |= (rancher, plan.cni) == (Rancher::K3s, Cni::Flannel)
+        && !Settings::of_node(plan, plan.first_server()).is_on("disable-network-policy");
+    expected.oversized_prefixes = match rancher {
+        // A second LoadBalancer Service on a port finds that port taken on every node.
+        Rancher::K3s => &["svclb-"],
+        // CoreDNS's autoscaler counts tainted nodes too, and two replicas never share a node.
+        Rancher::Rke2 => &["svclb-", "rke2-coredns-rke2-coredns"],
+    };
     expected.chart_prefixes = match rancher {
         Rancher::K3s => &["traefik", "gateway-api-crd"],
         Rancher::Rke2 => &["rke2-"],
@@ -68,8 +78,7 @@ pub(super) fn role_labels(plan: &Plan, node: &Node) -> RoleLabels {
     }
     let settings = Settings::of_node(plan, node);
     let has_api = !settings.is_on("disable-apiserver");
-    let has_etcd = !settings.is_on("disable-etcd") && !settings.has_outside_datastore();
-    let required = [has_api.then_some("control-plane"), has_etcd.then_some("etcd")];
+    let required = [has_api.then_some("control-plane"), settings.runs_etcd().then_some("etcd")];
     RoleLabels { required: required.into_iter().flatten().collect(), optional: vec!["master"] }
 }
 
@@ -78,7 +87,10 @@ fn static_pods(plan: &Plan) -> Vec<ExpectedPods> {
     let control_plane = ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"];
     let mut pods = Vec::from(control_plane.map(|name| {
         let off = format!("disable-{}", name.trim_start_matches("kube-"));
-        let servers = plan.servers().filter(|it| !Settings::of_node(plan, it).is_on(&off));
+        let servers = plan.servers().filter(|server| {
+            let settings = Settings::of_node(plan, server);
+            if name == "etcd" { settings.runs_etcd() } else { !settings.is_on(&off) }
+        });
         ExpectedPods::on_each(servers, name)
     }));
     let has_cloud_controller = |server: &&Node| {
@@ -106,11 +118,22 @@ fn cni_pods(rancher: Rancher, cni: Cni) -> Option<&'static str> {
     }
 }
 
+fn ingress_class(rancher: Rancher, plan: &Plan) -> Option<&'static str> {
+    match rancher {
+        Rancher::K3s => {
+            let is_off = ["traefik", "servicelb"].iter().any(|name| is_disabled(&plan.spec, name));
+            (!is_off).then_some("traefik")
+        }
+        Rancher::Rke2 => ingress::of_plan(plan).first().map(|ingress| match ingress {
+            Ingress::Nginx => "nginx",
+            Ingress::Traefik => "traefik",
+        }),
+    }
+}
+
 /// RKE2's ingresses tolerate no taint, so a cluster of tainted nodes runs none.
 fn ingress(plan: &Plan) -> Vec<ExpectedPods> {
-    let is_open =
-        |node: &Node| node.taints.iter().all(|taint| taint.effect == TaintEffect::PreferNoSchedule);
-    if !plan.nodes().iter().any(is_open) {
+    if !plan.nodes().iter().any(|node| taints::admits(node, |_| false)) {
         return Vec::new();
     }
     let daemon_set = |ingress| match ingress {

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use nodekiln_profiles::Cni;
 
 use super::{
-    Rancher, ingress,
+    Rancher, cni, ingress,
     settings::{self, Settings},
 };
 use crate::{
@@ -23,7 +23,12 @@ pub(super) fn rules(rancher: Rancher, plan: &Plan) -> Vec<Rule> {
     let node_ports = first.get(NODE_PORTS).and_then(port_range);
     let mut rules = traffic::kubernetes(node_ports.unwrap_or(traffic::NODE_PORTS));
     let is_own_flannel = (rancher, plan.cni) == (Rancher::K3s, Cni::Flannel);
-    match shared.text("flannel-backend").filter(|_| is_own_flannel) {
+    let backend = if is_own_flannel {
+        shared.text("flannel-backend")
+    } else {
+        cni::stated_value(plan, "flannel.backend").and_then(toml::Value::as_str)
+    };
+    match backend {
         Some("wireguard-native" | "wireguard") => {
             // Each family has a port of its own.
             let ranges = [plan.pod_cidr].into_iter().chain(plan.pod_cidr6);
@@ -35,6 +40,7 @@ pub(super) fn rules(rancher: Rancher, plan: &Plan) -> Vec<Rule> {
         Some("none") => {}
         _ => rules.extend(traffic::pod_network(plan)),
     }
+    rules.extend(chart_features(plan));
     let join = rancher.join_port();
     if join != API_PORT {
         rules.push(Rule::new(Nodes, Servers, Tcp, join..=join, "joining"));
@@ -51,6 +57,26 @@ pub(super) fn rules(rancher: Rancher, plan: &Plan) -> Vec<Rule> {
         rules.extend([5001, join].map(rule));
     }
     rules
+}
+
+/// The traffic of what `cni_values` turns on in Calico's and Cilium's charts.
+fn chart_features(plan: &Plan) -> Vec<Rule> {
+    let is_on = |path| cni::stated_value(plan, path).and_then(toml::Value::as_bool) == Some(true);
+    let cilium_encryption =
+        cni::stated_value(plan, "encryption.type").and_then(toml::Value::as_str);
+    let features = [
+        (
+            is_on("felixConfiguration.wireguardEnabled")
+                || is_on("defaultFelixConfiguration.wireguardEnabled"),
+            Rule::new(Nodes, Nodes, Udp, 51820..=51821, "Calico WireGuard"),
+        ),
+        (
+            is_on("encryption.enabled") && cilium_encryption == Some("wireguard"),
+            Rule::new(Nodes, Nodes, Udp, 51871..=51871, "Cilium WireGuard"),
+        ),
+        (is_on("hubble.relay.enabled"), Rule::new(Nodes, Nodes, Tcp, 4244..=4244, "Hubble")),
+    ];
+    features.into_iter().filter_map(|(is_used, rule)| is_used.then_some(rule)).collect()
 }
 
 /// As Kubernetes reads one: `FIRST-LAST`, `FIRST+MORE` or one port.

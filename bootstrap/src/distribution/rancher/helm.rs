@@ -2,7 +2,11 @@
 
 use nodekiln_profiles::{KubernetesVersion, Minor, VersionRequest};
 
-use crate::addons::FailurePolicy;
+use super::Rancher;
+use crate::{
+    Contents,
+    addons::{FailurePolicy, HelmController},
+};
 
 /// The first patch and build of each minor whose controller knows `retry` and `forceConflicts`.
 /// Earlier ones refuse the whole object for that word.
@@ -13,8 +17,15 @@ const RETRIES_FROM: [(Minor, (u16, u16)); 4] = [
     (Minor::new(1, 36), (3, 1)),
 ];
 
-/// For a CNI's chart. A release that is not known exactly is taken to be the newest that fits.
-pub(super) fn failure_policy(version: VersionRequest) -> FailurePolicy {
+pub(super) fn controller(rancher: Rancher, contents: &Contents) -> HelmController {
+    HelmController {
+        failure_policy: failure_policy(contents.kubernetes.version),
+        injects_cluster_config: rancher == Rancher::Rke2,
+    }
+}
+
+/// A release that is not known exactly is taken to be the newest that fits.
+fn failure_policy(version: VersionRequest) -> FailurePolicy {
     let reached = match version {
         VersionRequest::Exact(KubernetesVersion { minor, patch, build, .. }) => {
             (minor, (patch, build.map_or(1, |(_, number)| number)))
@@ -35,7 +46,7 @@ mod tests {
     #[test]
     fn only_releases_that_know_the_word_retry() {
         for (policy, versions) in [
-            (FailurePolicy::Abort, "1.32 1.33.13+rke2r1 1.34.9+k3s1 1.35.6+rke2r3 1.36.2+k3s1"),
+            (FailurePolicy::Abort, "1.33.13+rke2r1 1.34.9+k3s1 1.35.6+rke2r3 1.36.2+k3s1"),
             (FailurePolicy::Retry, "1.33.13+rke2r2 1.35.7+k3s1 1.36.3+rke2r1 1.37.0+k3s1"),
             (FailurePolicy::Retry, "1.33 1.35 1.38 stable"),
         ] {

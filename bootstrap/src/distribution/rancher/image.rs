@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use nodekiln_profiles::{
-    Cni, Profile, Role, VersionRequest,
+    Cni, Minor, Profile, Role, VersionRequest,
     custom::NodePath,
     release::{AssetRole, Ingress},
 };
@@ -16,6 +16,9 @@ use crate::{
     plan::Rules,
     recipe::{Content, File, NodeComponent, Recipe, ReleaseRequest, Requirements},
 };
+
+/// The first minor that can be told not to import an archive again.
+const OLDEST_MINOR: Minor = Minor::new(1, 33);
 
 /// The endings by which the importer knows an archive.
 const ARCHIVE_ENDINGS: [&str; 8] =
@@ -31,6 +34,12 @@ pub(super) fn requirements(rancher: Rancher, profile: &Profile) -> Result<Requir
         bail!(
             "profile {name}: {version} is not a release of {distribution}\n\
              hint: give the whole version, such as {example}, or only the minor"
+        );
+    }
+    if let Some(minor) = kubernetes.version.minor() {
+        ensure!(
+            minor >= OLDEST_MINOR,
+            "profile {name}: {distribution} {minor} is not supported\nhint: use {OLDEST_MINOR} or later"
         );
     }
     ensure!(
@@ -104,7 +113,7 @@ pub(super) fn recipe(rancher: Rancher, software: &Software) -> Result<Recipe> {
         "[Match]\nOriginalName=cali* cilium_* cni0 flannel* lxc* vxlan*\n\n\
          [Link]\nMACAddressPolicy=none\n",
     ));
-    // Where NetworkManager has this helper, it breaks pod routing, and older releases refuse to start.
+    // Where NetworkManager has this helper, it breaks pod routing.
     files.extend(
         ["service", "timer"].map(|kind| {
             File::link(format!("/etc/systemd/system/nm-cloud-setup.{kind}"), "/dev/null")

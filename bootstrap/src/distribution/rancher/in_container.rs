@@ -4,7 +4,7 @@ use nodekiln_profiles::Role;
 use serde_json::json;
 
 use super::Rancher;
-use crate::{ContainerFile, Software, distribution::in_container::kubelet_flags};
+use crate::{ContainerFile, distribution::in_container::KUBELET_FLAGS};
 
 /// kube-proxy may not size the kernel's table of connections.
 const PROXY_FLAGS: [&str; 3] = [
@@ -16,8 +16,8 @@ const PROXY_FLAGS: [&str; 3] = [
 const SOURCE: &str = "/etc/nodekiln-container-node.yaml";
 
 /// An install on a host clears the folder of drop-ins, so each start of the unit copies this one in.
-pub(super) fn files(rancher: Rancher, software: &Software) -> Vec<ContainerFile> {
-    let config = json!({"kubelet-arg+": kubelet_flags(software), "kube-proxy-arg+": PROXY_FLAGS});
+pub(super) fn files(rancher: Rancher) -> Vec<ContainerFile> {
+    let config = json!({"kubelet-arg+": KUBELET_FLAGS, "kube-proxy-arg+": PROXY_FLAGS});
     let drop_in = rancher.config_path("config.yaml.d/99-container-node.yaml");
     let mut files = vec![ContainerFile { path: SOURCE.into(), text: format!("{config:#}\n") }];
     files.extend([Role::Server, Role::Agent].map(|role| ContainerFile {

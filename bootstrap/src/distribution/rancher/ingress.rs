@@ -56,7 +56,7 @@ pub(super) fn check(check: &mut Check, plan: &Plan) {
     if let Some(minor) = minor.filter(|minor| *minor >= NO_LONE_NGINX_FROM)
         && stated(&plan.spec).is_some_and(|chosen| chosen == [Ingress::Nginx])
     {
-        let at = Settings::of_cluster(&plan.spec).entry(KEY).map(|(key, _)| key.span());
+        let at = Settings::of_cluster(&plan.spec).span(KEY);
         check.fail(at, lone_nginx(minor), ADD_TRAEFIK);
     }
 }

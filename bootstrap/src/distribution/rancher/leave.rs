@@ -2,11 +2,17 @@
 
 use nodekiln_profiles::Role;
 
-use super::Rancher;
-use crate::{Node, step::Step};
+use super::{
+    Rancher,
+    rollback::{COMPRESS, S3, turn_off},
+    settings::Settings,
+};
+use crate::{Node, Plan, step::Step};
 
-pub(super) fn steps(rancher: Rancher, node: &Node, helper: &Node) -> Vec<Step> {
-    if node.role != Role::Server {
+pub(super) fn steps(rancher: Rancher, plan: &Plan, node: &Node, helper: &Node) -> Vec<Step> {
+    let runs_etcd =
+        |node: &Node| node.role == Role::Server && Settings::of_node(plan, node).runs_etcd();
+    if !runs_etcd(node) {
         return Vec::new();
     }
     // A removed member exits, and joins anew at its next start. It cannot be stopped beforehand:
@@ -19,8 +25,17 @@ pub(super) fn steps(rancher: Rancher, node: &Node, helper: &Node) -> Vec<Step> {
     );
     let (kubectl, name) = (rancher.kubectl(), node.full_name());
     let annotation = format!("etcd.{}.cattle.io", rancher.name());
+    // RKE2's leaving server deletes its etcd pod at once, and the last but one could so take the
+    // quorum with it. The snapshot is what `--cluster-reset` would then restore.
+    let is_last_but_one = plan.servers().filter(|server| runs_etcd(server)).count() == 2;
+    let snapshot = if is_last_but_one && runs_etcd(helper) {
+        let flags = turn_off(plan, &[S3, COMPRESS]);
+        format!("{} etcd-snapshot save --name before-removal{flags}\n", rancher.name())
+    } else {
+        String::new()
+    };
     let remove = format!(
-        "{kubectl} annotate --overwrite node {name} {annotation}/remove=true\n\
+        "{snapshot}{kubectl} annotate --overwrite node {name} {annotation}/remove=true\n\
          until {kubectl} get node {name} -o yaml | grep -F {annotation}/removed-node-name; do sleep 2; done\n"
     );
     vec![

@@ -25,14 +25,17 @@ pub(super) fn for_any_nic(rancher: Rancher, payloads: &Payloads) -> Result<Vec<W
     all(rancher, payloads, false)
 }
 
-fn all(rancher: Rancher, payloads: &Payloads, names_nics: bool) -> Result<Vec<WriteFile>> {
-    let plan = payloads.plan;
-    let policy = helm::failure_policy(payloads.contents.kubernetes.version);
+/// The manifests that follow from the cluster file, add-ons apart, each with its name.
+pub(super) fn own(
+    rancher: Rancher,
+    plan: &Plan,
+    contents: &Contents,
+    names_nics: bool,
+) -> Result<Vec<(String, String)>> {
     let mut manifests = Vec::new();
-    let is_told =
-        rancher == Rancher::Rke2 && (names_nics || !matches!(plan.cni, Cni::Canal | Cni::Flannel));
-    if let Some(values) = cni::rke2_values(plan).filter(|_| is_told) {
+    if let Some(values) = rke2_cni_values(plan, names_nics)?.filter(|_| rancher == Rancher::Rke2) {
         // A config without a policy gets `reinstall`, which overrules the chart's own.
+        let policy = helm::controller(rancher, contents).failure_policy;
         let config = json!({
             "apiVersion": "helm.cattle.io/v1",
             "kind": "HelmChartConfig",
@@ -42,14 +45,27 @@ fn all(rancher: Rancher, payloads: &Payloads, names_nics: bool) -> Result<Vec<Wr
         manifests.push(("cni".to_owned(), yaml(&config)?));
     }
     if plan.kube_vip {
-        manifests.push(("kube-vip".to_owned(), kube_vip(plan, payloads.contents, names_nics)?));
+        manifests.push(("kube-vip".to_owned(), kube_vip(plan, contents, names_nics)?));
     }
-    let minor = payloads.contents.kubernetes.version.minor();
-    let has_class = minor.is_none_or(|minor| minor >= rancher.packages_runtime_classes_from());
-    manifests.extend(gpu_manifest::manifest(plan, has_class)?.map(|text| ("gpu".to_owned(), text)));
-    let context = plan.addon_context();
+    // K3s and RKE2 bring NVIDIA's RuntimeClass.
+    manifests.extend(gpu_manifest::manifest(plan, true)?.map(|text| ("gpu".to_owned(), text)));
+    Ok(manifests)
+}
+
+/// `None` if RKE2's chart for the CNI is left as it is.
+pub(super) fn rke2_cni_values(plan: &Plan, names_nics: bool) -> Result<Option<Value>> {
+    let is_told = names_nics || !matches!(plan.cni, Cni::Canal | Cni::Flannel);
+    let ours = cni::rke2_values(plan).filter(|_| is_told).unwrap_or_default();
+    let values = cni::with_stated_values(plan, ours);
+    (!values.is_empty()).then(|| plan.addon_context().values(&values)).transpose()
+}
+
+fn all(rancher: Rancher, payloads: &Payloads, names_nics: bool) -> Result<Vec<WriteFile>> {
+    let mut manifests = own(rancher, payloads.plan, payloads.contents, names_nics)?;
+    let context = payloads.plan.addon_context();
+    let controller = helm::controller(rancher, payloads.contents);
     for addon in payloads.addons {
-        manifests.push((format!("addon-{}", addon.name), addon.manifest(&context, policy)?));
+        manifests.push((format!("addon-{}", addon.name), addon.manifest(&context, controller)?));
     }
     // The prefix keeps clear of the packaged manifests' names. An add-on may hold a Secret.
     let file = |(name, text)| {
@@ -76,8 +92,8 @@ fn kube_vip(plan: &Plan, contents: &Contents, names_nic: bool) -> Result<String>
             if names_nic { plan.interface(plan.first_server(), network) } else { String::new() },
         ),
         ("vip_arp", "true".into()),
+        // v0.8 needs this, and would append a `vip_subnet` to the address. Later versions need neither.
         ("vip_cidr", network.cidr.max_prefix_len().to_string()),
-        ("vip_subnet", network.cidr.max_prefix_len().to_string()),
         ("vip_leaderelection", "true".into()),
         // Before v1.1.0 a renewal has 3 s by default, and etcd takes 5 s to elect a leader.
         ("vip_leaseduration", "15".into()),

@@ -8,11 +8,14 @@ mod cluster_api;
 mod cni;
 mod cni_chart;
 mod config;
+mod config_conflicts;
+mod config_values;
 mod data_dir;
 mod expected;
 #[cfg(test)]
 mod fake_node;
 mod firewall;
+mod gateway_api;
 mod helm;
 mod image;
 mod in_container;
@@ -21,28 +24,38 @@ mod keys;
 mod leave;
 mod manifests;
 mod node;
+mod packaged;
 mod registries;
 mod rollback;
 mod selinux;
 mod settings;
+mod taints;
 #[cfg(test)]
 mod tests;
 mod unpacked;
 mod upgrade;
 
+use std::{collections::BTreeMap, num::NonZeroU16};
+
 use anyhow::{Context, Result};
+use ipnet::IpNet;
 use nodekiln_profiles::{
-    ByteSize, ClusterSpec, Cni, KubernetesVersion, Minor, Name, Profile, Role,
+    ByteSize, ClusterSpec, Cni, KubernetesVersion, Name, Profile, Role,
+    addon::AddonSpec,
     cluster::{Inputs, Taint, TaintEffect},
 };
 
 use crate::{
     API_PORT, ContainerFile, Contents, Node, Plan, Software,
+    addons::Addon,
     distribution::{Bootstrap, cluster_api::ClusterApi},
     expected::{Expected, RoleLabels},
     firewall::Rule,
     payload::{NodeSetup, Payloads, join_unit},
-    plan::{Check, Rules},
+    plan::{
+        Check, Rules,
+        ranges::{NODE_POD_PREFIX, is_v6},
+    },
     recipe::{File, Recipe, Requirements, Versions},
     secrets::pki::{Certified, Pki},
     step::{Leap, Milestone, Reach, Replacement, Step, Units},
@@ -97,14 +110,6 @@ impl Rancher {
         format!("/var/lib/rancher/{}/{name}", self.name())
     }
 
-    /// From this minor on, the release brings NVIDIA's RuntimeClass, and a second would clash with it.
-    fn packages_runtime_classes_from(self) -> Minor {
-        match self {
-            Self::K3s => Minor::new(1, 29),
-            Self::Rke2 => Minor::new(1, 32),
-        }
-    }
-
     fn kubectl(self) -> &'static str {
         match self {
             Self::K3s => "k3s kubectl",
@@ -140,8 +145,18 @@ impl Rules for Rancher {
         })
     }
 
-    fn node_pod_prefix6(&self) -> u8 {
-        64
+    fn node_pod_prefix(&self, plan: &Plan, pods: IpNet) -> u8 {
+        let (flag, default) = if is_v6(pods) {
+            ("node-cidr-mask-size-ipv6", 64)
+        } else {
+            ("node-cidr-mask-size-ipv4", NODE_POD_PREFIX)
+        };
+        let stated = plan.servers().find_map(|server| {
+            let settings = settings::Settings::of_node(plan, server);
+            let value = |flag| settings.flag("kube-controller-manager-arg", flag);
+            value(flag).or_else(|| value("node-cidr-mask-size"))?.parse().ok()
+        });
+        stated.unwrap_or(default)
     }
 
     fn can_found(&self, spec: &ClusterSpec, pool: &Name) -> bool {
@@ -184,6 +199,15 @@ impl Bootstrap for Rancher {
         CniChart::of(plan).filter(|_| *self == Self::K3s)
     }
 
+    fn implied_addons(&self, plan: &Plan) -> BTreeMap<Name, AddonSpec> {
+        gateway_api::addon(*self, plan).into_iter().collect()
+    }
+
+    fn settle_addons(&self, plan: &Plan, addons: &mut Vec<Addon>) -> Result<()> {
+        gateway_api::yield_to_own_crds(plan, addons)?;
+        packaged::check_names(*self, plan, addons)
+    }
+
     fn unbaked(&self, plan: &Plan, contents: &Contents) -> Vec<String> {
         let mut unbaked = Vec::new();
         let lacks = |image: &Contents| image.kubernetes.cni.unwrap_or(self.cnis()[0]) != plan.cni;
@@ -216,8 +240,8 @@ impl Bootstrap for Rancher {
         node::setup(*self, payloads, node)
     }
 
-    fn container_files(&self, software: &Software) -> Vec<ContainerFile> {
-        in_container::files(*self, software)
+    fn container_files(&self) -> Vec<ContainerFile> {
+        in_container::files(*self)
     }
 
     fn serving_ca<'a>(&self, pki: &'a Pki) -> &'a Certified {
@@ -299,12 +323,12 @@ impl Bootstrap for Rancher {
         rollback::steps(*self, plan, to)
     }
 
-    fn upgrade_plans(&self, to: &Software) -> Result<String> {
-        upgrade::controller_plans(*self, to)
+    fn upgrade_plans(&self, to: &Software, agents_at_once: NonZeroU16) -> Result<String> {
+        upgrade::controller_plans(*self, to, agents_at_once)
     }
 
-    fn leave(&self, _: &Plan, node: &Node, helper: &Node) -> Vec<Step> {
-        leave::steps(*self, node, helper)
+    fn leave(&self, plan: &Plan, node: &Node, helper: &Node) -> Vec<Step> {
+        leave::steps(*self, plan, node, helper)
     }
 
     fn node_secret(&self, node: &Node) -> Option<String> {

@@ -3,13 +3,10 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use nodekiln_profiles::{
-    cluster::{Host, Registry},
-    url,
-};
+use nodekiln_profiles::{cluster::Registry, url};
 use serde_json::{Value, json};
 
-use super::{Rancher, settings::Settings};
+use super::{Rancher, config_values::is_authority, settings::Settings};
 use crate::{
     Secret,
     payload::{Payloads, WriteFile},
@@ -80,9 +77,17 @@ pub(super) fn check(check: &mut Check) {
     let mut earlier = BTreeMap::<String, Vec<(&str, &Registry)>>::new();
     for (name, registry) in &check.spec().registries {
         let (name, at, stated) = (name.trim(), registry.span(), registry.get_ref());
-        if !is_registry(name) {
+        if name != "*" && !is_authority(name) {
             let hint = "name it as an image does, by its host and any port alone";
             check.refuse(at.clone(), format!("no image is from `{name}`"), hint);
+        }
+        if name == "*" && stated.mirrors.is_empty() && stated.username.is_some() {
+            let cause = "containerd looks a login up by its host, and so never uses one for `*`";
+            check.refuse(
+                at.clone(),
+                cause,
+                "give the login under each registry's name, or add `mirrors`",
+            );
         }
         for (what, keys, is_half) in [
             (
@@ -121,12 +126,6 @@ pub(super) fn check(check: &mut Check) {
             others.push((name, stated));
         }
     }
-}
-
-fn is_registry(name: &str) -> bool {
-    let port = name.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok());
-    let host = port.map_or(name, |(host, _)| host).trim_matches(['[', ']']);
-    name == "*" || host.parse::<Host>().is_ok()
 }
 
 fn clash(one: &Registry, other: &Registry) -> bool {

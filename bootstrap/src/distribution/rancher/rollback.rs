@@ -3,7 +3,7 @@
 #[cfg(test)]
 mod tests;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use nodekiln_profiles::Role;
 
 use super::{Rancher, ingress, settings::Settings};
@@ -38,13 +38,22 @@ pub(super) fn back_up(
         Role::Agent => programs.clone(),
     };
     let (name, off) = (rancher.name(), turn_off(plan, &[S3, COMPRESS]));
-    let datastore = format!("{name} etcd-snapshot save --name {}{off}\n", snapshot(to));
+    let datastore = if Settings::of_node(plan, plan.first_server()).runs_etcd() {
+        format!("{name} etcd-snapshot save --name {}{off}\n", snapshot(to))
+    } else {
+        String::new()
+    };
     Ok(backup::step(plan, files, &datastore))
 }
 
 /// The first server becomes etcd's only member, and the others join it anew.
 pub(super) fn steps(rancher: Rancher, plan: &Plan, to: &Software) -> Result<Vec<Step>> {
     let (name, first, db) = (rancher.name(), plan.first_server(), rancher.data_path("server/db"));
+    ensure!(
+        Settings::of_node(plan, first).runs_etcd(),
+        "the cluster's datastore is outside it, so the upgrade has no snapshot to go back to\n\
+         hint: finish the upgrade"
+    );
     let folder = snapshots(rancher, plan, first)?;
     let find = format!("snapshot=$(ls -t {folder}/{}* | sed -n 1p)\n", snapshot(to));
     let start = |node: &Node| format!("systemctl start {}\n", rancher.unit(node.role));

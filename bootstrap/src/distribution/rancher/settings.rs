@@ -1,9 +1,12 @@
 //! Reads back what a cluster file passes through to `config.yaml`, where other things follow from it.
 
+use std::ops::Range;
+
 use nodekiln_profiles::{ClusterSpec, Role, Spanned, cluster::Pool};
 use toml::Value;
 
-use crate::{Node, Plan};
+use super::config_values::{TRUE_WORDS, as_flag_text};
+use crate::{Node, Plan, plan::items};
 
 /// The keys that some nodes get.
 #[derive(Clone, Copy)]
@@ -26,11 +29,32 @@ impl<'a> Settings<'a> {
         Self { spec: &plan.spec, pool: plan.spec.pools.get(&node.pool).map(Spanned::get_ref) }
     }
 
-    /// A pool's own value wins, and `[config]` goes to servers only.
-    pub(super) fn entry(self, key: &str) -> Option<(&'a Spanned<String>, &'a Value)> {
+    /// A pool's own entries come first, and `[config]` goes to servers only.
+    fn entries(self) -> impl Iterator<Item = (&'a Spanned<String>, &'a Value)> {
         let is_server = self.pool.is_none_or(|pool| pool.role == Role::Server);
         let tables = [self.pool.map(|pool| &pool.config), is_server.then_some(&self.spec.config)];
-        tables.into_iter().flatten().flatten().find(|(known, _)| known.get_ref() == key)
+        tables.into_iter().flatten().flatten()
+    }
+
+    fn entry(self, key: &str) -> Option<(&'a Spanned<String>, &'a Value)> {
+        self.entries().find(|(known, _)| known.get_ref() == key)
+    }
+
+    pub(super) fn keys(self) -> impl Iterator<Item = &'a str> {
+        self.entries().map(|(key, _)| key.get_ref().as_str())
+    }
+
+    /// Where the cluster file gives `key`.
+    pub(super) fn span(self, key: &str) -> Option<Range<usize>> {
+        self.entry(key).map(|(key, _)| key.span())
+    }
+
+    /// The value of a component's flag, in a list such as `kubelet-arg`. The last one counts.
+    pub(super) fn flag(self, key: &str, flag: &str) -> Option<&'a str> {
+        let lists = self.entries().filter(|(known, _)| known.get_ref() == key);
+        lists.flat_map(|(_, list)| items(list).iter().rev()).find_map(|item| {
+            item.as_str()?.trim_start_matches('-').strip_prefix(flag)?.strip_prefix('=')
+        })
     }
 
     pub(super) fn get(self, key: &str) -> Option<&'a Value> {
@@ -42,11 +66,16 @@ impl<'a> Settings<'a> {
     }
 
     pub(super) fn is_on(self, key: &str) -> bool {
-        self.get(key).and_then(Value::as_bool) == Some(true) || self.text(key) == Some("true")
+        self.get(key).is_some_and(|value| TRUE_WORDS.contains(&as_flag_text(value).as_str()))
     }
 
     pub(super) fn has_outside_datastore(self) -> bool {
         self.get("datastore-endpoint").is_some()
+    }
+
+    /// For a server.
+    pub(super) fn runs_etcd(self) -> bool {
+        !self.is_on("disable-etcd") && !self.has_outside_datastore()
     }
 
     /// `None` if the key's value is no port.

@@ -1,5 +1,8 @@
 //! Where plans and payloads must agree with what upstream does.
 
+mod charts;
+mod config;
+
 use nodekiln_profiles::{Sha256Digest, addon::Source, lock::Asset, release::AssetRole};
 use serde_json::{Value, json};
 
@@ -123,7 +126,6 @@ fn k3s_gets_the_cni_versions_that_rke2_ships_with_its_minor() {
         charts.collect::<Vec<_>>().join(", ")
     };
     let (calico, cilium) = ("cni = 'calico'", "cni = 'cilium'");
-    assert_eq!(charts("1.32.9+k3s1", calico), "tigera-operator v3.29.3");
     assert_eq!(charts("1.35.9+k3s1", cilium), "cilium 1.19.6");
     assert_eq!(charts(K3S, cilium), "cilium 1.19.6");
     assert_eq!(charts("1.37.1+k3s1", cilium), "cilium 1.20.1");

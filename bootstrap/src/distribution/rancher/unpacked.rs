@@ -1,7 +1,7 @@
 //! What K3s and RKE2 would unpack at first boot, done in the bake.
 //!
-//! Both import every archive at the top of their images' folder at each start. So the archives lie in
-//! a folder beneath it, the shelf, where RKE2 still looks for its runtime.
+//! Both import every archive in their images' folder at each start, unless the file `.cache.json` there
+//! lists it.
 
 use anyhow::Result;
 use nodekiln_profiles::{Role, Sha256Digest};
@@ -13,21 +13,19 @@ use crate::{
     recipe::{Content, File, Unpacked},
 };
 
-const UNSHELVE: &str = "/usr/local/sbin/nodekiln-unshelve";
+const CHECK_STORE: &str = "/usr/local/sbin/nodekiln-check-image-store";
 
 pub(super) fn of(rancher: Rancher, software: &Software) -> Result<Unpacked> {
     let store = rancher.data_path("agent/containerd");
     let program = format!(
-        include_str!("files/unshelve.sh"),
-        shelf = shelf(rancher),
+        include_str!("files/check-image-store.sh"),
+        cache = import_cache(rancher),
         store = store,
         config = rancher.config_path("config.yaml"),
-        unshelve = unshelve(rancher),
     );
-    let mut files = vec![File::program(UNSHELVE, Content::Text(program))];
+    let mut files = vec![File::program(CHECK_STORE, Content::Text(program))];
     files.extend([Role::Server, Role::Agent].map(|role| {
-        let path = format!("/etc/systemd/system/{}.d/images.conf", rancher.unit(role));
-        File::text(path, format!("[Service]\nExecStartPre={UNSHELVE}\n"))
+        File::text(drop_in(rancher, role), format!("[Service]\nExecStartPre={CHECK_STORE}\n"))
     }));
     let (copy, script) = match rancher {
         // Any subcommand makes it unpack the programs that it carries.
@@ -38,7 +36,7 @@ pub(super) fn of(rancher: Rancher, software: &Software) -> Result<Unpacked> {
             (Some((image.parse()?, folder)), mark)
         }
     };
-    Ok(Unpacked { store, shelf: Some(shelf(rancher)), copy, files, script })
+    Ok(Unpacked { store, import_cache: Some(import_cache(rancher)), copy, files, script })
 }
 
 /// Lines for the join script. Agents learn of these settings from a server, so no image can tell.
@@ -46,34 +44,37 @@ pub(super) fn join_script(rancher: Rancher, plan: &Plan) -> String {
     let settings = Settings::of_cluster(&plan.spec);
     let renames = ["system-default-registry", "airgap-extra-registry"];
     // The embedded registry serves layers, which only an import keeps.
-    match settings.is_on("embedded-registry") || renames.iter().any(|it| settings.get(it).is_some())
+    if settings.is_on("embedded-registry") || renames.iter().any(|key| settings.get(key).is_some())
     {
-        true => format!("[ ! -d {} ] || {}", shelf(rancher), unshelve(rancher)),
-        false => String::new(),
+        format!("rm -f {}\n", import_cache(rancher))
+    } else {
+        String::new()
     }
 }
 
-/// Lets the kubelet collect the baked images once no pod uses them. The next start pins its own.
-pub(super) fn unpin(rancher: Rancher) -> String {
-    let (ctr, pinned) = (format!("{} -n k8s.io images", rancher.ctr()), "io.cri-containerd.pinned");
+/// Leaves a baked node's images to the release, which from its next start imports and pins the new ones.
+/// Some releases clear their pins at each start, and do not set them again for an archive in the cache.
+pub(super) fn hand_over(rancher: Rancher) -> String {
     format!(
-        "[ ! -d {} ] || for image in $({ctr} list -q 'labels.\"{pinned}\"==pinned,name~=/.*:'); do \
-         {ctr} label \"$image\" {pinned}=; done\n",
-        shelf(rancher)
+        include_str!("files/unpin-images.sh"),
+        drop_in = drop_in(rancher, Role::Server),
+        cache = import_cache(rancher),
+        ctr = rancher.ctr()
     )
 }
 
-/// Until an upgrade has finished, a rollback may need the old archives.
+/// Images that were baked before the import cache have their archives in this folder, where every
+/// start would import them again. A rollback needs them until the upgrade has finished.
 pub(super) fn discard(rancher: Rancher) -> String {
-    format!("rm -rf {}\n", shelf(rancher))
+    format!("rm -rf {}\n", rancher.data_path("agent/images/unpacked"))
 }
 
-fn unshelve(rancher: Rancher) -> String {
-    format!("{{ mv {0}/* {0}/.. && rmdir {0}; }}\n", shelf(rancher))
+fn drop_in(rancher: Rancher, role: Role) -> String {
+    format!("/etc/systemd/system/{}.d/images.conf", rancher.unit(role))
 }
 
-fn shelf(rancher: Rancher) -> String {
-    rancher.data_path("agent/images/unpacked")
+fn import_cache(rancher: Rancher) -> String {
+    rancher.data_path("agent/images/.cache.json")
 }
 
 /// The image of RKE2's programs and charts, and the folder that it extracts them to.
@@ -99,23 +100,23 @@ mod tests {
     }
 
     #[test]
-    fn a_node_that_cannot_use_the_store_gets_its_archives_back() {
+    fn a_node_that_cannot_use_the_store_imports_its_archives() {
         let unpacked = of(Rancher::K3s, &software("1.36.5+k3s1")).unwrap();
         let Content::Text(program) = &unpacked.files[0].content else { panic!("no script") };
         let imports = |config: &str, has_store: bool| {
             let root = tempfile::tempdir().unwrap();
             let at = |path: &str| root.path().join(path.trim_start_matches('/'));
             let store = format!("{}/io.containerd.snapshotter.v1.overlayfs", unpacked.store);
-            let folders = [&shelf(Rancher::K3s), "/etc/rancher/k3s", &store];
+            let folders = ["/var/lib/rancher/k3s/agent/images", "/etc/rancher/k3s", &store];
             for folder in &folders[..if has_store { 3 } else { 2 }] {
                 fs::create_dir_all(at(folder)).unwrap();
             }
-            fs::write(at(folders[0]).join("a.tar"), "").unwrap();
+            fs::write(at(&import_cache(Rancher::K3s)), "{}").unwrap();
             fs::write(at("/etc/rancher/k3s/config.yaml"), config).unwrap();
             let program = program.replace(" /var/", " var/").replace(" /etc/", " etc/");
             let run = || Command::new("sh").args(["-c", &program]).current_dir(&root).status();
             assert!(run().unwrap().success() && run().unwrap().success());
-            at("/var/lib/rancher/k3s/agent/images/a.tar").exists()
+            !at(&import_cache(Rancher::K3s)).exists()
         };
         assert!(!imports("node-name: a\nsnapshotter: overlayfs\ndocker: false\n", true));
         assert!(imports("snapshotter: btrfs\n", true));

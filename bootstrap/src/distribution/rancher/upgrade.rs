@@ -1,5 +1,7 @@
 //! Upgrades: offline and in place from the target's bundle, or through system-upgrade-controller.
 
+use std::num::NonZeroU16;
+
 use anyhow::Result;
 use serde_json::{Value, json};
 
@@ -8,7 +10,7 @@ use crate::{
     Node, Plan, Software,
     distribution::{Bootstrap, rolling},
     recipe::INSTALLER,
-    step::{EXTRACT, Leap, Step},
+    step::{BUNDLE_VARIABLE, EXTRACT, Leap, Step},
     text::yaml_documents,
 };
 
@@ -20,14 +22,16 @@ pub(super) fn prepare(
     from: &Software,
     to: &Software,
 ) -> Result<[Step; 2]> {
-    let prefix = image_prefix(rancher);
-    let load = format!(
-        "{}rm -f {prefix}*\n{EXTRACT} {}\n\
-         for archive in {prefix}*; do zstd -dcf \"$archive\" | {} -n k8s.io images import -; done\n",
-        unpacked::unpin(rancher),
-        archives(rancher),
-        rancher.ctr()
-    );
+    let load = unpacked::hand_over(rancher)
+        + &format!(
+            include_str!("files/load-images.sh"),
+            staging = rancher.data_path("agent/nodekiln-images"),
+            bundle = BUNDLE_VARIABLE,
+            archives = archives(rancher),
+            ctr = rancher.ctr(),
+            prefix = image_prefix(rancher),
+            images = rancher.data_path("agent/images"),
+        );
     let backup = rollback::back_up(rancher, plan, from, to)?;
     Ok([backup, Step::on_each("load images", plan.nodes(), |_| load.clone())])
 }
@@ -55,12 +59,16 @@ fn archives(rancher: Rancher) -> String {
     format!("files{}", rancher.data_path("agent/images"))
 }
 
-pub(super) fn controller_plans(rancher: Rancher, to: &Software) -> Result<String> {
+pub(super) fn controller_plans(
+    rancher: Rancher,
+    to: &Software,
+    agents_at_once: NonZeroU16,
+) -> Result<String> {
     let image = format!("rancher/{}-upgrade", rancher.name());
     let plan = |role: &str, mut selector: Value, mut spec: Value| {
         selector["key"] = json!("node-role.kubernetes.io/control-plane");
         spec["nodeSelector"] = json!({"matchExpressions": [selector]});
-        spec["concurrency"] = json!(1);
+        spec["concurrency"] = json!(if role == "agent" { agents_at_once.get() } else { 1 });
         spec["serviceAccountName"] = json!("system-upgrade");
         spec["tolerations"] = json!([{"operator": "Exists"}]);
         spec["upgrade"] = json!({"image": image});

@@ -1,7 +1,10 @@
 use std::path::PathBuf;
 
 use fs_err as fs;
-use nodekiln_bootstrap::{Assignments, Contents, addons::FailurePolicy};
+use nodekiln_bootstrap::{
+    Assignments, Contents,
+    addons::{FailurePolicy, HelmController},
+};
 use nodekiln_images::LockMode;
 use nodekiln_profiles::{ClusterFile, ProfileSource};
 use nodekiln_store::Store;
@@ -128,7 +131,12 @@ fn other_values_renew_the_lock_at_the_same_version() {
     else {
         panic!("Calico 3.29 is one chart");
     };
-    let manifest = calico.manifest(&plan.addon_context(), FailurePolicy::Retry).unwrap();
+    let manifest = calico
+        .manifest(
+            &plan.addon_context(),
+            HelmController { failure_policy: FailurePolicy::Retry, injects_cluster_config: false },
+        )
+        .unwrap();
     assert!(manifest.contains("10.50.0.0/16") && project.lock_text().contains("v3.29.3"));
 }
 

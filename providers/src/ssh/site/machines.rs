@@ -129,14 +129,13 @@ impl Hosts {
     fn packages(&self, host: &Host) -> String {
         let needs = self.needs.of(&host.node.pool);
         let lacking = host.facts.iter().flat_map(|it| &it.system).flat_map(|it| &it.lacking);
-        let words = Vec::from_iter(
-            lacking.flat_map(|at| needs.all.get(*at)).map(|it| it.packages.as_str()),
-        );
-        match self.file.spec.ssh_provider().is_some_and(|it| it.install_packages)
-            && !words.is_empty()
-        {
-            true => format!("{} {} || exit\n", needs.installer, words.join(" ")),
-            false => String::new(),
+        let packages = lacking.flat_map(|at| needs.all.get(*at)).flat_map(|need| &need.packages);
+        let words = Vec::from_iter(packages.map(String::as_str));
+        let is_allowed = self.file.spec.ssh_provider().is_some_and(|ssh| ssh.install_packages);
+        if is_allowed && !words.is_empty() {
+            hosts::install_packages(needs.installer, &words)
+        } else {
+            String::new()
         }
     }
 

@@ -12,6 +12,10 @@ for unit in {units}; do
     cat "/proc/$(systemctl show --value --property MainPID "$unit")/environ" >environment
 done
 files=()
+if [ {name} = rke2 ] && [ -d $data/manifests ]; then
+    {kubectl} -n kube-system get helmchartconfigs -o json >chart-configs
+    mapfile -t files < <({find_cni_configs})
+fi
 for path in /etc/rancher/{name}/{{config.yaml,config.yaml.d/*.y*ml,registries.yaml}} \
     $data/cred/passwd $data/tls/{{server,client}}-ca.{{crt,key}}; do
     [ ! -f "$path" ] || files+=("$path")
