@@ -87,7 +87,8 @@ pub fn install(payloads: &Payloads, node: &Node, packages: &str) -> Result<Strin
         if file.path.starts_with("/etc/modules-load.d/") {
             work += &format!("xargs modprobe --all <{path}\n");
         } else if file.path.starts_with("/etc/sysctl.d/") {
-            work += &format!("sysctl --quiet --load {path}\n");
+            // As at boot. A host that is a container may not set the kernel's global values.
+            work += &format!("/usr/lib/systemd/systemd-sysctl {path}\n");
         }
     }
     work += "systemctl daemon-reload\n";
