@@ -34,6 +34,17 @@ impl LocalSite {
             node.name
         );
         let saved = self.saved();
+        if let Some(folder) = saved.record.plan.spec().data_dir_of(&node.pool) {
+            // The rest of the root is an overlay, on which containerd cannot mount another.
+            let folder = folder.get_ref().to_string();
+            let mut mounts = node.data_disk.iter().map(|disk| disk.mount.as_str()).chain(["/var"]);
+            ensure!(
+                mounts.any(|mount| std::path::Path::new(&folder).starts_with(mount)),
+                "{}'s `data_dir` must be under /var or on its `data_disk` for a container to hold images there\n\
+                 hint: give its pool a `data_disk`, or use `--driver qemu`",
+                node.name
+            );
+        }
         let root = SharedRoot::of(image, &self.folder.roots, &*self.progress)?;
         let settings = Vec::from_iter(container_files());
         let vendor_data = vendor_data(&saved.identity.public)?;
