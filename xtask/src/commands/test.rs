@@ -19,11 +19,11 @@ use crate::{host_packages, inputs::LockArgs, output};
 const NOT_BASH: &str =
     "':!*/files/*' ':!*/proxmox.sh' ':!*/vendor-data.sh' ':!*/init.sh' ':!*/install-packages.sh'";
 
-/// Every scenario that containers can run, in groups that take about as long as each other.
+/// Every scenario that kubeadm can run on containers, in groups that take about as long as each other.
 const CONTAINER_SCENARIOS: [&str; 3] = [
     "deploy scale upgrade rebuild power-loss",
     "stopped-kubelet faults reboot-all upgrade-rollback",
-    "replace network-policy ingress helm-addon upgrade-replace scale-ha failover",
+    "replace upgrade-replace scale-ha",
 ];
 
 /// What one job's cluster or compiler may use, in MiB.
@@ -191,8 +191,11 @@ mod tests {
         let catalogue = Catalogue::parse(nodekiln_tests::SCENARIOS).unwrap();
         let scenarios = catalogue.all().iter();
         let runnable = scenarios.filter(|one| one.unsupported_by(DriverKind::Container).is_none());
+        // `ci/rancher/run` has these, which need K3s or RKE2.
+        let elsewhere = ["network-policy ingress helm-addon failover"];
+        let listed = CONTAINER_SCENARIOS.iter().chain(&elsewhere);
         assert_eq!(
-            BTreeSet::from_iter(CONTAINER_SCENARIOS.iter().flat_map(|names| names.split(' '))),
+            BTreeSet::from_iter(listed.flat_map(|names| names.split(' '))),
             runnable.map(|scenario| scenario.name.as_str()).collect()
         );
     }
